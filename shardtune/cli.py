@@ -1,0 +1,220 @@
+"""Fill a dataclass of options from its defaults, a flat YAML file and the command line, in that order."""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+import types
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar
+
+import yaml
+
+from shardtune.errors import UserError, suggest, summarise
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def option(
+    default: Any, help: str, *, at_least: float | None = None, above: float | None = None, below: float | None = None
+) -> Any:
+    """Declare a field of an Options class.
+
+    Its type may be bool, int, float, str, a Literal, tuple[str, ...] (comma-separated), dict[str, Any]
+    (JSON or key=value pairs), or a union of those and None. A default of dataclasses.MISSING makes it required.
+    """
+    metadata = {"help": help, "at_least": at_least, "above": above, "below": below}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Options:
+    """The base of every group of options. A script's options inherit from the groups that it uses."""
+
+    given: frozenset[str] = frozenset()  # the names that the user set, in the config file or on the command line
+
+    def check(self) -> None:
+        """Refuse combinations that make no sense. An override calls super().check() first."""
+
+
+O = TypeVar("O", bound=Options)  # noqa: E741
+
+
+def declared_fields(cls: type[Options]) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(cls) if "help" in field.metadata}
+
+
+def option_values(options: Options) -> dict[str, Any]:
+    """Return the options as they read back from JSON."""
+    values = {name: getattr(options, name) for name in declared_fields(type(options))}
+    return json.loads(json.dumps(values))
+
+
+def parse_options(
+    cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
+) -> O:
+    """Build and check `cls`. The fields named in `positional` are given without a flag."""
+    fields, hints = declared_fields(cls), typing.get_type_hints(cls)
+    parser = _Parser(
+        description=description,
+        usage=" ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="a flat YAML file of these options; the command line wins")
+    for name, field in fields.items():
+        text = _describe(field).replace("%", "%%")
+        if name in positional:
+            parser.add_argument(name, nargs="?", metavar=name.upper(), help=text)
+            continue
+        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in _alternatives(hints[name]) else {}
+        parser.add_argument(f"--{name}", metavar=_name_type(hints[name]), help=text, **bare)
+    namespace, unknown = parser.parse_known_args(_normalise_flags(argv))
+    if unknown:
+        flag = unknown[0].split("=")[0]  # never echo the value: it may be a password
+        if not flag.startswith("--"):
+            raise UserError("An argument belongs to no option. Join several values with commas, and quote globs.")
+        raise UserError(_explain_unknown(flag[2:], fields, "--"))
+    raw = vars(namespace)
+    if "config" in raw:
+        raw = _read_config(raw.pop("config"), fields) | raw
+    for name, field in fields.items():
+        if name not in raw and field.default is field.default_factory is dataclasses.MISSING:
+            raise UserError(f"{name.upper() if name in positional else '--' + name} is required: {_describe(field)}")
+    options = cls(given=frozenset(raw), **{name: _convert(fields[name], hints[name], raw[name]) for name in raw})
+    options.check()
+    return options
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def _normalise_flags(argv: Sequence[str] | None) -> list[str]:
+    words = []
+    for word in sys.argv[1:] if argv is None else argv:
+        if word.startswith("--"):
+            flag, equals, value = word[2:].partition("=")
+            word = f"--{flag.replace('-', '_')}{equals}{value}"
+        words.append(word)
+    return words
+
+
+def _describe(field: dataclasses.Field[Any]) -> str:
+    shown = not any(field.default is silent for silent in (dataclasses.MISSING, None, False)) and field.default != ()
+    return field.metadata["help"] + (f" (default: {field.default})" if shown else "")
+
+
+def _explain_unknown(name: str, fields: dict[str, Any], prefix: str) -> str:
+    if name.lower() in ("pass", "password", "passphrase"):
+        return "A password is never an option. Use --askpass, --password_file or the PASS variable."
+    return f"Unknown option {prefix}{name}.{suggest(name, fields, prefix) or ' See --help.'}"
+
+
+def _read_config(path: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return scalars as text, like the command line's: YAML would read 1e-5 as a string and `on` as a boolean."""
+    try:
+        content = Path(path).read_bytes()
+        root, typed = yaml.compose(content), yaml.safe_load(content)
+    except OSError as error:
+        raise UserError(f"Cannot read --config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        reason = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else summarise(error)
+        raise UserError(f"--config {path} is not valid YAML ({reason}).") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"--config {path} must hold lines of the form `name: value`.")
+    raw: dict[str, Any] = {}
+    for key, node in root.value:
+        name, where = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+        if name not in fields:
+            raise UserError(f"{where}: {_explain_unknown(name, fields, '')}")
+        if name in raw:
+            raise UserError(f"{where}: {name} is set twice. Keep one.")
+        value = typed[key.value]
+        if isinstance(value, list):
+            value = ",".join(str(item) for item in value)
+        elif value is not None and isinstance(node, yaml.ScalarNode):
+            value = node.value
+        raw[name] = value
+    return raw
+
+
+def _alternatives(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def _name_type(hint: Any) -> str:
+    names = {bool: "true|false", int: "INTEGER", float: "NUMBER", str: "TEXT", tuple: "A,B,...", dict: "KEY=VALUE,..."}
+    return "|".join(
+        "|".join(map(str, typing.get_args(kind)))
+        if typing.get_origin(kind) is Literal
+        else names[typing.get_origin(kind) or kind]
+        for kind in _alternatives(hint)
+        if kind is not types.NoneType
+    )
+
+
+def _convert(field: dataclasses.Field[Any], hint: Any, raw: Any) -> Any:
+    kinds = _alternatives(hint)
+    if raw is None and types.NoneType in kinds:
+        return None
+    for kind in kinds:
+        try:
+            value = _convert_to(kind, raw)
+        except (ValueError, KeyError, yaml.YAMLError):
+            continue
+        if type(value) in (int, float):
+            _check_bounds(field, value)
+        return value
+    raise UserError(f"--{field.name} takes {_name_type(hint)}, not {raw!r}.")
+
+
+def _convert_to(kind: Any, raw: Any) -> Any:
+    origin = typing.get_origin(kind)
+    if origin is dict:
+        return raw if isinstance(raw, dict) else _parse_mapping(str(raw))
+    if not isinstance(raw, str) or kind is types.NoneType:
+        raise ValueError(raw)
+    if origin is Literal:
+        choices = {str(choice): choice for choice in typing.get_args(kind)}
+        switch = {"true": "on", "false": "off"}.get(raw.lower(), raw)
+        return choices[raw if raw in choices else switch]
+    if origin is tuple:
+        return tuple(part.strip() for part in raw.split(",") if part.strip())
+    return _TRUTH[raw.lower()] if kind is bool else kind(raw)
+
+
+def _parse_mapping(text: str) -> dict[str, Any]:
+    if text.lstrip().startswith("{"):
+        return json.loads(text)
+    pairs = (pair.split("=", 1) for pair in text.split(",") if pair.strip())
+    return {key.strip(): _parse_scalar(value.strip()) for key, value in pairs}
+
+
+def _parse_scalar(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
+def _check_bounds(field: dataclasses.Field[Any], value: float) -> None:
+    at_least, above, below = (field.metadata[bound] for bound in ("at_least", "above", "below"))
+    for broken, rule in (
+        (not math.isfinite(value), "finite"),
+        (at_least is not None and value < at_least, f"at least {at_least}"),
+        (above is not None and value <= above, f"above {above}"),
+        (below is not None and value >= below, f"below {below}"),
+    ):
+        if broken:
+            raise UserError(f"--{field.name} must be {rule}, not {value}.")

@@ -1,0 +1,1 @@
+"""Records turned into labelled tokens, and the stores that hold them."""

@@ -1,0 +1,1 @@
+"""Users' files: finding, unlocking and reading them, and recognising their layouts."""

@@ -1,0 +1,97 @@
+"""The process group: who this rank is, and how ranks exchange small objects and fail together."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from shardtune.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """`World()` is a lone process without a process group; its collectives are no-ops.
+
+    Every rank must call gather, broadcast and together. They wait as long as the slowest rank needs, since
+    it may be tokenising, saving, or waiting for a password.
+    """
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
+    patient_group: dist.ProcessGroup | None = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def say(self, message: str) -> None:
+        """Print a line on rank 0's standard error, above any progress bar."""
+        if self.is_main:
+            tqdm.write(message, file=sys.stderr)
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in rank order, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.patient_group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's value on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.patient_group)
+        return box[0]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """End the block with a barrier, and raise on every rank a UserError that any rank met in it.
+
+        The block must hold no collective of its own, since a rank that fails would skip it.
+        """
+        message = None
+        try:
+            yield
+        except UserError as error:
+            if self.size == 1:
+                raise
+            message = str(error)
+        for rank, failure in enumerate(messages := self.gather(message)):
+            if failure is not None:
+                everywhere = rank == 0 or all(messages)
+                raise UserError(failure if everywhere else f"On rank {rank}: {failure}")
+
+
+def join_world(timeout_seconds: float = 1800) -> World:
+    """Start the process group, under torchrun or alone. Every rank must call this."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device, backend = torch.device("cpu"), "gloo"
+    if torch.cuda.is_available():
+        if local_size > torch.cuda.device_count():
+            raise UserError(
+                f"This node runs {local_size} ranks but has {torch.cuda.device_count()} GPUs. "
+                "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            )
+        device, backend = torch.device("cuda", local_rank), "cpu:gloo,cuda:nccl"  # offloaded gradients need gloo
+        torch.cuda.set_device(device)
+    timeout = timedelta(seconds=timeout_seconds)
+    if "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    return World(dist.get_rank(), dist.get_world_size(), local_rank, local_size, device, patient_group)
