@@ -1,0 +1,141 @@
+"""Undo compression and zip archives as streams, within the limits on expansion. Nothing is written to disk."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from shardtune.errors import UserError
+from shardtune.files.faults import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_MEMORY_BYTES
+
+HEAD_BYTES = 2**20  # how much of a file decides its format and encoding
+_SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<bzip2>BZh[1-9]1AY&SY)"
+    rb"|(?P<xz>\xfd7zXZ\x00)|(?P<zip>PK\x03\x04|PK\x05\x06)|(?P<parquet>PAR1[\x00-\x1f])"
+    rb"|(?P<arrow>ARROW1\x00|\xff\xff\xff\xff)|(?P<tar>.{257}ustar[\x00 ][0 ][0\x00])|(?P<excel>\xd0\xcf\x11\xe0)",
+    re.DOTALL,
+)
+COMPRESSIONS = ("gzip", "zstd", "bzip2", "xz")
+
+
+def find_container(head: bytes) -> str | None:
+    """Name the binary format that begins with these bytes."""
+    match = _SIGNATURES.match(head)
+    return match.lastgroup if match else None
+
+
+def check_expansion(expanded_bytes: int, stored_bytes: int, where: str) -> None:
+    if expanded_bytes > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes):
+        raise UserError(
+            f"{where} expands to over {MAX_EXPANSION} times its size, which is the limit. "
+            "If you trust it, unpack it and use the result."
+        )
+
+
+class _ChunkReader(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes], stored_bytes: int, where: str) -> None:
+        self.chunks, self.stored_bytes, self.where = chunks, stored_bytes, where
+        self.pending, self.num_bytes = memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        """Fill the whole buffer, so that one `peek` sees the file's head."""
+        filled = 0
+        while filled < len(buffer):
+            if not self.pending:
+                if (chunk := next(self.chunks, None)) is None:
+                    break
+                self.pending = memoryview(chunk)
+            taken = self.pending[: len(buffer) - filled]
+            buffer[filled : filled + len(taken)] = taken
+            self.pending, filled = self.pending[len(taken) :], filled + len(taken)
+        self.num_bytes += filled
+        check_expansion(self.num_bytes, self.stored_bytes, self.where)
+        return filled
+
+
+def open_chunks(chunks: Iterator[bytes], stored_bytes: int, where: str) -> io.BufferedReader:
+    """Present expanded chunks as a file. `stored_bytes` is the size of the outermost file."""
+    return io.BufferedReader(_ChunkReader(chunks, stored_bytes, where), HEAD_BYTES)
+
+
+def make_seekable(stream: IO[bytes], where: str) -> IO[bytes]:
+    """Zip and Parquet are read from the end, so inside compression they have to be held in memory."""
+    if stream.seekable():
+        return stream
+    copy = io.BytesIO()
+    while chunk := stream.read(HEAD_BYTES):
+        if copy.tell() + copy.write(chunk) > MAX_MEMORY_BYTES:
+            raise UserError(f"{where} expands past the limit of {MAX_MEMORY_BYTES >> 30} GiB in memory. Unpack it.")
+    copy.seek(0)
+    return copy
+
+
+@contextlib.contextmanager
+def explain_damage(where: str, kind: str) -> Iterator[None]:
+    """Libraries meet damaged bytes with exceptions of every type, whose messages can quote those bytes."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except NotImplementedError:
+        raise UserError(f"{where} uses a feature of {kind} that cannot be read. Save it again, plainly.") from None
+    except Exception:
+        raise UserError(f"{where} is damaged or cut short: it is not valid {kind}. Copy it again.") from None
+
+
+def decompress(stream: IO[bytes], kind: str, where: str) -> Iterator[bytes]:
+    with explain_damage(where, kind):
+        if kind == "zstd":
+            yield from _decompress_zstd(stream)
+            return
+        module: Any = {"gzip": gzip, "bzip2": bz2, "xz": lzma}[kind]
+        with module.open(stream, "rb") as file:
+            while chunk := file.read(HEAD_BYTES):
+                yield chunk
+
+
+def _decompress_zstd(stream: IO[bytes]) -> Iterator[bytes]:
+    """zstandard's own stream reader takes a file that was cut short for a whole one."""
+    import zstandard
+
+    decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
+    frame = decompressor.decompressobj()
+    while data := stream.read(1024):  # which expands to 32 MiB at most
+        while data:
+            if frame.eof:
+                frame = decompressor.decompressobj()
+            yield frame.decompress(data)
+            data = frame.unused_data if frame.eof else b""
+    if not frame.eof:
+        raise EOFError
+
+
+def open_zip(stream: IO[bytes], where: str) -> Any:
+    """Return a ZipFile that also reads AES."""
+    import pyzipper
+
+    stream = make_seekable(stream, where)
+    with explain_damage(where, "zip"):
+        archive = pyzipper.AESZipFile(stream)
+        if any(member.is_dir() and member.file_size for member in archive.infolist()):
+            raise ValueError
+    names = archive.namelist()
+    if "[Content_Types].xml" in names or "META-INF/manifest.xml" in names:
+        raise UserError(f"{where} is a spreadsheet or an office document. Save it as CSV or as plain text.")
+    if len(set(names)) < len(names):
+        raise UserError(f"{where} holds two files of the same name. Zip it again.")
+    check_expansion(sum(member.file_size for member in archive.infolist()), stream.seek(0, io.SEEK_END), where)
+    return archive
+
+
+def read_zip_member(archive: Any, member: Any, where: str) -> Iterator[bytes]:
+    with explain_damage(where, "zip"), archive.open(member) as file:
+        while chunk := file.read(HEAD_BYTES):
+            yield chunk

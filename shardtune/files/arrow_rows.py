@@ -1,0 +1,89 @@
+"""Read Parquet and Arrow files a few rows at a time, undoing what a shared schema does to each row."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardtune.errors import UserError
+from shardtune.files.archives import HEAD_BYTES, explain_damage, make_seekable
+from shardtune.files.faults import MAX_MEMORY_BYTES, MAX_ROW_CHARS, ROW_TOO_LARGE, BadRow
+from shardtune.files.json_rows import parse_json
+from shardtune.files.text import Entry
+
+_BATCH_ROWS = 64
+
+
+def read_arrow(stream: IO[bytes], container: str, head: bytes, where: str, skip: int) -> Iterator[Entry]:
+    """The first `skip` rows are yielded empty; whole row groups of them are not even read."""
+    number = 0
+    with explain_damage(where, container.title()):
+        if container == "parquet":
+            batches = _read_parquet(make_seekable(stream, where), where, skip)
+        elif head.startswith(b"ARROW1"):
+            file = pa.ipc.open_file(make_seekable(stream, where))
+            batches = (file.get_batch(index) for index in range(file.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(stream)
+        for batch in batches:
+            num_rows = batch if isinstance(batch, int) else batch.num_rows
+            num_skipped = min(max(skip - number, 0), num_rows)
+            yield from ((number + offset + 1, {}) for offset in range(num_skipped))
+            for offset in range(num_skipped, num_rows, _BATCH_ROWS):
+                rows = _convert(batch.slice(offset, _BATCH_ROWS), where)
+                yield from enumerate(rows, number + offset + 1)
+            number += num_rows
+
+
+def _read_parquet(stream: IO[bytes], where: str, skip: int) -> Iterator[Any]:
+    """Yield batches, or just the row count of a group that lies wholly before `skip`."""
+    file = pq.ParquetFile(stream, buffer_size=HEAD_BYTES, pre_buffer=False, page_checksum_verification=True)
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        if group.total_byte_size > min(MAX_MEMORY_BYTES, 4 * MAX_ROW_CHARS * max(group.num_rows, 1)):
+            raise UserError(f"{where}: row group {index + 1} is past the size limits. Write smaller rows and groups.")
+        if skip >= group.num_rows:
+            yield group.num_rows
+        else:
+            yield from file.iter_batches(_BATCH_ROWS, row_groups=[index], use_threads=False)
+        skip -= group.num_rows
+
+
+def _convert(batch: Any, where: str) -> Iterator[dict[str, Any] | BadRow]:
+    if len(set(batch.schema.names)) < batch.num_columns:
+        raise UserError(f"{where} has two columns of the same name. Rename one.")
+    if batch.nbytes > MAX_ROW_CHARS:
+        if batch.num_rows == 1:
+            yield BadRow(ROW_TOO_LARGE)
+        else:
+            yield from (row for index in range(batch.num_rows) for row in _convert(batch.slice(index, 1), where))
+        return
+    batch.validate(full=True)
+    special = [(field.name, field.type) for field in batch.schema if not pa.types.is_string(field.type)]
+    for fields in batch.to_pylist():
+        try:
+            for name, kind in special:
+                fields[name] = _restore(fields[name], kind)
+        except BadRow as error:
+            yield error
+        else:
+            yield fields
+
+
+def _restore(value: Any, kind: Any) -> Any:
+    """Drop the null fields that a struct got from other rows, and parse what is stored as JSON text."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return parse_json(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
+    if pa.types.is_struct(kind):
+        return {key: _restore(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        return {str(key): _restore(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        item_kind = kind.value_type
+        return [_restore(item, item_kind) for item in value]
+    if pa.types.is_float32(kind):  # 0.1 must not become 0.10000000149011612
+        return float(pa.scalar(value, kind).cast(pa.string()).as_py())
+    return value

@@ -1,0 +1,164 @@
+"""The commands `encrypt` and `decrypt`. Neither overwrites a file or leaves half of one behind."""
+
+import dataclasses
+import io
+import os
+import sys
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardtune.cli import option, parse_options
+from shardtune.errors import UserError
+from shardtune.files.encryption import (
+    WrongPassword,
+    decrypt_bytes,
+    encrypt_bytes,
+    explain_os_errors,
+    find_protection,
+    unlock,
+)
+from shardtune.files.faults import MAX_MEMORY_BYTES
+from shardtune.files.options import PasswordOptions
+from shardtune.files.password import NUM_TRIES, has_terminal, prompt, read_password, warn_of_enc
+
+
+@dataclasses.dataclass(kw_only=True)
+class EncryptOptions(PasswordOptions):
+    file: str = option(dataclasses.MISSING, "the file to encrypt; an .enc file is converted, under the same password")
+    output: str | None = option(None, "where to write it (default: FILE.age)")
+    armor: bool = option(False, "write text that survives mail and copy-and-paste")
+
+
+@dataclasses.dataclass(kw_only=True)
+class DecryptOptions(PasswordOptions):
+    file: str = option(dataclasses.MISSING, "an age file, a zip with a password, or an .enc file")
+    output: str | None = option(None, "where to write it, or - for standard output (default: FILE without its suffix)")
+
+
+def run_encrypt(argv: Sequence[str]) -> None:
+    variable = os.environ.pop("PASS", None)
+    options = parse_options(EncryptOptions, argv, "Encrypt a file with a password, as age.", positional=["file"])
+    converts = _check_encryptable(options.file)
+    output = options.output or f"{options.file[:-4] if converts else options.file}.age"
+    if output == "-":
+        raise UserError("encrypt reads back what it wrote, so --output must be a file.")
+    _check_free(output)
+    typed = _is_typed(options, variable)
+    for tries_left in reversed(range(NUM_TRIES if typed else 1)):
+        password = read_password(options, variable, options.file)
+        try:
+            if typed and not converts and prompt("The same password again: ") != password:
+                raise WrongPassword("The two passwords differ.")
+            encrypt_file(options.file, output, password, options.armor)
+            break
+        except WrongPassword as error:
+            _allow_retry(error, tries_left)
+    print(f"Wrote and verified {output}. {options.file} is still there: remove it when you are ready.", file=sys.stderr)
+
+
+def run_decrypt(argv: Sequence[str]) -> None:
+    variable = os.environ.pop("PASS", None)
+    options = parse_options(DecryptOptions, argv, "Write out the plaintext of a protected file.", positional=["file"])
+    protection = find_protection(options.file)
+    if protection is None:
+        raise UserError(f"{options.file} is not protected, so there is nothing to decrypt. Use it as it is.")
+    output = options.output
+    if output is None and protection != "zip":
+        output, suffix = os.path.splitext(options.file)
+        if suffix.lower() not in (".age", ".enc"):
+            raise UserError(f"{options.file} has no .age or .enc suffix to take off. Name the result with --output.")
+    if output not in (None, "-"):
+        _check_free(str(output))
+    for tries_left in reversed(range(NUM_TRIES if _is_typed(options, variable) else 1)):
+        password = read_password(options, variable, options.file)
+        try:
+            output = decrypt_file(options.file, output, password)
+            break
+        except WrongPassword as error:
+            _allow_retry(error, tries_left)
+    if protection == "enc":
+        print(warn_of_enc(options.file), file=sys.stderr)
+    if output != "-":
+        print(f"Wrote {output}, which is not protected.", file=sys.stderr)
+
+
+def encrypt_file(path: str, output: str, password: str, armor: bool = False) -> None:
+    """Write `path` as the new age file `output`, then read that back and compare."""
+    with explain_os_errors(path):
+        plaintext = unlock(path, password)[0][1] if _check_encryptable(path) else Path(path).read_bytes()
+    _write_new(output, encrypt_bytes(plaintext, password, armor), 0o666)
+    try:
+        with explain_os_errors(output):
+            intact = decrypt_bytes(Path(output).read_bytes(), password, output) == plaintext
+    except UserError:
+        intact = False
+    if not intact:
+        os.unlink(output)
+        raise UserError(f"{output} did not read back as it was written, and was removed. Check the disk.")
+
+
+def decrypt_file(path: str, output: str | None, password: str) -> str:
+    """Write the plaintext to a new file that only its owner can read, or to standard output for "-".
+
+    A zip of several files becomes a zip without a password. Returns `output`, by default a name next to `path`.
+    """
+    files = unlock(path, password)
+    name, plaintext = files[0]
+    if len(files) > 1:
+        name, buffer = f"{Path(path).stem}.plain.zip", io.BytesIO()
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+            for member, content in files:
+                archive.writestr(member, content)
+        plaintext = buffer.getvalue()
+    output = output or os.path.join(os.path.dirname(path), os.path.basename(name))  # never a folder from the archive
+    if output == "-":
+        with explain_os_errors("standard output", "write to"):
+            sys.stdout.buffer.write(plaintext)
+            sys.stdout.buffer.flush()
+    else:
+        _write_new(output, plaintext, 0o600)
+    return output
+
+
+def _is_typed(options: PasswordOptions, variable: str | None) -> bool:
+    return has_terminal() and (options.askpass or not (options.password_file or variable))
+
+
+def _allow_retry(error: WrongPassword, tries_left: int) -> None:
+    if not tries_left:
+        raise error
+    print(f"{error} Try again.", file=sys.stderr)
+
+
+def _check_encryptable(path: str) -> bool:
+    """Return whether the file is an .enc file, to be converted."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"{path} is not a file. Encrypt a folder's files one by one, or zip it first.")
+    protection = find_protection(path)
+    if protection in ("age", "zip"):
+        raise UserError(f"{path} is already protected. To change its password or format, decrypt it first.")
+    if os.path.getsize(path) > MAX_MEMORY_BYTES * 0.7:  # armor adds a third
+        raise UserError(f"{path} is too large to be read back as a protected file. Compress or split it first.")
+    return protection == "enc"
+
+
+def _check_free(path: str) -> None:
+    if os.path.lexists(path):
+        raise UserError(f"{path} already exists, and is never overwritten. Remove it, or choose another --output.")
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise UserError(f"The folder of {path} does not exist. Create it, or choose another --output.")
+
+
+def _write_new(path: str, content: bytes, mode: int) -> None:
+    _check_free(path)
+    with explain_os_errors(path, "write"):
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(descriptor)
+        except BaseException:
+            os.unlink(path)
+            raise

@@ -1,0 +1,83 @@
+"""The names that readers recognise: of columns, and of files."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from shardtune.errors import UserError
+
+# What --columns calls each part of a row, and the columns that play that part without being mapped.
+COLUMNS = {
+    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human"),
+    "completion": ("completion", "output", "response", "answer", "solution", "assistant", "outputs", "target"),
+    "text": ("text", "txt"),
+    "input": ("input", "context", "inputs"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "reasoning": ("reasoning", "reasoning_content"),
+    "tools": ("tools", "functions"),
+}
+PART_OF_COLUMN = {column: part for part, columns in COLUMNS.items() for column in columns}
+LABEL_COLUMNS = ("label", "category", "intent", "summary")
+ROLE_KEYS = ("role", "from", "speaker")
+
+FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".parquet": "arrow",
+    ".arrow": "arrow",
+}
+WRAPPERS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".age", ".enc")
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|notice|changelog|citation)([.-].*)?|.*\.license|dataset_infos?\.json|thumbs\.db|desktop\.ini"
+)
+
+
+def normalise_name(name: object) -> str:
+    """Spell a key or role one way: ' Tool Calls' and 'tool-calls' are tool_calls."""
+    return "_".join(str(name).replace("\ufeff", "").replace("-", " ").lower().split())
+
+
+def split_name(path: str) -> tuple[str, str | None]:
+    """Return a file's stem and format: 'a/val.jsonl.gz.age' gives ('val', 'json')."""
+    name = PurePosixPath(PurePosixPath(path).name)
+    while name.suffix.lower() in WRAPPERS:
+        name = PurePosixPath(name.stem)
+    kind = FORMATS.get(name.suffix.lower())
+    return name.stem if kind else name.name, kind
+
+
+def is_data_name(path: str) -> bool:
+    return split_name(path)[1] is not None or path.lower().endswith(WRAPPERS)
+
+
+def is_hidden(path: str) -> bool:
+    return any(part.startswith((".", "~$", "__MACOSX")) and part != ".." for part in PurePosixPath(path).parts)
+
+
+def sort_naturally(paths: Iterable[str]) -> list[str]:
+    """Sort part2 before part10, the same in every locale."""
+    return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
+
+
+def pick_data_files(paths: Iterable[str], where: str, protected: bool = False) -> list[str]:
+    """Choose among the files of a folder or archive. Only hidden files and paperwork may be passed over."""
+    visible = [path for path in paths if not is_hidden(path)]
+    picked = sort_naturally(path for path in visible if not _PAPERWORK.fullmatch(PurePosixPath(path).name.lower()))
+    if not picked:
+        raise UserError(f"{where} holds no data files. Point at a file, or at a folder or archive that holds some.")
+    for path in picked:
+        if len(picked) > 1 and not is_data_name(path):
+            raise UserError(
+                f"{where} holds {'a file' if protected else path} that is of no known format. "
+                "Take it out, or choose among unpacked files with a glob such as 'data/*.jsonl'."
+            )
+    return picked

@@ -1,0 +1,150 @@
+"""Get the password on rank 0, hand it to the other ranks encrypted, and check it against the protected files."""
+
+import codecs
+import getpass
+import os
+import select
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pyrage
+
+from shardtune.errors import UserError
+from shardtune.files.encryption import WrongPassword, find_protection, verify
+from shardtune.files.options import PasswordOptions
+from shardtune.files.sources import Source
+
+if TYPE_CHECKING:
+    from shardtune.world import World
+
+NUM_TRIES = 3
+_MAX_PASSWORD_BYTES = 4096
+_PIPE_WAIT_SECONDS = 1.0
+_OTHER_WAYS = "Use --password_file FILE or the PASS variable, or run from a terminal."
+
+
+def will_prompt(options: PasswordOptions, sources: Sequence[Source]) -> bool:
+    """Whether `obtain_password` would ask. Call it before that, which removes PASS, and trust rank 0's answer."""
+    supplied = options.password_file or os.environ.get("PASS")
+    return options.askpass or (not supplied and any(source.protected for source in sources))
+
+
+def obtain_password(options: PasswordOptions, sources: Sequence[Source], world: "World") -> str | None:
+    """Return the password, if one was given or is needed, once it has opened every protected source.
+
+    Every rank must call this. Only rank 0's options, environment and terminal count.
+    """
+    paths = list(dict.fromkeys(source.path for source in sources if source.protected))
+    prompts = will_prompt(options, sources)
+    num_tries = world.broadcast(NUM_TRIES if prompts and has_terminal() else 1)
+    variable = os.environ.pop("PASS", None)
+    for tries_left in reversed(range(num_tries)):
+        password = mistake = None
+        with world.together():
+            if world.is_main and (prompts or options.password_file or variable):
+                password = read_password(options, variable, paths[0] if paths else None)
+        password = _share(password, world)
+        with world.together():
+            try:
+                for path in paths:
+                    if password is None:
+                        raise UserError(f"{path} is protected here, but not on the first node. Use the same files.")
+                    verify(path, password)
+            except WrongPassword as error:
+                mistake = str(error) + (" All protected files need the same one." if path != paths[0] else "")
+        mistake = next(filter(None, world.gather(mistake)), None)
+        if mistake is None:
+            break
+        if not tries_left:
+            raise UserError(mistake)
+        world.say(f"{mistake} Try again.")
+    for path in paths:
+        if find_protection(path) == "enc":
+            world.say(warn_of_enc(path))
+    return password
+
+
+def warn_of_enc(path: str) -> str:
+    return (
+        f"note: {path} has no integrity check, so a change to it can go unnoticed. "
+        f"Re-encrypt it as age: mydataset.py encrypt {path}"
+    )
+
+
+def has_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def read_password(options: PasswordOptions, variable: str | None, path: str | None) -> str:
+    """Take the password from --askpass, --password_file, PASS (`variable`) or a prompt, in that order."""
+    if options.password_file:
+        where = f"--password_file {options.password_file}"
+        try:
+            with open(os.path.expanduser(options.password_file), "rb") as file:
+                return _decode(file.read(_MAX_PASSWORD_BYTES + 1), where)
+        except OSError as error:  # the name is not repeated: it may be the password, given by mistake
+            raise UserError(f"Cannot read the file that --password_file names: {error.strerror}.") from None
+    if variable and not options.askpass:
+        return _decode(os.fsencode(variable), "PASS")
+    if has_terminal():
+        return prompt(f"Password for {path}: " if path else "Password: ")
+    if not options.askpass:
+        raise UserError(f"{path} needs a password, and there is no terminal to ask at. {_OTHER_WAYS}")
+    return _decode(_read_piped_line(), "Standard input")
+
+
+def prompt(question: str) -> str:
+    """Ask at the terminal, without echo."""
+    try:
+        for _ in range(NUM_TRIES):
+            if answer := getpass.getpass(question):
+                return _decode(os.fsencode(answer), "What was typed")
+    except UnicodeError:
+        raise UserError("The terminal sent something other than UTF-8. Use --password_file.") from None
+    except EOFError:
+        print(file=sys.stderr)
+    raise UserError("No password was typed. Type one, or use --password_file FILE or the PASS variable.")
+
+
+def _read_piped_line() -> bytes:
+    """Take a password that is piped in, but never wait on a pipe that a scheduler merely left open."""
+    line = b""
+    try:
+        descriptor = sys.stdin.fileno()
+        while not line.endswith(b"\n") and len(line) <= _MAX_PASSWORD_BYTES:
+            ready = select.select([descriptor], [], [], _PIPE_WAIT_SECONDS)[0]
+            if not ready or not (byte := os.read(descriptor, 1)):
+                break
+            line += byte
+    except (AttributeError, OSError, ValueError):  # standard input is closed
+        line = b""
+    if not line:
+        raise UserError(f"--askpass cannot ask: standard input is no terminal, and nothing is piped in. {_OTHER_WAYS}")
+    return line
+
+
+def _decode(content: bytes, where: str) -> str:
+    """Return the first line. Spaces belong to the password; a byte-order mark and the line end do not."""
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        password = content.decode("utf-16" if wide else "utf-8-sig").partition("\n")[0].removesuffix("\r")
+    except UnicodeError:
+        raise UserError(f"{where} is not UTF-8 text. Give the password as UTF-8.") from None
+    if not password or len(password.encode()) > _MAX_PASSWORD_BYTES:
+        raise UserError(f"{where} must hold the password on its first line, in 1 to {_MAX_PASSWORD_BYTES} bytes.")
+    return password
+
+
+def _share(password: str | None, world: "World") -> str | None:
+    """Send rank 0's password to every rank, encrypted to keys that are made for this one message."""
+    if world.size == 1:
+        return password
+    identity = pyrage.x25519.Identity.generate()
+    public_keys = world.gather(str(identity.to_public()))
+    sealed = None
+    if password is not None:
+        recipients = [pyrage.x25519.Recipient.from_str(key) for key in public_keys]
+        sealed = pyrage.encrypt(password.encode().ljust(_MAX_PASSWORD_BYTES, b"\n"), recipients)  # hides its length
+    sealed = world.broadcast(sealed)
+    return None if sealed is None else pyrage.decrypt(sealed, [identity]).rstrip(b"\n").decode()

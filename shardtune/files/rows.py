@@ -1,0 +1,135 @@
+"""Read a source's rows: peel off encryption, archives and compression, then hand each file to its format's reader."""
+
+import io
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shardtune.errors import UserError
+from shardtune.files import archives
+from shardtune.files.archives import HEAD_BYTES
+from shardtune.files.encryption import explain_os_errors, is_age, unlock
+from shardtune.files.faults import MAX_LAYERS, BadRow
+from shardtune.files.json_rows import is_json_object, read_json
+from shardtune.files.names import pick_data_files, split_name
+from shardtune.files.options import FileOptions
+from shardtune.files.sources import Source
+from shardtune.files.tables import read_table
+from shardtune.files.text import Entry, read_lines, read_text
+
+__all__ = ["BadRow", "Row", "read_rows"]
+
+
+class Row(NamedTuple):
+    index: int  # type: ignore[assignment]  # from 0 within the source, bad rows included
+    where: str  # "train.jsonl, line 7"
+    fields: dict[str, Any]  # as in the file; empty if there is an error
+    error: str | None = None  # why the row could not be parsed
+
+    def __repr__(self) -> str:
+        return f"Row({self.index}, {self.where!r}, error={self.error!r})"  # the fields may be protected
+
+
+class _File(NamedTuple):
+    stream: "io.BufferedReader[Any]"
+    name: str  # its suffix gives the format
+    where: str
+
+
+def read_rows(source: Source, options: FileOptions, password: str | None, start: int = 0) -> Iterator[Row]:
+    """Yield the rows from number `start` on, lazily. A fault that spoils more than one row raises UserError."""
+    index = 0
+    with explain_os_errors(source.path):
+        for file in _open_files(source, password):
+            unit, entries = _read_entries(file, options, max(start - index, 0))
+            offset = index if source.shards else 0  # a dataset's rows are numbered across its shards
+            for number, entry in entries:
+                if index >= start:
+                    where = f"{file.where}, {unit} {number + offset}"
+                    yield Row(index, where, {}, str(entry)) if isinstance(entry, BadRow) else Row(index, where, entry)
+                index += 1
+    if index == 0:
+        raise UserError(f"{source.path} holds no rows. Check that it is the right file, and whole.")
+
+
+def _open_files(source: Source, password: str | None) -> Iterator[_File]:
+    if not source.protected:
+        for path in source.files:
+            with open(path, "rb", buffering=HEAD_BYTES) as stream:
+                assert isinstance(stream, io.BufferedReader)
+                yield from _unpack(_File(stream, path, source.path), os.path.getsize(path), False)
+        return
+    if password is None:
+        raise UserError(f"{source.path} is protected. Give its password with --askpass, --password_file or PASS.")
+    contents = dict(unlock(source.path, password))
+    for name, where in _label_members(list(contents), source.path, True):
+        stream = io.BufferedReader(io.BytesIO(contents.pop(name)), HEAD_BYTES)
+        yield from _unpack(_File(stream, name, where), os.path.getsize(source.path), True)
+
+
+def _label_members(names: list[str], where: str, protected: bool) -> list[tuple[str, str]]:
+    """Choose an archive's data files and say how messages refer to each. Protected names stay unsaid."""
+    picked = names if len(names) == 1 else pick_data_files(names, where, protected)
+    if len(picked) == 1:
+        return [(picked[0], where)]
+    return [(name, f"{where}, file {n}" if protected else f"{where}:{name}") for n, name in enumerate(picked, 1)]
+
+
+def _unpack(file: _File, stored_bytes: int, protected: bool, depth: int = 0) -> Iterator[_File]:
+    head = file.stream.peek(HEAD_BYTES)
+    container = archives.find_container(head)
+    nested = UserError(f"{file.where} holds an encrypted file. Unpack it, so that encryption is the outermost layer.")
+    if depth > MAX_LAYERS:
+        raise UserError(f"{file.where} is packed in more than the limit of {MAX_LAYERS} layers. Unpack it.")
+    if is_age(head) or (depth > 0 and ".enc." in f"{os.path.basename(file.name).lower()}."):
+        raise nested
+    if container in archives.COMPRESSIONS:
+        stream = archives.open_chunks(archives.decompress(file.stream, container, file.where), stored_bytes, file.where)
+        yield from _unpack(file._replace(stream=stream), stored_bytes, protected, depth + 1)
+    elif container == "zip":
+        with archives.open_zip(file.stream, file.where) as archive:
+            members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
+            if any(member.flag_bits & 1 for member in members.values()):
+                raise nested
+            archives.check_expansion(sum(member.file_size for member in members.values()), stored_bytes, file.where)
+            for name, where in _label_members(list(members), file.where, protected):
+                share = max(stored_bytes // len(members), min(members[name].compress_size, stored_bytes))
+                stream = archives.open_chunks(archives.read_zip_member(archive, members[name], where), share, where)
+                yield from _unpack(_File(stream, name, where), share, protected, depth + 1)
+    elif container in ("tar", "excel"):
+        fix = "a tar archive. Unpack it and name the folder" if container == "tar" else "an Office file. Save it as CSV"
+        raise UserError(f"{file.where} is {fix}.")
+    else:
+        yield file
+
+
+def _read_entries(file: _File, options: FileOptions, skip: int) -> tuple[str, Iterator[Entry]]:
+    """Return what the format numbers (lines or rows), and its entries."""
+    head = file.stream.peek(HEAD_BYTES)
+    container, kind = archives.find_container(head), split_name(file.name)[1]
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{file.where} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if container is not None:
+        from shardtune.files.arrow_rows import read_arrow  # pyarrow is slow to import
+
+        return "row", read_arrow(file.stream, container, head, file.where, skip)
+    if kind == "arrow":
+        raise UserError(f"{file.where} does not begin as Parquet or Arrow does. Copy it again, or correct its suffix.")
+    lines = read_lines(file.stream, options.encoding, file.where)
+    if kind in ("csv", "tsv"):
+        return "line", read_table(lines, kind, options.columns.values(), file.where)
+    opening = []
+    for line in lines:
+        opening.append(line)
+        if not line.isspace():
+            break
+    first, lines = "".join(opening).strip(), itertools.chain(opening, lines)
+    if kind == "text" and not is_json_object(first):
+        return "line", read_text(lines, options.text_rows)
+    if kind is None and first and not first.startswith(("{", "[")):
+        raise UserError(
+            f"The format of {file.where} is unknown. Name it with the right suffix, before any for compression or "
+            "encryption: .jsonl, .json, .csv, .tsv, .txt or .parquet."
+        )
+    return "line", read_json(lines, file.where, skip)
