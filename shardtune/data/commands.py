@@ -1,0 +1,155 @@
+"""The commands that show and freeze tokenised data."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardtune.cli import option, parse_options
+from shardtune.data.dataset import IGNORED, SupervisedDataset
+from shardtune.data.entries import find_entry, open_entries
+from shardtune.data.frozen import check_destination, describe_encoding, write_frozen
+from shardtune.data.load import list_sources, load_datasets
+from shardtune.data.options import DataOptions, DatasetOptions
+from shardtune.data.packed import Words
+from shardtune.data.sample import Sample
+from shardtune.data.store import Store
+from shardtune.data.text import count_common
+from shardtune.data.tokenizer import ChatFormat, load_chat_format
+from shardtune.errors import UserError
+from shardtune.files.password import obtain_password
+from shardtune.world import World
+
+_NUM_TRIAL_STEPS = 50
+_DEFAULT_EVAL_FRACTION = 0.05
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclasses.dataclass(kw_only=True)
+class InspectOptions(DataOptions):
+    file: tuple[str, ...] = option(dataclasses.MISSING, "the data: anything that --train_dataset takes")
+    json: bool = option(False, "print only one JSON line per training sequence, with input_ids and labels")
+    num_shown: int = option(3, "how many rows to print with their labels marked", at_least=0)
+    global_batch_size: int = option(8, "the rows of one step, among which shared tokens are counted", at_least=1)
+
+
+@dataclasses.dataclass(kw_only=True)
+class FreezeOptions(DatasetOptions):
+    output_dir: str = option(dataclasses.MISSING, "the new folder to write")
+
+    def check(self) -> None:
+        super().check()
+        if self.streaming or self.mask_mode:
+            name = "--streaming" if self.streaming else "--mask_mode"
+            raise UserError(f"{name} acts during training, and is not part of frozen data. Remove it here.")
+
+
+def run_inspect(argv: Sequence[str]) -> None:
+    """Show what training would see: counts, lengths, the share of shared tokens, and the labels."""
+    options = parse_options(InspectOptions, argv, run_inspect.__doc__, positional=["file"])
+    if not options.file:
+        raise UserError("FILE is empty. Name the data to inspect.")
+    world, entries = World(), [find_entry(item) for item in options.file]
+    chat_format = _load_named_format(options)
+    password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
+    stores = [part.store for part in open_entries(entries, options, chat_format, password, world)]
+    dataset = SupervisedDataset.from_stores(stores, None, bool(options.mask_mode), {})
+    try:
+        for line in _dump(dataset) if options.json else _summarise(dataset, stores, chat_format, options):
+            print(line)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def run_freeze(argv: Sequence[str]) -> None:
+    """Tokenise once into train and validation splits, which `--train_dataset FOLDER` then takes as they are.
+
+    Without --eval_dataset or --eval_fraction, 5% of the rows become the validation split.
+    """
+    flagged = any(word.replace("-", "_").startswith("__train_dataset") for word in argv)
+    options = parse_options(FreezeOptions, argv, run_freeze.__doc__, positional=[] if flagged else ["train_dataset"])
+    if not {"eval_dataset", "eval_fraction"} & options.given:
+        options.eval_fraction = _DEFAULT_EVAL_FRACTION
+    world, folder = World(), Path(options.output_dir).expanduser().absolute()
+    check_destination(folder)
+    sources, chat_format = list_sources(options), _load_named_format(options)
+    password = obtain_password(options, sources, world)
+    train, eval_sets = load_datasets(options, chat_format, password, world)
+    assert isinstance(train, SupervisedDataset)
+    splits = [("train", train), *eval_sets.items()]
+    signature = describe_encoding(options, chat_format)
+    made_from = [{key: value for key, value in data.fingerprint.items() if key not in signature} for _, data in splits]
+    protected = any(source.protected for source in sources)
+    rows = [(name, _list_rows(dataset)) for name, dataset in splits]
+    write_frozen(folder, rows, signature, made_from, password if protected else None)
+    sizes = ", ".join(f"{name} {len(dataset):,} rows" for name, dataset in splits)
+    world.say(f"froze {sizes}{', encrypted' if protected else ''}. Train with --train_dataset {options.output_dir}")
+
+
+def _load_named_format(options: DataOptions) -> ChatFormat:
+    if options.tokenizer_path is None:
+        raise UserError("--tokenizer_path is required: the folder or Hub name of the model that you will train.")
+    return load_chat_format(options.tokenizer_path, options)
+
+
+def _list_rows(dataset: SupervisedDataset) -> Iterator[tuple[Words, int]]:
+    return map(dataset.locate, range(len(dataset)))
+
+
+def _dump(dataset: SupervisedDataset) -> Iterator[str]:
+    for row in range(len(dataset)):
+        for sample in dataset.samples(row):
+            ids, labels = sample.input_ids.tolist(), np.where(sample.trained, sample.input_ids, IGNORED).tolist()
+            yield json.dumps({"row": dataset.locate(row)[1], "input_ids": ids, "labels": labels})
+
+
+def _summarise(
+    dataset: SupervisedDataset, stores: list[Store], chat_format: ChatFormat, options: InspectOptions
+) -> Iterator[str]:
+    lengths = np.concatenate([Store(store.content, by_sequence=True).measure_rows() for store in stores])
+    if options.mask_mode:
+        num_labels = sum(sample.num_labels for row in range(len(dataset)) for sample in dataset.samples(row))
+    else:
+        num_labels = sum(store.num_labels for store in stores)
+    shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="higher")
+    shared = _measure_sharing(dataset, options.global_batch_size, options.seed)
+    yield f"rows       {len(dataset):,}"
+    yield f"sequences  {len(lengths):,}"
+    yield f"tokens     {lengths.sum():,}, of which {num_labels:,} are labels ({num_labels / lengths.sum():.0%})"
+    yield f"length     shortest {shortest:,}, median {median:,}, 95% within {high:,}, longest {longest:,}"
+    yield f"shared     {shared:.0%} of the tokens in a step of {options.global_batch_size} rows repeat a prefix"
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    marks = ("\x1b[32m", "\x1b[0m") if coloured else ("[[", "]]")
+    for row in range(min(options.num_shown, len(dataset))):
+        for sample in dataset.samples(row):
+            yield f"\nrow {dataset.locate(row)[1]}, {len(sample)} tokens, with {marks[0]}labels{marks[1]} marked:"
+            yield _mark_labels(sample, chat_format.tokenizer, marks)
+
+
+def _measure_sharing(dataset: SupervisedDataset, batch_size: int, seed: int) -> float:
+    """Return the share of tokens that a prefix tree saves, over a few shuffled steps."""
+    count = min(len(dataset), batch_size * _NUM_TRIAL_STEPS)
+    rows = np.random.default_rng(seed).choice(len(dataset), count, replace=False).tolist()
+    num_tokens = num_shared = 0
+    for start in range(0, count, batch_size):
+        step = sorted(s.input_ids.tolist() for row in rows[start : start + batch_size] for s in dataset.samples(row))
+        num_tokens += sum(map(len, step))
+        num_shared += sum(count_common(*pair) for pair in itertools.pairwise(step))
+    return num_shared / num_tokens
+
+
+def _mark_labels(sample: Sample, tokenizer: Any, marks: tuple[str, str]) -> str:
+    parts = []
+    for trained, run in itertools.groupby(zip(sample.input_ids.tolist(), sample.trained, strict=True), lambda t: t[1]):
+        text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+        text = _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)  # data must not steer the terminal
+        parts.append(marks[0] + text + marks[1] if trained else text)
+    return "".join(parts)

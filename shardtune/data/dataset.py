@@ -1,0 +1,108 @@
+"""Tokenised rows with random access."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from shardtune.data.entries import describe_entries, find_entry, open_entries
+from shardtune.data.options import DataOptions
+from shardtune.data.packed import Words, unpack
+from shardtune.data.sample import Sample
+from shardtune.data.store import Indices, Store
+from shardtune.data.tokenizer import load_chat_format, make_chat_format
+from shardtune.world import World
+
+IGNORED = -100
+
+
+class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+    """Chats or plain text as `input_ids` and unshifted `labels`, for any training loop.
+
+        dataset = SupervisedDataset("chats.jsonl", tokenizer, max_length=2048)
+        loader = DataLoader(dataset, batch_size=8, shuffle=True, collate_fn=dataset.collate)
+
+    `path` is anything that `--train_dataset` takes, or a list of such. `tokenizer` is a tokenizer or its path; it is
+    given the template and markers of `sample_format`, so resize the model's embeddings if it grew. Other keywords
+    are the data options. A conversation whose template rewrites history gives one item per sequence.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        tokenizer: Any,
+        max_length: int = DataOptions.max_length,
+        *,
+        password: str | None = None,
+        **options: Any,
+    ) -> None:
+        chosen = DataOptions(max_length=max_length, **options)
+        chosen.check()
+        if isinstance(tokenizer, str | os.PathLike):
+            chat_format = load_chat_format(str(tokenizer), chosen)
+        else:
+            chat_format = make_chat_format(tokenizer, chosen)
+        items = path.split(",") if isinstance(path, str) else [path] if isinstance(path, os.PathLike) else path
+        opened = open_entries([find_entry(str(item).strip()) for item in items], chosen, chat_format, password, World())
+        stores = [Store(part.store.content, by_sequence=True) for part in opened]
+        self._fill(stores, None, bool(chosen.mask_mode), describe_entries(opened, "data"))
+        self.tokenizer = chat_format.tokenizer
+
+    @classmethod
+    def from_stores(
+        cls, stores: list[Store], rows: Indices | None, thin: bool, fingerprint: dict[str, str]
+    ) -> "SupervisedDataset":
+        """Wrap the given rows of the stores, or all. Here a row keeps its sequences together: use `samples`."""
+        dataset = cls.__new__(cls)
+        dataset._fill(stores, rows, thin, fingerprint)
+        return dataset
+
+    def _fill(self, stores: list[Store], rows: Indices | None, thin: bool, fingerprint: dict[str, str]) -> None:
+        self._stores, self._thin, self.fingerprint = stores, thin, fingerprint
+        self._firsts = [0, *itertools.accumulate(len(store) for store in stores)]
+        self._first_origins = [0, *itertools.accumulate(store.num_origins for store in stores)]
+        self._rows: Indices | range = range(self._firsts[-1]) if rows is None else rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def measure_rows(self) -> Indices:
+        """Return each row's number of tokens, without reading them."""
+        lengths = np.concatenate([store.measure_rows() for store in self._stores])
+        return lengths if isinstance(self._rows, range) else lengths[self._rows]
+
+    def locate(self, row: int) -> tuple[Words, int]:
+        """Return a row's packed words, and which row of the input it came from, counting through all files."""
+        number = int(self._rows[row])
+        part = bisect.bisect_right(self._firsts, number) - 1
+        store, index = self._stores[part], number - self._firsts[part]
+        return store[index], self._first_origins[part] + int(store.origins[index])
+
+    def samples(self, row: int) -> list[Sample]:
+        """Return a row's sequences. Each has a label, and ends with one."""
+        return unpack(self.locate(row)[0], self._thin)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        sample, *others = self.samples(index)
+        if others:
+            raise ValueError(f"Row {index} is {1 + len(others)} sequences. Read it with samples().")
+        input_ids = sample.input_ids.astype(np.int64)
+        return {
+            "input_ids": torch.from_numpy(input_ids),
+            "labels": torch.from_numpy(np.where(sample.trained, input_ids, IGNORED)),
+        }
+
+    @staticmethod
+    def collate(items: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        """Pad items on the right into the keyword arguments of a transformers model."""
+        input_ids = [item["input_ids"] for item in items]
+        return {
+            "input_ids": pad_sequence(input_ids, batch_first=True),
+            "attention_mask": pad_sequence([torch.ones_like(ids) for ids in input_ids], batch_first=True),
+            "labels": pad_sequence([item["labels"] for item in items], batch_first=True, padding_value=IGNORED),
+        }

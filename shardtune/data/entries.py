@@ -1,0 +1,138 @@
+"""Find what each entry of a dataset option names, and open it on every rank, tokenising once per node."""
+
+import dataclasses
+
+from shardtune.data.frozen import Split, describe_encoding, find_splits
+from shardtune.data.options import DataOptions, DatasetOptions
+from shardtune.data.prepare import prepare_store
+from shardtune.data.store import Store
+from shardtune.data.tokenizer import ChatFormat, hash_json
+from shardtune.errors import UserError
+from shardtune.files.sources import Source, find_sources, hash_source, name_sources
+from shardtune.world import World
+
+
+@dataclasses.dataclass
+class Entry:
+    """Data that becomes one store: files to tokenise, or a frozen split."""
+
+    name: str
+    sources: list[Source]
+    split: Split | None = None
+
+    @property
+    def protected(self) -> bool:
+        return any(source.protected for source in self.sources)
+
+
+@dataclasses.dataclass
+class Opened:
+    store: Store
+    data_hash: str
+    encoding: dict[str, str]
+
+
+def find_entry(item: str) -> Entry:
+    """Return an entry's files, or its training split if it is frozen."""
+    splits = find_splits(item)
+    return _from_split(item, splits[0]) if splits else Entry(item, find_sources(item))
+
+
+def find_eval_entries(options: DatasetOptions) -> list[Entry]:
+    """Return one entry per evaluation file and per frozen validation split, with distinct names."""
+    sources: list[Source] = []
+    frozen: dict[Split, None] = {}
+    for item in options.train_dataset:
+        frozen |= dict.fromkeys((find_splits(item) or [])[1:])
+    for item in options.eval_dataset:
+        splits = find_splits(item)
+        if splits is None:
+            sources += find_sources(item)
+        elif len(splits) == 1:
+            raise UserError(f"--eval_dataset {item} was frozen without a validation split. Name other data.")
+        else:
+            frozen |= dict.fromkeys(splits[1:])
+    entries = [Entry(name, [source]) for name, source in zip(name_sources(sources), sources, strict=True)]
+    entries += [_from_split(split.name, split) for split in frozen]
+    taken = {"validation"} if options.eval_fraction else set()
+    for entry in entries:
+        stem, number = entry.name, 1
+        while entry.name in taken:
+            entry.name = f"{stem}_{(number := number + 1)}"
+        taken.add(entry.name)
+    return entries
+
+
+def _from_split(name: str, split: Split) -> Entry:
+    return Entry(name, [Source(split.name, str(split.path), split.protected)], split)
+
+
+def open_entries(
+    entries: list[Entry], options: DataOptions, chat_format: ChatFormat, password: str | None, world: World
+) -> list[Opened]:
+    """Every rank must call this. A node's first rank hashes and tokenises; the others map its files."""
+    hashes: list[list[str]] = []
+    opened: dict[int, tuple[Store, bool]] = {}
+
+    def open_store(number: int) -> tuple[Store, bool]:
+        entry = entries[number]
+        if entry.split is not None:
+            return entry.split.open(password), False
+        return prepare_store(entry.sources, hashes[number], options, chat_format, password, world)
+
+    if chat_format.warning:
+        world.say(chat_format.warning)
+    with world.together():
+        if world.local_rank == 0:
+            hashes = [_hash_entry(entry, options, chat_format) for entry in entries]
+    hashes = world.gather(hashes)[world.rank - world.local_rank]
+    with world.together():
+        for number, entry in enumerate(entries):
+            if world.local_rank == 0 or entry.protected:
+                opened[number] = open_store(number)
+                _report(entry, *opened[number], world)
+    with world.together():
+        stores = [(opened.get(number) or open_store(number))[0] for number in range(len(entries))]
+    encoding = describe_encoding(options, chat_format)
+    _check_same_tokens(hashes, stores, encoding, world)
+    return [
+        Opened(store, hash_json(hashed), entry.split.signature if entry.split else encoding)
+        for entry, hashed, store in zip(entries, hashes, stores, strict=True)
+    ]
+
+
+def _hash_entry(entry: Entry, options: DataOptions, chat_format: ChatFormat) -> list[str]:
+    if entry.split is None:
+        return [hash_source(source) for source in entry.sources]
+    entry.split.verify(options, chat_format)
+    return [entry.split.sha256]
+
+
+def _report(entry: Entry, store: Store, cached: bool, world: World) -> None:
+    losses = store.tally.describe()
+    if not len(store):
+        fix = "Raise --max_length, or fix the rows." if losses else "Name a file that has rows."
+        raise UserError(f"{entry.name} has no row to train or evaluate on: {losses or 'it is empty'}. {fix}")
+    how = "frozen" if entry.split else "cached" if cached else "in memory only" if entry.protected else "tokenised"
+    world.say(f"{entry.name}: {len(store):,} rows, {store.num_tokens:,} tokens, {store.num_labels:,} labels ({how})")
+    if losses:
+        world.say(f"{entry.name}: {losses}")
+
+
+def _check_same_tokens(hashes: list[list[str]], stores: list[Store], encoding: dict[str, str], world: World) -> None:
+    """Ranks whose data or options differ are left to the fingerprint, which can name the difference."""
+    everyone = world.gather((hashes, encoding, [store.digest for store in stores]))
+    for rank, (their_hashes, their_encoding, digests) in enumerate(everyone):
+        if (their_hashes, their_encoding) == everyone[0][:2] and digests != everyone[0][2]:
+            raise UserError(
+                f"Ranks 0 and {rank} made different tokens from the same data, as happens when the chat template "
+                "prints the date or versions differ. Empty --cache_dir on each node, or train on frozen data."
+            )
+
+
+def describe_entries(opened: list[Opened], label: str) -> dict[str, str]:
+    """Return the part of a fingerprint that covers the data and its encoding."""
+    fingerprint: dict[str, str] = {}
+    for part in opened:
+        fingerprint |= part.encoding
+    return fingerprint | {label: ",".join(part.data_hash for part in opened)}

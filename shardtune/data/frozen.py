@@ -1,0 +1,134 @@
+"""A folder of tokenised splits, with a manifest that pins their bytes and how they were encoded."""
+
+import dataclasses
+import hashlib
+import io
+import itertools
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from shardtune.data.options import DataOptions, describe_options
+from shardtune.data.packed import Words
+from shardtune.data.store import Store, StoreWriter
+from shardtune.data.tally import Tally
+from shardtune.data.tokenizer import ChatFormat
+from shardtune.errors import UserError
+from shardtune.files.encryption import encrypt_bytes, unlock
+
+VERSION = 1
+_MANIFEST = "manifest.json"
+_ALWAYS_COMPARED = ("tokenizer", "chat template", "--max_length")
+_AGAIN = "Restore it, or freeze the data again."
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    name: str
+    path: Path
+    sha256: str  # of the ciphertext, if protected
+    protected: bool
+    signature: dict[str, str] = dataclasses.field(hash=False)
+
+    def verify(self, options: DataOptions, chat_format: ChatFormat) -> None:
+        """Refuse a changed file or encoding. Options that only steered the freezing need not be repeated."""
+        for key, value in describe_encoding(options, chat_format).items():
+            if (frozen := self.signature.get(key, "its default")) != value:
+                change = f"{key} {frozen}, not {value}" if key.startswith("--") else f"another {key}"
+                raise UserError(
+                    f"{self.path.parent} was frozen with {change}. Use the same {key}, or freeze the data again."
+                )
+        try:
+            if _hash_file(self.path) != self.sha256:
+                raise UserError(f"{self.path} has changed since it was frozen. {_AGAIN}")
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}. {_AGAIN}") from None
+
+    def open(self, password: str | None) -> Store:
+        if not self.protected:
+            return Store(self.path)
+        if password is None:
+            raise UserError(f"{self.path} is encrypted. Give its password with --askpass, --password_file or PASS.")
+        return Store(unlock(str(self.path), password)[0][1])
+
+
+def describe_encoding(options: DataOptions, chat_format: ChatFormat) -> dict[str, str]:
+    return chat_format.fingerprint | describe_options(options)
+
+
+def find_splits(item: str) -> list[Split] | None:
+    """Return a frozen folder's training split and then its validation splits; None for any other data."""
+    folder = Path(item).expanduser().absolute()
+    if not folder.is_dir() or not any(folder.glob("*.tokens*")):
+        return None
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest["version"] > VERSION:
+            raise UserError(f"{item} was frozen in format {manifest['version']}, by a newer shardtune. Upgrade it.")
+        protected, signature = manifest["protected"], manifest["signature"]
+        splits = [
+            Split(split["name"], folder / Path(split["file"]).name, split["sha256"], protected, signature)
+            for split in manifest["splits"]
+        ]
+        if splits and all(key in signature for key in _ALWAYS_COMPARED):
+            return splits
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise UserError(f"{item} holds frozen data, but its {_MANIFEST} is missing or damaged. {_AGAIN}")
+
+
+def check_destination(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists, and freezing never overwrites. Choose another --output_dir.")
+
+
+def write_frozen(
+    folder: Path,
+    splits: list[tuple[str, Iterable[tuple[Words, int]]]],
+    signature: dict[str, str],
+    made_from: list[dict[str, str]],
+    password: str | None,
+) -> None:
+    """Write (name, rows with their origins) splits, training first; encrypted if there is a password."""
+    check_destination(folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as parent:
+            staging = Path(parent) / "frozen"
+            staging.mkdir()
+            entries = []
+            for number, (name, rows) in enumerate(splits):
+                stem = ("train", "validation")[number] if number < 2 else f"validation_{number}"
+                path = staging / (f"{stem}.tokens" if password is None else f"{stem}.tokens.age")
+                if password is None:
+                    with path.open("wb") as file:
+                        num_rows = _write_rows(file, rows)
+                else:
+                    num_rows = _write_rows(memory := io.BytesIO(), rows)
+                    path.write_bytes(encrypt_bytes(memory.getvalue(), password))
+                entries.append({"name": name, "file": path.name, "sha256": _hash_file(path), "num_rows": num_rows})
+            manifest = {"version": VERSION, "protected": password is not None, "signature": signature}
+            manifest |= {"splits": entries, "made_from": made_from}
+            (staging / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            staging.replace(folder)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error.strerror}. Choose another --output_dir.") from None
+
+
+def _write_rows(file: IO[bytes], rows: Iterable[tuple[Words, int]]) -> int:
+    writer, num_rows, rows = StoreWriter(file), 0, iter(rows)
+    while batch := list(itertools.islice(rows, 1024)):
+        words, origins = zip(*batch, strict=True)
+        writer.add(np.concatenate(words), [len(row) for row in words], origins)
+        num_rows += len(batch)
+    writer.finish(Tally())
+    return num_rows
+
+
+def _hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

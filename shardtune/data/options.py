@@ -1,0 +1,119 @@
+"""The options that turn files into labelled tokens, and those that choose a run's rows."""
+
+import dataclasses
+import json
+import math
+from typing import Any, Literal
+
+from shardtune.cli import declared_fields, option, option_values
+from shardtune.errors import UserError
+from shardtune.files.options import FileOptions
+
+
+@dataclasses.dataclass(kw_only=True)
+class DataOptions(FileOptions):
+    tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name; training defaults to the model's")
+    trust_remote_code: bool = option(False, "run Python code that comes with the model or tokenizer")
+    max_length: int = option(1024, "the most tokens in a sequence", at_least=2)
+    sample_format: str = option(
+        "auto", "auto (the tokenizer's chat template, else fourfourml), fourfourml, chatml, or a Jinja file"
+    )
+    template_kwargs: dict[str, Any] = option(  # noqa: RUF009 (option copies the default)
+        {}, "arguments of the chat template, such as enable_thinking=false"
+    )
+    reasoning: Literal["template", "inline", "drop"] = option(
+        "template", "a reply's reasoning goes where the template puts it, into a <think> block in the reply, or nowhere"
+    )
+    preformatted: bool = option(False, "text rows are chats already rendered with the template; train their replies")
+    last_turn_only: bool = option(False, "train only the last reply of each conversation")
+    no_mask: bool = option(False, "train on every token, prompts included")
+    mask_mode: Literal[0, 1] = option(0, "1 thins the labels of long replies, in training only")
+    overlong: Literal["truncate", "drop"] = option(
+        "truncate", "what happens to a conversation over --max_length; plain text is always split"
+    )
+    min_completion_tokens: int = option(1, "drop conversations with fewer reply tokens than this", at_least=1)
+    skip_bad_rows: bool = option(False, "skip and count rows that cannot be used, instead of stopping")
+    seed: int = option(3407, "seeds every random choice", at_least=0)
+    cache_dir: str | None = option(None, "where tokenised data is kept (default: $XDG_CACHE_HOME/shardtune)")
+    num_proc: int | None = option(None, "processes that tokenise (default: one per core, at most 16)", at_least=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.no_mask and (self.mask_mode or self.last_turn_only):
+            other = "--mask_mode 1" if self.mask_mode else "--last_turn_only"
+            raise UserError(f"--no_mask trains on every token, and {other} on fewer. Keep one.")
+        if self.min_completion_tokens >= self.max_length:
+            raise UserError("--min_completion_tokens must be below --max_length, or every row would be dropped.")
+        for name in sorted({"messages", "tools", "add_generation_prompt"} & self.template_kwargs.keys()):
+            raise UserError(f"--template_kwargs cannot set {name}: each row decides it. Remove it.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class DatasetOptions(DataOptions):
+    train_dataset: tuple[str, ...] = option(
+        dataclasses.MISSING, "files, folders, globs or Hub names, comma-separated; or one frozen folder"
+    )
+    dataset_weights: tuple[str, ...] = option(
+        (), "passes per epoch over each entry of --train_dataset: 2 repeats it, 0.5 takes a seeded half"
+    )
+    eval_dataset: tuple[str, ...] = option((), "evaluation data, comma-separated; each file is reported by its stem")
+    eval_fraction: float = option(0.0, "hold out this share of the training rows as `validation`", at_least=0, below=1)
+    streaming: bool = option(False, "tokenise while training, for data too large to prepare first")
+    shuffle_buffer: int = option(10_000, "rows that --streaming shuffles among; 1 keeps the file order", at_least=1)
+
+    @property
+    def weights(self) -> list[float]:
+        return [float(weight) for weight in self.dataset_weights] or [1.0] * len(self.train_dataset)
+
+    def check(self) -> None:
+        super().check()
+        if not self.train_dataset:
+            raise UserError("--train_dataset is empty. Name at least one file.")
+        try:
+            valid = all(math.isfinite(weight) and 0 < weight <= 10_000 for weight in self.weights)
+        except ValueError:
+            valid = False
+        if not valid or len(self.weights) != len(self.train_dataset):
+            raise UserError(
+                f"--dataset_weights takes one number, above 0 and up to 10000, for each of the "
+                f"{len(self.train_dataset)} entries of --train_dataset, not {','.join(self.dataset_weights)}."
+            )
+        if self.streaming and self.eval_fraction:
+            raise UserError("--eval_fraction needs the row count, which --streaming lacks. Give --eval_dataset.")
+        if "shuffle_buffer" in self.given and not self.streaming:
+            raise UserError("--shuffle_buffer needs --streaming. Without it, all rows are shuffled anyway.")
+
+
+# The options that change a row's tokens or labels, besides the tokenizer, the template and how files are read.
+_TOKEN_OPTIONS = (
+    "max_length", "template_kwargs", "reasoning", "preformatted", "last_turn_only", "no_mask", "overlong",
+    "min_completion_tokens", "skip_bad_rows",
+)  # fmt: skip
+
+
+def describe_options(options: DataOptions) -> dict[str, str]:
+    """Return the options that decide the tokens, as text.
+
+    One at its default is left out, so that an option added by a later release changes no fingerprint.
+    """
+    defaults, values = option_values(DataOptions()), option_values(options)
+    reading = declared_fields(FileOptions).keys() - {"askpass", "password_file"}
+    return {
+        f"--{name}": values[name] if isinstance(values[name], str) else json.dumps(values[name], sort_keys=True)
+        for name in (*_TOKEN_OPTIONS, *sorted(reading))
+        if name == "max_length" or values[name] != defaults[name]
+    }
+
+
+def describe_selection(options: DatasetOptions) -> dict[str, str]:
+    """Return the options that decide which rows and labels are trained, where they are in use."""
+    weighted = set(options.weights) != {1}
+    used = {
+        "--mask_mode": options.mask_mode,
+        "--dataset_weights": weighted and ",".join(map(repr, options.weights)),
+        "--eval_fraction": options.eval_fraction,
+        "--streaming": options.streaming and "true",
+        "--shuffle_buffer": options.streaming and options.shuffle_buffer,
+        "--seed": (weighted or options.eval_fraction or options.streaming) and str(options.seed),
+    }
+    return {name: str(value) for name, value in used.items() if value}

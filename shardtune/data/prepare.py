@@ -1,0 +1,196 @@
+"""Tokenise sources in parallel into a store: a cached file, or memory alone if any of them is protected."""
+
+import collections
+import contextlib
+import fcntl
+import io
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from tqdm import tqdm
+
+from shardtune import __version__
+from shardtune.data.encode import RowEncoder
+from shardtune.data.options import DataOptions, describe_options
+from shardtune.data.packed import Words
+from shardtune.data.store import VERSION, Store, StoreWriter
+from shardtune.data.tally import Tally
+from shardtune.data.tokenizer import ChatFormat, hash_json
+from shardtune.errors import UserError
+from shardtune.files.rows import read_rows
+from shardtune.files.sources import Source
+from shardtune.world import World
+
+_CHUNK_BYTES = 1 << 17
+_MIN_PARALLEL_CHUNKS = 4
+_MAX_PROCESSES = 16
+_ABANDONED_SECONDS = 24 * 3600
+
+_Chunk = tuple[int, list[bytes]]  # the number of its first row, and its rows, pickled so that their size is known
+_Encoded = tuple[Words, list[int], list[int], Tally]  # words, row lengths, origins
+_worker_encoder: list[RowEncoder] = []  # filled in worker processes only
+
+
+def prepare_store(
+    sources: list[Source], hashes: list[str], options: DataOptions, chat_format: ChatFormat, password: str | None,
+    world: World,
+) -> tuple[Store, bool]:  # fmt: skip
+    """Return the tokenised sources, and whether the cache had them. `hashes` are of their content."""
+    protected = any(source.protected for source in sources)
+
+    def write(file: IO[bytes], num_sharers: int) -> None:
+        num_proc = options.num_proc or min(_count_cores() // num_sharers, _MAX_PROCESSES)
+        _write_store(file, sources, RowEncoder(chat_format, options, protected), password, num_proc, world.is_main)
+
+    if protected:
+        memory = io.BytesIO()
+        write(memory, world.local_size)  # each rank for itself: sharing would need a file or the network
+        return Store(memory.getvalue()), False
+    suffixes = [Path(source.path).suffixes for source in sources]  # they can decide how the bytes are read
+    key = hash_json([VERSION, _hash_code(), chat_format.cache_key, describe_options(options), hashes, suffixes])
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtune"
+    path = Path(options.cache_dir or default).expanduser().absolute() / f"{key}.tokens"
+    if (store := _open_cached(path)) is not None:
+        return store, True
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with _lock(path.with_suffix(".lock")):
+            if (store := _open_cached(path)) is not None:  # another run or node was writing it
+                return store, True
+            with _replace_atomically(path) as file:
+                write(file, 1)
+            return Store(path), False
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the token cache in {path.parent}: {error.strerror}. Free some space, or set --cache_dir."
+        ) from None
+
+
+def _hash_code() -> str:
+    """Any change to the code that reads or labels rows makes a new cache entry."""
+    package = Path(__file__).parent.parent
+    paths = sorted([*package.glob("data/*.py"), *package.glob("files/*.py")])
+    return hash_json([__version__, *(path.read_text(encoding="utf-8") for path in paths)])
+
+
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _open_cached(path: Path) -> Store | None:
+    try:
+        return Store(path)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+@contextlib.contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    with path.open("ab") as file:
+        with contextlib.suppress(OSError):  # without locks, work is repeated but the result is still whole
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def _replace_atomically(path: Path) -> Iterator[IO[bytes]]:
+    for leftover in path.parent.glob("*.tokens-partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
+                leftover.unlink()
+    partial = path.with_name(f"{uuid.uuid4().hex}.tokens-partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_store(
+    file: IO[bytes], sources: list[Source], encoder: RowEncoder, password: str | None, num_proc: int, show_bar: bool
+) -> None:
+    writer, tally = StoreWriter(file), Tally()
+    chunks = _read_chunks(sources, encoder.options, password)
+    hidden = not (show_bar and sys.stderr.isatty())
+    with tqdm(desc=f"tokenising {sources[0].name}", unit=" rows", leave=False, disable=hidden) as bar:
+        for words, lengths, origins, counted in _encode_chunks(chunks, encoder, num_proc):
+            writer.add(words, lengths, origins)
+            tally.add(counted)
+            bar.update(counted.counts["read"])
+    writer.finish(tally)
+
+
+def _read_chunks(sources: list[Source], options: DataOptions, password: str | None) -> Iterator[_Chunk]:
+    first, num_bytes = 0, 0
+    rows: list[bytes] = []
+    for source in sources:
+        for row in read_rows(source, options, password):
+            rows.append(pickle.dumps(row))
+            num_bytes += len(rows[-1])
+            if num_bytes >= _CHUNK_BYTES:
+                yield first, rows
+                first, rows, num_bytes = first + len(rows), [], 0
+    yield first, rows
+
+
+def _encode_chunks(chunks: Iterator[_Chunk], encoder: RowEncoder, num_proc: int) -> Iterable[_Encoded]:
+    """Yield results in order, with few chunks in flight so that memory stays bounded."""
+    head = list(itertools.islice(chunks, _MIN_PARALLEL_CHUNKS))
+    chunks = itertools.chain(head, chunks)
+    if num_proc < 2 or len(head) < _MIN_PARALLEL_CHUNKS or multiprocessing.current_process().daemon:
+        yield from (_encode_chunk(chunk, encoder) for chunk in chunks)
+        return
+    # Forked workers inherit the encoder and start at once. Rows reach them through pipes, never through files.
+    pool = ProcessPoolExecutor(num_proc, multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
+    pending: collections.deque[Future[_Encoded]] = collections.deque()
+    try:
+        for chunk in chunks:
+            pending.append(pool.submit(_encode_chunk, chunk))
+            if len(pending) > 2 * num_proc:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise UserError("A tokenising process was killed, perhaps for lack of memory. Lower --num_proc.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(encoder: RowEncoder, parent: int) -> None:
+    def end_with_parent() -> None:  # an orphan would wait for work forever, holding the cache's lock
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    _worker_encoder.append(encoder)
+
+
+def _encode_chunk(chunk: _Chunk, encoder: RowEncoder | None = None) -> _Encoded:
+    encoder, tally = encoder or _worker_encoder[0], Tally()
+    words: list[int] = []
+    lengths, origins = [], []
+    for origin, row in enumerate(chunk[1], chunk[0]):
+        for piece in encoder.encode_row(pickle.loads(row), tally):
+            words += piece
+            lengths.append(len(piece))
+            origins.append(origin)
+    return np.array(words, dtype=np.uint32), lengths, origins, tally

@@ -1,0 +1,103 @@
+"""One file of tokenised rows, read through a memory map or from memory.
+
+Little-endian, in order: the words of all rows; per row, two int64 (where its words end, and which row of the input it
+came from); a JSON footer; the footer's length as an int64.
+"""
+
+import array
+import hashlib
+import json
+import mmap
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shardtune.data.packed import LABEL, START, Words
+from shardtune.data.tally import Tally
+
+VERSION = 1
+_BLOCK_WORDS = 1 << 22
+Indices = npt.NDArray[np.int64]
+
+
+class StoreWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._index, self._hash = file, array.array("q"), hashlib.sha256()
+        self._num_tokens = self._num_labels = 0
+
+    def add(self, words: Words, lengths: npt.ArrayLike, origins: npt.ArrayLike) -> None:
+        """Append rows whose words are laid end to end."""
+        ends = self._num_tokens + np.cumsum(lengths, dtype=np.int64)
+        self._index.frombytes(np.column_stack([ends, origins]).astype("<i8").tobytes())
+        content = words.astype("<u4").tobytes()
+        self._file.write(content)
+        self._hash.update(content)
+        self._num_tokens += len(words)
+        self._num_labels += int(np.count_nonzero(words & LABEL))
+
+    def finish(self, tally: Tally) -> None:
+        footer = {
+            "version": VERSION,
+            "num_rows": len(self._index) // 2,
+            "num_tokens": self._num_tokens,
+            "num_labels": self._num_labels,
+            "words_sha256": self._hash.hexdigest(),
+            "tally": tally.to_json(),
+        }
+        content = json.dumps(footer, sort_keys=True).encode()
+        self._file.write(self._index)
+        self._file.write(content + len(content).to_bytes(8, "little"))
+        self._file.flush()
+
+
+class Store:
+    """Raises ValueError for a file that is incomplete or of another version.
+
+    With `by_sequence`, each sequence of a row is a row of its own.
+    """
+
+    def __init__(self, content: Path | bytes, by_sequence: bool = False) -> None:
+        self.content, self._by_sequence = content, by_sequence
+        buffer: bytes | mmap.mmap
+        if isinstance(content, Path):
+            with content.open("rb") as file:
+                buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        else:
+            buffer = content
+        footer_start = len(buffer) - 8 - int.from_bytes(buffer[-8:], "little")
+        footer = json.loads(buffer[max(footer_start, 0) : -8])
+        self.num_tokens: int = footer["num_tokens"]
+        self.num_labels: int = footer["num_labels"]
+        self.digest: str = footer["words_sha256"]
+        self.tally = Tally.from_json(footer["tally"])
+        if footer["version"] != VERSION or footer_start != 4 * self.num_tokens + 16 * footer["num_rows"]:
+            raise ValueError("not a complete store of this version")
+        self._words: Words = np.frombuffer(buffer, "<u4", self.num_tokens)
+        index = np.frombuffer(buffer, "<i8", 2 * footer["num_rows"], 4 * self.num_tokens)
+        self._ends: Indices = index[0::2]
+        self.origins: Indices = index[1::2]
+        if by_sequence:
+            blocks = range(0, self.num_tokens, _BLOCK_WORDS)
+            starts = np.concatenate([at + np.flatnonzero(self._words[at : at + _BLOCK_WORDS] & START) for at in blocks])
+            self.origins = self.origins[np.searchsorted(self._ends, starts, side="right")]
+            self._ends = np.append(starts[1:], self.num_tokens)
+
+    @property
+    def num_origins(self) -> int:
+        """How many rows the input had. A frozen split records no count, but keeps its rows' numbers."""
+        return self.tally.counts["read"] or int(self.origins.max()) + 1
+
+    def measure_rows(self) -> Indices:
+        """Return each row's length in tokens."""
+        return np.diff(self._ends, prepend=0)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, row: int) -> Words:
+        return self._words[self._ends[row - 1] if row else 0 : self._ends[row]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.content, self._by_sequence)  # a DataLoader's worker maps the file again

@@ -1,0 +1,168 @@
+"""Rows read, tokenised and shuffled while training, in constant memory."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shardtune.data.encode import RowEncoder
+from shardtune.data.entries import Entry
+from shardtune.data.frozen import describe_encoding
+from shardtune.data.mixing import BUFFER, FILE_ORDER, WEIGHT, count_copies, draw
+from shardtune.data.options import DatasetOptions, describe_selection
+from shardtune.data.packed import Words, unpack
+from shardtune.data.sample import Sample
+from shardtune.data.tally import Tally
+from shardtune.data.tokenizer import ChatFormat, hash_json
+from shardtune.errors import UserError
+from shardtune.files.encryption import explain_os_errors
+from shardtune.files.rows import Row, read_rows
+
+STATE_VERSION = 1
+_NUM_PROBES, _PROBE_BYTES = 64, 1 << 16
+
+_Key = tuple[int, int, int, int]  # entry, file, row, piece
+
+
+@dataclasses.dataclass
+class _Cursor:
+    """How far this epoch has read one entry of --train_dataset."""
+
+    num_files_done: int = 0
+    next_row: int = 0  # in the file being read
+    num_tokens: int = 0
+
+
+def check_streamable(entries: list[Entry]) -> None:
+    for entry in entries:
+        if entry.split is not None:
+            raise UserError(f"{entry.name} is frozen, so it needs no preparing. Remove --streaming.")
+        if entry.protected:
+            raise UserError(f"{entry.name} is protected, and protected files are read whole. Remove --streaming.")
+
+
+class RowStream:
+    """The same rows in the same order on every rank. It makes no collective call."""
+
+    def __init__(self, entries: list[Entry], options: DatasetOptions, chat_format: ChatFormat) -> None:
+        check_streamable(entries)
+        self._files = [entry.sources for entry in entries]
+        self._options, self._encoder = options, RowEncoder(chat_format, options, protected=False)
+        self._sizes = [
+            max(1, sum(os.path.getsize(path) for file in files for path in file.files)) for files in self._files
+        ]
+        hashes = ",".join(
+            hash_json([_hash_sparsely(path) for file in files for path in file.files]) for files in self._files
+        )
+        self.fingerprint = describe_encoding(options, chat_format) | describe_selection(options)
+        self.fingerprint["--train_dataset"] = hashes
+        self.epoch = 0  # the number of finished epochs
+        self._tally = Tally()
+        self._start_epoch()  # finds a bad first row or an empty file before the model loads
+
+    def take(self, num_rows: int) -> list[list[Sample]]:
+        """Return the next rows: fewer at the end of an epoch, but at least one."""
+        if not self._buffer:
+            self._start_epoch()
+        rows: list[list[Sample]] = []
+        while self._buffer and len(rows) < num_rows:
+            window = min(len(self._buffer), self._options.shuffle_buffer)
+            _, words = self._buffer.pop(draw(self._options.seed, BUFFER, self.epoch, self._num_taken) % window)
+            rows.append(unpack(words, bool(self._options.mask_mode)))
+            self._num_taken += 1
+            self._fill()
+        self.epoch += not self._buffer
+        return rows
+
+    def report(self) -> str | None:
+        """Say what was cut or dropped so far, over all epochs."""
+        return self._tally.describe()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "epoch": self.epoch,
+            "num_taken": self._num_taken,
+            "cursors": [dataclasses.asdict(cursor) for cursor in self._cursors],
+            "buffer": [list(key) for key, _ in self._buffer],
+            "tally": self._tally.to_json(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Continue from `state`. Only the rows in its buffer are tokenised again."""
+        if state.get("version") != STATE_VERSION:
+            raise UserError(f"The saved stream is of version {state.get('version')}. Upgrade shardtune to resume it.")
+        self.epoch, self._num_taken, self._tally = state["epoch"], state["num_taken"], Tally.from_json(state["tally"])
+        self._cursors = [_Cursor(**cursor) for cursor in state["cursors"]]
+        self._readers = [self._read(entry) for entry in range(len(self._files))]
+        wanted: dict[tuple[int, int], set[int]] = {}
+        for entry, file, row, _ in state["buffer"]:
+            wanted.setdefault((entry, file), set()).add(row)
+        found: dict[_Key, Words] = {}
+        for (entry, file), numbers in wanted.items():
+            last = max(numbers)
+            for row in read_rows(self._files[entry][file], self._options, None, start=min(numbers)):
+                if row.index in numbers:
+                    found.update(self._encode(entry, file, row, Tally()))
+                if row.index >= last:
+                    break
+        keys = [tuple(key) for key in state["buffer"]]
+        if not all(key in found for key in keys):
+            raise UserError("--train_dataset no longer has the rows that the saved stream had read. Restore the files.")
+        self._buffer = [(key, found[key]) for key in keys]
+
+    def _start_epoch(self) -> None:
+        self._cursors = [_Cursor() for _ in self._files]
+        self._readers = [self._read(entry) for entry in range(len(self._files))]
+        self._buffer: list[tuple[_Key, Words]] = []
+        self._num_taken = 0
+        self._fill()
+        if not self._buffer:
+            reason = self.report() or "it is empty, or --dataset_weights left nothing"
+            raise UserError(f"--train_dataset has no row to train on: {reason}. Fix the rows or the options.")
+
+    def _fill(self) -> None:
+        """Read from whichever entry is least far through its bytes, so that all last about the whole epoch."""
+        options, cursors = self._options, self._cursors
+        weights = options.weights
+        while len(self._buffer) < options.shuffle_buffer:
+            unread = [entry for entry, files in enumerate(self._files) if cursors[entry].num_files_done < len(files)]
+            if not unread:
+                return
+            entry = min(unread, key=lambda entry: cursors[entry].num_tokens / (self._sizes[entry] * weights[entry]))
+            if (item := next(self._readers[entry], None)) is None:
+                continue
+            file, row = item
+            if num_copies := count_copies(weights[entry], options.seed, WEIGHT, entry, file, row.index):
+                pieces = self._encode(entry, file, row, self._tally) * num_copies
+                cursors[entry].num_tokens += sum(len(words) for _, words in pieces)
+                self._buffer += pieces
+
+    def _read(self, entry: int) -> Iterator[tuple[int, Row]]:
+        cursor, files, options = self._cursors[entry], self._files[entry], self._options
+        order = list(range(len(files)))
+        if options.shuffle_buffer > 1:
+            order.sort(key=lambda file: draw(options.seed, FILE_ORDER, self.epoch, entry, file))
+        for file in order[cursor.num_files_done :]:
+            for row in read_rows(files[file], options, None, start=cursor.next_row):
+                cursor.next_row = row.index + 1
+                yield file, row
+            cursor.num_files_done, cursor.next_row = cursor.num_files_done + 1, 0
+
+    def _encode(self, entry: int, file: int, row: Row, tally: Tally) -> list[tuple[_Key, Words]]:
+        pieces = enumerate(self._encoder.encode_row(row, tally))
+        return [((entry, file, row.index, piece), np.array(words, dtype=np.uint32)) for piece, words in pieces]
+
+
+def _hash_sparsely(path: str) -> str:
+    """Hash a file's size and evenly spaced blocks: reading all of a large one is what streaming avoids."""
+    with explain_os_errors(path), open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        digest = hashlib.sha256(str(size).encode())
+        for probe in range(_NUM_PROBES):
+            file.seek(max(size - _PROBE_BYTES, 0) * probe // (_NUM_PROBES - 1))
+            digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()

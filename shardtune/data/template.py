@@ -1,0 +1,150 @@
+"""Run a chat template, and learn how it opens and closes a reply by rendering a few made-up chats."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+import jinja2
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from shardtune.data.text import BREAK, count_common, match_any
+from shardtune.errors import UserError
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+USER = {"role": "user", "content": "Zq1user"}
+_REPLY = {"role": "assistant", "content": "Zq2reply"}
+_NEXT_USER = {"role": "user", "content": "Zq3user"}
+_RESULT = {"role": "tool", "content": "Zq4result", "name": "zq_tool", "tool_call_id": "zq0000000"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
+TOOLS = [{"type": "function", "function": {"name": "zq_tool", "description": "Zq5tool", "parameters": _PARAMETERS}}]
+
+
+def make_call(value: str) -> Message:
+    return {"type": "function", "id": "zq0000000", "function": {"name": "zq_tool", "arguments": {"key": value}}}
+
+
+_CALL = {"role": "assistant", "content": "", "tool_calls": [make_call("Zq6value")]}
+
+
+class TemplateFailure(Exception):
+    """The template raised an error. The message may quote the chat."""
+
+
+class Template:
+    """A marker is an added token, or text that is spelled like one."""
+
+    def __init__(self, tokenizer: Any, added_tokens: Iterable[str], kwargs: dict[str, Any]) -> None:
+        sources = [tokenizer.get_chat_template(None, tools) for tools in (None, TOOLS)]
+        self.source = "".join(dict.fromkeys(sources))
+        try:
+            self._compiled = [_compile_jinja_template(source) for source in sources]
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"The chat template is not valid Jinja (line {error.lineno}: {error.message}).") from None
+        self._variables = {**tokenizer.special_tokens_map, "strftime_now": datetime.now().strftime, **kwargs}
+        self._marker = re.compile(match_any(added_tokens) + r"|<[^<>\s]+>|\[/?[A-Z_]+\]")
+        self._eos: str = tokenizer.eos_token
+        self._wants_parts = self._wants_json_arguments = False
+        self._wants_parts = not self._shows([USER, _REPLY], "Zq2reply")  # as vision-language templates do
+        self._wants_json_arguments = not self._shows([USER, _CALL], "Zq6value", TOOLS)
+        if not (self._shows([USER, _REPLY, _NEXT_USER], "Zq2reply") and self._shows([USER], "Zq1user")):
+            raise UserError(
+                "The chat template does not render a plain chat of a user and an assistant. "
+                "Fix it, or choose another with --sample_format."
+            )
+        thinker = _REPLY | {"reasoning_content": "Zq7thought"}
+        self.shows_reasoning = self._shows([USER, thinker], "Zq7thought")
+
+        self.starts_with_bos = bool(tokenizer.bos_token) and self.render([USER]).startswith(tokenizer.bos_token)
+        self.trailer = ""  # follows the last turn's end token, as a second end token or a generation prompt may
+        self.missing_end = self.missing_call_end = ""  # what closes a turn that the template leaves open
+        self.stops: list[str] = []  # the markers that end a reply
+        self.history_ends: list[str] = []  # those that replace them once the reply is history
+        self.headers: list[str] = []  # the texts after which a reply starts
+        self.generation_prompt = ""  # the first header, and whatever serving puts after it
+        self.turn_markers: set[str] = set()
+        self._learn_replies()
+        if self._shows([USER, _CALL, _RESULT], "Zq6value", TOOLS) and self._shows([USER, _CALL], "Zq6value", TOOLS):
+            with contextlib.suppress(TemplateFailure):
+                self._learn_calls()
+        self.turn_markers |= set(self.stops)
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        variables = self._variables | {"tools": tools or None, "documents": None, "add_generation_prompt": prompt}
+        try:
+            text = self._compiled[bool(tools)].render(variables, messages=[self._adapt(item) for item in messages])
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateFailure(str(error)) from None
+        return text.replace("\\udbfe", BREAK)  # as repr and ASCII-only JSON write it
+
+    def count_shared(self, first: str, second: str) -> int:
+        """Return the length of the common prefix, shortened so that it does not end inside a marker."""
+        length = count_common(first, second)
+        return next((m.start() for m in self._marker.finditer(first) if m.start() < length < m.end()), length)
+
+    def close(self, reply: str, calls_tool: bool) -> str:
+        """Return a rendered last turn so that it ends with its end-of-turn marker."""
+        if missing := (calls_tool and self.missing_call_end) or self.missing_end:
+            return (reply.rstrip() if missing == self._eos else reply) + missing
+        return reply.removesuffix(self.trailer).rstrip()
+
+    def _adapt(self, message: Message) -> Message:
+        if "reasoning_content" in message:
+            message = message | {"thinking": message["reasoning_content"]}
+        if self._wants_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self._wants_json_arguments and "tool_calls" in message:
+            message = message | {"tool_calls": [_stringify_arguments(call) for call in message["tool_calls"]]}
+        return message
+
+    def _shows(self, messages: list[Message], text: str, tools: Tools = None) -> bool:
+        try:
+            return text in self.render(messages, tools)
+        except TemplateFailure:
+            return False
+
+    def _learn_replies(self) -> None:
+        history = self.render([USER, _REPLY, _NEXT_USER])
+        last = self.render([USER, _REPLY]).rpartition("Zq2reply")[2]
+        between = history.rpartition("Zq2reply")[2].partition("Zq3user")[0]
+        closers, opener = list(self._marker.finditer(last)), self._marker.match(between.lstrip())
+        if not closers:  # the next turn's opener ends this one, or else nothing does
+            self.missing_end = opener[0] if opener else self._eos
+            self.stops.append(self.missing_end)
+        else:
+            closer = closers[-1] if between.startswith(last.rstrip()) else closers[0]
+            self.trailer = last[closer.end() :]
+            self.stops.append(closer[0])
+            if opener and closer[0] not in between:
+                self.history_ends.append(opener[0])
+        self.turn_markers = {marker for marker in self._marker.findall(history) if "think" not in marker.lower()}
+
+        prompt = self.render([USER], prompt=True).rpartition("Zq1user")[2]
+        header = prompt[: self.count_shared(prompt, history.rpartition("Zq1user")[2].partition("Zq2reply")[0])]
+        header = re.split(r"(?i)</?think>", header)[0]
+        user_end = self.count_shared(header, self.render([USER]).rpartition("Zq1user")[2])
+        start = user_end if header[user_end:].strip() else 0
+        self.headers.append(header[start:])
+        self.generation_prompt = prompt[start:]
+
+    def _learn_calls(self) -> None:
+        last = self.render([USER, _CALL], TOOLS).rpartition("Zq6value")[2]
+        history = self.render([USER, _CALL, _RESULT], TOOLS, prompt=True).rpartition("Zq6value")[2]
+        if self.missing_end:
+            if opener := self._marker.match(history.removeprefix(last).lstrip()):
+                self.missing_call_end = opener[0]
+                self.stops.append(opener[0])
+        elif closers := self._marker.findall(self.close(last, True)):
+            self.stops += [closers[-1]] if closers[-1] not in self.stops else []
+        after_result = history.rpartition("Zq4result")[2]
+        if "Zq4result" in history and self.headers[0] not in after_result:  # the reply goes on in the same turn
+            self.headers += self._marker.findall(after_result)[-1:]
+
+
+def _stringify_arguments(call: Message) -> Message:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,0 +1,180 @@
+"""Load a tokenizer and give it the chat template that training uses, so that an export serves the same way."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from shardtune.data.options import DataOptions
+from shardtune.data.template import TOOLS, USER, Template, TemplateFailure, make_call
+from shardtune.data.text import TextEncoder, compile_tokens
+from shardtune.errors import UserError, suggest, summarise
+
+# The built-in formats differ only in their markers. Tools, calls and reasoning are written as plain text.
+_TEMPLATE = r"""
+{%- if tools %}
+    {{- 'OPENsystemSAYSYou can call these tools:\n<tools>\n' }}
+    {%- for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}
+    {{- '</tools>CLOSE\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {%- set content = (message.content or '')STRIP %}
+    {{- 'OPEN' + message.role + 'SAYS' }}
+    {%- if 'reasoning_content' in message and message.reasoning_content %}
+        {{- '<think>\n' + message.reasoning_content | trim + '\n</think>\n\n' }}
+    {%- endif %}
+    {{- content }}
+    {%- if 'tool_calls' in message and message.tool_calls %}
+        {%- for call in message.tool_calls %}
+            {%- set function = call.function %}
+            {{- '\n' if content or not loop.first else '' }}
+            {{- '<tool_call>\n{"name": ' + function.name | tojson + ', "arguments": ' }}
+            {{- function.arguments if function.arguments is string else function.arguments | tojson }}
+            {{- '}\n</tool_call>' }}
+        {%- endfor %}
+    {%- endif %}
+    {{- 'CLOSE\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ 'OPENassistantSAYS' }}{% endif %}
+""".strip()
+_FORMATS = {
+    "fourfourml": {"OPEN": "<|role|>", "SAYS": "<|says|>", "CLOSE": "<|end|>", "STRIP": " | trim"},
+    "chatml": {"OPEN": "<|im_start|>", "SAYS": r"\n", "CLOSE": "<|im_end|>", "STRIP": ""},
+}
+_PROBE = " The  quick fox's 12345 jumps,\n\n\tnaïve Ｆｕｌｌ e\u0301 東京 🙂 x=[1.5];\r\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatFormat:
+    tokenizer: Any  # holds the template and markers that training uses
+    text: TextEncoder
+    template: Template
+    added_token_ids: list[int]  # the markers that the tokenizer lacked
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens that end a turn, then EOS."""
+        ends = [self.text.added[stop] for stop in self.template.stops if stop in self.text.added]
+        return list(dict.fromkeys([*ends, self.tokenizer.eos_token_id]))
+
+    @property
+    def warning(self) -> str | None:
+        if self.template.stops[0] in self.text.added:
+            return None
+        return (
+            f"warning: the chat template ends a turn with {self.template.stops[0]}, which is not a token of this "
+            "tokenizer. It is trained as text, so serving needs it as a stop string."
+        )
+
+    @property
+    def template_token_ids(self) -> list[int]:
+        """The added tokens that the template writes, for chats with and without reasoning and tools."""
+        reply = {"role": "assistant", "content": "a"}
+        call = {"role": "assistant", "content": "", "tool_calls": [make_call("a")]}
+        result = {"role": "tool", "content": "a", "name": "zq_tool", "tool_call_id": "zq0000000"}
+        texts = [*self.template.stops, self.template.generation_prompt]
+        for messages, tools in (
+            ([USER, reply, USER], None),
+            ([{"role": "system", "content": "a"}, USER], None),
+            ([USER, reply | {"reasoning_content": "a"}], None),
+            ([USER, call, result], TOOLS),
+        ):
+            with contextlib.suppress(TemplateFailure):  # it writes nothing for a chat that it refuses
+                texts.append(self.template.render(messages, tools))
+        return sorted({self.text.added[token] for token in compile_tokens(self.text.added).findall(" ".join(texts))})
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        """Hashes of what the tokenizer holds and does, not of its files, which saving and upgrading rewrite."""
+        merges = json.loads(self.text.describe_backend()).get("model", {}).get("merges", [])
+        tokenizer = [
+            sorted(self.tokenizer.get_vocab().items()),
+            [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+            sorted(self.text.special),
+            [self.text.prefix_ids, self.text.encode(_PROBE), self.text.suffix_ids],
+            [self.tokenizer.bos_token, self.tokenizer.eos_token],
+        ]
+        return {"tokenizer": hash_json(tokenizer), "chat template": hash_json(self.template.source)}
+
+    @property
+    def signature(self) -> str:
+        return hash_json(self.fingerprint)
+
+    @functools.cached_property
+    def cache_key(self) -> str:
+        """Stricter than the signature, since a needless miss only costs time."""
+        return hash_json([self.fingerprint, self.text.describe_backend(), str(self.tokenizer.special_tokens_map)])
+
+
+def hash_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def load_chat_format(path: str, options: DataOptions) -> ChatFormat:
+    """Load the tokenizer at `path`, a folder or a Hub name."""
+    from transformers import AutoTokenizer  # takes seconds, which `--help` and `encrypt` need not wait
+
+    if not Path(path).is_dir() and (path.startswith((".", "/", "~")) or path.count("/") > 1 or Path(path).exists()):
+        raise UserError(f"The tokenizer path {path} is not a folder. Give a model's folder or its Hub name.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=options.trust_remote_code)
+    except Exception as error:  # transformers raises many kinds, by what is missing
+        needs_code = "trust_remote_code" in str(error)
+        fix = "Pass --trust_remote_code if you trust it." if needs_code else "Check the name, or set --tokenizer_path."
+        raise UserError(f"Cannot load a tokenizer from {path} ({summarise(error)}). {fix}") from None
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # built empty from a config.json alone
+        raise UserError(f"{path} holds no tokenizer files. Set --tokenizer_path.")
+    return make_chat_format(tokenizer, options)
+
+
+def make_chat_format(tokenizer: Any, options: DataOptions) -> ChatFormat:
+    """Set the template that `--sample_format` names on `tokenizer`, and add the markers that it lacks."""
+    name, added_token_ids = options.sample_format, []
+    if name == "auto" and not tokenizer.chat_template:
+        name = "fourfourml"
+    if tokenizer.eos_token is None and name not in _FORMATS:
+        raise UserError("The tokenizer has no EOS token. Set eos_token in its tokenizer_config.json.")
+    if name in _FORMATS:
+        added_token_ids = _install_format(tokenizer, _FORMATS[name])
+    elif name != "auto":
+        tokenizer.chat_template = _read_template(name)
+    elif isinstance(tokenizer.chat_template, dict) and "default" not in tokenizer.chat_template:
+        raise UserError("The tokenizer has several chat templates and no default. Choose one with --sample_format.")
+    text = TextEncoder(tokenizer)
+    try:
+        template = Template(tokenizer, text.added, options.template_kwargs)
+    except TemplateFailure as error:
+        raise UserError(f"The chat template fails on a plain chat ({error}). See --sample_format.") from None
+    for key in options.template_kwargs:
+        if key not in template.source:
+            hint = suggest(key, re.findall(r"\w+", template.source)) or " Remove it."
+            raise UserError(f"--template_kwargs sets {key}, which the chat template never reads.{hint}")
+    return ChatFormat(tokenizer, text, template, added_token_ids)
+
+
+def _install_format(tokenizer: Any, parts: dict[str, str]) -> list[int]:
+    markers = [part for part in parts.values() if part.startswith("<")]
+    known = tokenizer.get_vocab()
+    special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    if missing := [marker for marker in markers if marker not in special]:
+        tokenizer.add_special_tokens({"extra_special_tokens": missing}, replace_extra_special_tokens=False)
+    if tokenizer.eos_token is None:
+        tokenizer.eos_token = parts["CLOSE"]
+    adds_bos = tokenizer.bos_token is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    body = re.sub("|".join(parts), lambda match: parts[match[0]], _TEMPLATE)
+    tokenizer.chat_template = ("{{- bos_token }}\n" if adds_bos else "") + body
+    return [tokenizer.convert_tokens_to_ids(marker) for marker in markers if marker not in known]
+
+
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError):
+        raise UserError(
+            f"--sample_format {path} is neither auto, fourfourml, chatml nor a readable Jinja file."
+            + suggest(path, ["auto", *_FORMATS])
+        ) from None

@@ -1,0 +1,189 @@
+"""Cut a chat into (context, reply) texts: what the model is served, and what it must then write."""
+
+import functools
+import re
+from collections.abc import Iterator
+
+from shardtune.data.options import DataOptions
+from shardtune.data.template import TOOLS, USER, Message, Template, TemplateFailure, Tools, make_call
+from shardtune.data.text import compile_tokens, match_any, quote
+from shardtune.data.tokenizer import ChatFormat
+from shardtune.files.rows import BadRow
+
+_Shape = tuple[str, bool, bool, int]  # a message's role, whether it has content and reasoning, and its number of calls
+_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+_OPEN_TAG = re.compile(r"<(\w*think\w*|\w*thought\w*|reason\w*)>(\s*)$")
+_OTHER_FORMAT = "Remove that from the row, or use a template that takes it, such as --sample_format chatml."
+_REASONING_FIX = (
+    "If the template has a switch, set it: --template_kwargs enable_thinking=true. "
+    "Otherwise pass --reasoning inline or --reasoning drop."
+)
+
+
+class TurnCutter:
+    """Raises BadRow where the template would lose text. No message of its own quotes the chat."""
+
+    def __init__(self, chat_format: ChatFormat, options: DataOptions) -> None:
+        self.template, self.options = chat_format.template, options
+        text, tokenizer = chat_format.text, chat_format.tokenizer
+        structural = (self.template.turn_markers & text.added.keys()) | (
+            {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} & text.added.keys()
+        )
+        written = set(compile_tokens(text.added).findall(self.template.source))
+        self._in_replies = compile_tokens(structural)  # a reply may spell out <think> or <tool_call> and mean them
+        self._in_prompts = compile_tokens(structural | text.special)
+        self._in_tool_data = compile_tokens(structural | text.special | written)
+        self._prompt_opens_reasoning = bool(_OPEN_TAG.search(self.template.generation_prompt))
+        self._find_loss = functools.lru_cache(maxsize=1024)(self._find_loss_uncached)
+
+    def prepare(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """Return the chat with control tokens marked as text, and reasoning where `--reasoning` wants it."""
+        return [self._prepare_message(message) for message in messages], quote(tools, self._in_tool_data)
+
+    def cut(self, messages: list[Message], tools: Tools, indices: list[int]) -> Iterator[tuple[str, str]]:
+        """Yield the context and the reply of each message in `indices`."""
+        shapes = tuple(map(_shape, messages))
+        for previous, index in zip([-1, *indices], indices, strict=False):
+            reply = self._split_reasoning(messages[index])
+            if loss := self._find_loss((*shapes[:index], _shape(reply)), bool(tools), previous + 1):
+                raise BadRow(loss)
+            try:
+                context, text = self._render_turn(messages[:index], reply, tools)
+            except TemplateFailure as error:
+                raise self._explain(error) from None
+            for part in (reply["content"].strip(), reply.get("reasoning_content", "").strip()):
+                if part not in text and not all(word in text for word in re.findall(r"\w+", part)):
+                    raise BadRow(f"the chat template leaves out part of message {index + 1}. {_REASONING_FIX}")
+            yield context, text
+
+    def render_whole(self, messages: list[Message], tools: Tools, first_unchecked: int) -> str:
+        """Render a chat that does not end with a reply."""
+        if loss := self._find_loss(tuple(map(_shape, messages)), bool(tools), first_unchecked):
+            raise BadRow(loss)
+        try:
+            return self.template.render(messages, tools).rstrip()
+        except TemplateFailure as error:
+            raise self._explain(error) from None
+
+    def _prepare_message(self, message: Message) -> Message:
+        role, content = message["role"], message["content"]
+        if role != "assistant":
+            return quote(message, self._in_tool_data if role == "tool" else self._in_prompts)
+        message = {key: value for key, value in message.items() if key != "weight"}
+        reasoning = message.pop("reasoning_content", "")
+        if self.options.reasoning == "drop":
+            content = inline[2] if (inline := _INLINE_REASONING.match(content)) else content
+        elif reasoning and self.options.reasoning == "inline":
+            content = f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
+        elif reasoning:
+            message["reasoning_content"] = quote(reasoning, self._in_replies)
+        if "tool_calls" in message:
+            message["tool_calls"] = quote(message["tool_calls"], self._in_tool_data)
+        return message | {"content": quote(content, self._in_replies)}
+
+    def _split_reasoning(self, reply: Message) -> Message:
+        """Move a leading <think> block to its field, for a template that writes those tags itself."""
+        inline = _INLINE_REASONING.match(reply["content"])
+        own_tags = self._prompt_opens_reasoning or (self.template.shows_reasoning and "<think>" in self.template.source)
+        if not inline or not own_tags or "reasoning_content" in reply:
+            return reply
+        return reply | {"content": inline[2]} | ({"reasoning_content": inline[1].strip()} if inline[1].strip() else {})
+
+    def _render_turn(self, history: list[Message], reply: Message, tools: Tools) -> tuple[str, str]:
+        template = self.template
+        context, whole = template.render(history, tools, prompt=True), template.render([*history, reply], tools)
+        if whole.startswith(context):
+            text = whole[len(context) :]
+        else:  # the reply's arrival rewrites history, or the generation prompt is not how a finished turn begins
+            prompt, whole = template.render([USER], tools, prompt=True), template.render([USER, reply], tools)
+            text = _continue_prompt(template, prompt, whole, reply.get("reasoning_content", "").strip())
+        return context, template.close(text, bool(reply.get("tool_calls")))
+
+    def _find_loss_uncached(self, shapes: tuple[_Shape, ...], has_tools: bool, start: int) -> str | None:
+        """Render a made-up chat of this shape, and say what the template refuses or drops from `start` on."""
+        messages, tools = [_make_up(index, shape) for index, shape in enumerate(shapes)], TOOLS if has_tools else None
+        try:
+            if shapes[-1][0] == "assistant":
+                text = "".join(self._render_turn(messages[:-1], messages[-1], tools))
+            else:
+                text = self.template.render(messages, tools)
+        except TemplateFailure as error:
+            roles = ", ".join(shape[0] for shape in shapes[-8:])
+            return f"the chat template refuses turns in the order {roles} ({error}). {_OTHER_FORMAT}"
+        if has_tools and "zq_tool" not in text.partition("Zq0content")[0] and "Zq5tool" not in text:
+            return f"the chat template ignores the list of tools. {_OTHER_FORMAT}"
+        for index, (role, has_content, has_reasoning, num_calls) in list(enumerate(shapes))[start:]:
+            if role == "assistant" and index < len(shapes) - 1:
+                continue  # an untrained reply is history, which a template may shorten as it does when serving
+            if has_content and f"Zq{index}content" not in text:
+                return f"the chat template ignores the text of message {index + 1} ({role}). {_OTHER_FORMAT}"
+            if not all(f"Zq{index}call{call}." in text for call in range(num_calls)):
+                return f"the chat template ignores a tool call in message {index + 1}. {_OTHER_FORMAT}"
+            if has_reasoning and f"Zq{index}reasoning" not in text:
+                return f"the chat template leaves out the reasoning of message {index + 1}. {_REASONING_FIX}"
+        return None
+
+    def _explain(self, error: TemplateFailure) -> BadRow:
+        reason = f" ({error})" if str(error) in self.template.source else ""  # else it may quote the row
+        return BadRow(f"the chat template fails on this row{reason}. Fix the row, or choose another --sample_format.")
+
+
+def _shape(message: Message) -> _Shape:
+    has_reasoning = bool(message.get("reasoning_content", "").strip())
+    return message["role"], bool(message["content"].strip()), has_reasoning, len(message.get("tool_calls", ()))
+
+
+def _make_up(index: int, shape: _Shape) -> Message:
+    role, has_content, has_reasoning, num_calls = shape
+    message: Message = {"role": role, "content": f"Zq{index}content" if has_content else ""}
+    if has_reasoning:
+        message["reasoning_content"] = f"Zq{index}reasoning"
+    if num_calls:
+        message["tool_calls"] = [make_call(f"Zq{index}call{call}.") for call in range(num_calls)]
+    return message | ({"name": "zq_tool", "tool_call_id": "zq0000000"} if role == "tool" else {})
+
+
+def _continue_prompt(template: Template, prompt: str, whole: str, reasoning: str) -> str:
+    """Return the turn in `whole` as it must go on from `prompt`, which opens or skips reasoning in its own way."""
+    shared = template.count_shared(prompt, whole)
+    text = whole[shared:]
+    if shared == len(prompt):
+        return text
+    if USER["content"] in prompt[shared:]:
+        raise TemplateFailure("its generation prompt changes the earlier messages, so a reply cannot be located")
+    if opened := _OPEN_TAG.search(prompt):
+        tag, space = f"</{opened[1]}>", opened[2]
+        if reasoning and reasoning in text:
+            return text[text.index(reasoning) :]
+        if not reasoning and tag in text:
+            return text[text.index(tag) :]
+        return f"{reasoning}{space if reasoning else ''}{tag}{space * 2}{text.removeprefix(tag)}"
+    if reasoning:
+        raise BadRow(f"a reply has reasoning, but the template's generation prompt turns it off. {_REASONING_FIX}")
+    return text
+
+
+def cut_preformatted(text: str, template: Template) -> list[tuple[int, int]]:
+    """Return where each reply starts and ends in a chat that is already rendered."""
+    if not all(header.strip() for header in template.headers):
+        raise BadRow("this chat template does not mark where a reply starts. Give the rows as messages.")
+    headers = match_any([*template.headers, template.generation_prompt])
+    ends = match_any(template.stops)
+    if template.history_ends:  # followed by a header, it only separates two parts of one reply
+        ends += f"|{match_any(template.history_ends)}(?!{headers})"
+    starts, stops = re.compile(headers), re.compile(ends)
+    spans, position = [], 0
+    while start := starts.search(text, position):
+        stop = stops.search(text, start.end())
+        if stop is None:
+            if text[start.end() :].strip():
+                spans.append((start.end(), len(text)))
+            break
+        spans.append((start.end(), stop.end()))
+        position = stop.end()
+    if not spans:
+        raise BadRow(
+            f"--preformatted found no reply, which this chat template opens with {template.headers[0]!r}. "
+            "Set --sample_format to the template that rendered the text."
+        )
+    return spans
