@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -88,7 +88,7 @@ def check_destination(folder: Path) -> None:
 
 def write_frozen(
     folder: Path,
-    splits: list[tuple[str, Iterable[tuple[Words, int]]]],
+    splits: Sequence[tuple[str, Iterable[tuple[Words, int]]]],
     signature: dict[str, str],
     made_from: list[dict[str, str]],
     password: str | None,

@@ -61,6 +61,7 @@ class RowStream:
         self.fingerprint["--train_dataset"] = hashes
         self.epoch = 0  # the number of finished epochs
         self._tally = Tally()
+        self._buffer: list[tuple[_Key, Words]] = []
         self._start_epoch()  # finds a bad first row or an empty file before the model loads
 
     def take(self, num_rows: int) -> list[list[Sample]]:
@@ -117,7 +118,7 @@ class RowStream:
     def _start_epoch(self) -> None:
         self._cursors = [_Cursor() for _ in self._files]
         self._readers = [self._read(entry) for entry in range(len(self._files))]
-        self._buffer: list[tuple[_Key, Words]] = []
+        self._buffer = []
         self._num_taken = 0
         self._fill()
         if not self._buffer:

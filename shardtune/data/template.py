@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -18,6 +18,7 @@ Tools = list[dict[str, Any]] | None
 
 USER = {"role": "user", "content": "Zq1user"}
 _REPLY = {"role": "assistant", "content": "Zq2reply"}
+_THINKER = _REPLY | {"reasoning_content": "Zq7thought"}
 _NEXT_USER = {"role": "user", "content": "Zq3user"}
 _RESULT = {"role": "tool", "content": "Zq4result", "name": "zq_tool", "tool_call_id": "zq0000000"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
@@ -56,8 +57,10 @@ class Template:
                 "The chat template does not render a plain chat of a user and an assistant. "
                 "Fix it, or choose another with --sample_format."
             )
-        thinker = _REPLY | {"reasoning_content": "Zq7thought"}
-        self.shows_reasoning = self._shows([USER, thinker], "Zq7thought")
+        bare_call = _CALL | {"tool_calls": [{"type": "function", "function": make_call("Zq6value")["function"]}]}
+        bare_result = {"role": "tool", "content": "Zq4result"}
+        self.needs_call_ids = not self._shows([USER, bare_call, bare_result], "Zq4result", TOOLS)
+        self.shows_reasoning = self._shows([USER, _THINKER], "Zq7thought")
 
         self.starts_with_bos = bool(tokenizer.bos_token) and self.render([USER]).startswith(tokenizer.bos_token)
         self.trailer = ""  # follows the last turn's end token, as a second end token or a generation prompt may
@@ -80,6 +83,18 @@ class Template:
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateFailure(str(error)) from None
         return text.replace("\\udbfe", BREAK)  # as repr and ASCII-only JSON write it
+
+    def render_examples(self) -> Iterator[str]:
+        """Render a chat of each kind that the template takes: plain, with a system turn, reasoning, and tools."""
+        chats: list[tuple[list[Message], Tools]] = [
+            ([USER, _REPLY, _NEXT_USER], None),
+            ([{"role": "system", "content": "Zq8system"}, USER], None),
+            ([USER, _THINKER], None),
+            ([USER, _CALL, _RESULT], TOOLS),
+        ]
+        for messages, tools in chats:
+            with contextlib.suppress(TemplateFailure):
+                yield self.render(messages, tools)
 
     def count_shared(self, first: str, second: str) -> int:
         """Return the length of the common prefix, shortened so that it does not end inside a marker."""

@@ -89,7 +89,7 @@ class TextEncoder:
 
     def encode_apart(self, text: str) -> list[int]:
         """Tokenise text that starts on a token boundary, without the space that some tokenizers put first."""
-        for before in ("\n", self.tokenizer.eos_token):
+        for before in ("\n", "0", "|", self.tokenizer.eos_token):  # whichever does not merge with the text
             if (ids := self.extend(before, text)) is not None:
                 return ids
         return self.encode(text)
@@ -101,14 +101,16 @@ class TextEncoder:
         for index in renamed.encode(text, add_special_tokens=False).ids:
             if index in real_ids:
                 ids.append(real_ids[index])
-            elif (spelling := renamed.id_to_token(index)) in self.special and index != self.tokenizer.unk_token_id:
+            elif (
+                spelling := renamed.id_to_token(index) or ""
+            ) in self.special and index != self.tokenizer.unk_token_id:
                 ids += [i for letter in spelling for i in self.encode_apart(letter)]  # also a piece of the vocabulary
             else:
                 ids.append(index)
         return ids
 
     @functools.cached_property
-    def _renamed(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
+    def _renamed(self) -> tuple[Tokenizer, dict[str, str], dict[int | None, int]]:
         """A tokenizer that knows the added tokens by other names, so it reads their spellings as any other text."""
         assert self._backend is not None
         spec = json.loads(self._backend.to_str())

@@ -1,6 +1,5 @@
 """Load a tokenizer and give it the chat template that training uses, so that an export serves the same way."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtune.data.options import DataOptions
-from shardtune.data.template import TOOLS, USER, Template, TemplateFailure, make_call
+from shardtune.data.template import Template, TemplateFailure
 from shardtune.data.text import TextEncoder, compile_tokens
 from shardtune.errors import UserError, suggest, summarise
 
@@ -73,18 +72,7 @@ class ChatFormat:
     @property
     def template_token_ids(self) -> list[int]:
         """The added tokens that the template writes, for chats with and without reasoning and tools."""
-        reply = {"role": "assistant", "content": "a"}
-        call = {"role": "assistant", "content": "", "tool_calls": [make_call("a")]}
-        result = {"role": "tool", "content": "a", "name": "zq_tool", "tool_call_id": "zq0000000"}
-        texts = [*self.template.stops, self.template.generation_prompt]
-        for messages, tools in (
-            ([USER, reply, USER], None),
-            ([{"role": "system", "content": "a"}, USER], None),
-            ([USER, reply | {"reasoning_content": "a"}], None),
-            ([USER, call, result], TOOLS),
-        ):
-            with contextlib.suppress(TemplateFailure):  # it writes nothing for a chat that it refuses
-                texts.append(self.template.render(messages, tools))
+        texts = [*self.template.stops, self.template.generation_prompt, *self.template.render_examples()]
         return sorted({self.text.added[token] for token in compile_tokens(self.text.added).findall(" ".join(texts))})
 
     @functools.cached_property
@@ -150,8 +138,8 @@ def make_chat_format(tokenizer: Any, options: DataOptions) -> ChatFormat:
     except TemplateFailure as error:
         raise UserError(f"The chat template fails on a plain chat ({error}). See --sample_format.") from None
     for key in options.template_kwargs:
-        if key not in template.source:
-            hint = suggest(key, re.findall(r"\w+", template.source)) or " Remove it."
+        if key not in (words := re.findall(r"\w+", template.source)):
+            hint = suggest(key, words) or " Remove it."
             raise UserError(f"--template_kwargs sets {key}, which the chat template never reads.{hint}")
     return ChatFormat(tokenizer, text, template, added_token_ids)
 

@@ -11,6 +11,7 @@ from shardtune.data.tokenizer import ChatFormat
 from shardtune.files.rows import BadRow
 
 _Shape = tuple[str, bool, bool, int]  # a message's role, whether it has content and reasoning, and its number of calls
+_HIDDEN = "\udbfd"  # a lone surrogate, which keeps a template from recognising a tag
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 _OPEN_TAG = re.compile(r"<(\w*think\w*|\w*thought\w*|reason\w*)>(\s*)$")
 _OTHER_FORMAT = "Remove that from the row, or use a template that takes it, such as --sample_format chatml."
@@ -38,6 +39,8 @@ class TurnCutter:
 
     def prepare(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """Return the chat with control tokens marked as text, and reasoning where `--reasoning` wants it."""
+        if self.template.needs_call_ids:
+            messages = _link_calls(messages)
         return [self._prepare_message(message) for message in messages], quote(tools, self._in_tool_data)
 
     def cut(self, messages: list[Message], tools: Tools, indices: list[int]) -> Iterator[tuple[str, str]]:
@@ -53,8 +56,8 @@ class TurnCutter:
                 raise self._explain(error) from None
             for part in (reply["content"].strip(), reply.get("reasoning_content", "").strip()):
                 if part not in text and not all(word in text for word in re.findall(r"\w+", part)):
-                    raise BadRow(f"the chat template leaves out part of message {index + 1}. {_REASONING_FIX}")
-            yield context, text
+                    raise BadRow(f"the chat template leaves out part of message {index + 1}. {_OTHER_FORMAT}")
+            yield context, text.replace(_HIDDEN, "")
 
     def render_whole(self, messages: list[Message], tools: Tools, first_unchecked: int) -> str:
         """Render a chat that does not end with a reply."""
@@ -82,11 +85,13 @@ class TurnCutter:
         return message | {"content": quote(content, self._in_replies)}
 
     def _split_reasoning(self, reply: Message) -> Message:
-        """Move a leading <think> block to its field, for a template that writes those tags itself."""
+        """Move a leading <think> block to its field if the template writes those tags itself, or else hide it."""
         inline = _INLINE_REASONING.match(reply["content"])
         own_tags = self._prompt_opens_reasoning or (self.template.shows_reasoning and "<think>" in self.template.source)
-        if not inline or not own_tags or "reasoning_content" in reply:
+        if not inline or "reasoning_content" in reply:
             return reply
+        if not own_tags:  # such a template may strip the block, as it should from history
+            return reply | {"content": reply["content"].replace("think>", f"{_HIDDEN}think>")}
         return reply | {"content": inline[2]} | ({"reasoning_content": inline[1].strip()} if inline[1].strip() else {})
 
     def _render_turn(self, history: list[Message], reply: Message, tools: Tools) -> tuple[str, str]:
@@ -126,6 +131,22 @@ class TurnCutter:
     def _explain(self, error: TemplateFailure) -> BadRow:
         reason = f" ({error})" if str(error) in self.template.source else ""  # else it may quote the row
         return BadRow(f"the chat template fails on this row{reason}. Fix the row, or choose another --sample_format.")
+
+
+def _link_calls(messages: list[Message]) -> list[Message]:
+    """Give calls the ids, and results the ids and names, that a layout without them implies by their order."""
+    linked: list[Message] = []
+    unanswered: list[Message] = []
+    for index, message in enumerate(messages):
+        if "tool_calls" in message:
+            calls = [{"id": f"c{index:05}{number:03}"} | call for number, call in enumerate(message["tool_calls"])]
+            message, unanswered = message | {"tool_calls": calls}, list(calls)
+        elif message["role"] == "tool" and unanswered:
+            call = next((call for call in unanswered if call["id"] == message.get("tool_call_id")), unanswered[0])
+            unanswered.remove(call)
+            message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
+        linked.append(message)
+    return linked
 
 
 def _shape(message: Message) -> _Shape:
