@@ -46,7 +46,9 @@ def _read_parquet(stream: IO[bytes], where: str, skip: int) -> Iterator[Any]:
         if skip >= group.num_rows:
             yield group.num_rows
         else:
-            yield from file.iter_batches(_BATCH_ROWS, row_groups=[index], use_threads=False)
+            rows_per_megabyte = 2**20 * group.num_rows // max(group.total_byte_size, 1)
+            num_rows = min(max(rows_per_megabyte, 1), _BATCH_ROWS)
+            yield from file.iter_batches(num_rows, row_groups=[index], use_threads=False)
         skip -= group.num_rows
 
 

@@ -15,6 +15,7 @@ _PADDING = " \t\r\n\ufeff\xa0\x1a"  # a mark inside comes from joining files, an
 _NOT_PADDING = re.compile(f"[^{_PADDING}]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _CHUNK_CHARS = 2**16
+_MAX_METADATA_ITEMS = 100_000  # in a list beside the rows
 
 
 class SpelledFloat(float):
@@ -279,5 +280,7 @@ def _split_wrapper(scanner: _Scanner) -> Iterator[tuple[int, str]]:
                 rows_key = key
             if key == rows_key:
                 yield row
+            elif index > _MAX_METADATA_ITEMS:
+                raise scanner.fail("a very long list holds something other than rows. Write each row as an object.")
     if rows_key is None:
         raise scanner.fail(ROW_TOO_LARGE)

@@ -123,7 +123,7 @@ def _mention_unused(names: list[str]) -> None:
     if unused := [name for name in names if PART_OF_COLUMN.get(name) != "text"]:
         notify(
             f"rows with the columns text and {unused[0]} are trained as plain text, without {unused[0]}. "
-            f"To train it as the reply, pass --columns prompt=text,completion={unused[0]}."
+            f"To use both, map them, as in --columns prompt=text,completion={unused[0]}."
         )
 
 
@@ -137,6 +137,8 @@ def _explain_no_layout(
             return f"the row's {part} column is empty. Fill it in, or remove the row."
     shown = ", ".join(repr(key[:30]) for key in keys[:12])
     columns = "the row's columns" if protected or not keys else f"the row's columns ({shown})"
+    if len(missing := {"prompt", "completion"} - found) == 1:
+        return f"{columns} include no {missing.pop()}. Add one, or name it with --columns PART=COLUMN."
     return f"{columns} match no known layout, such as messages, prompt and completion, or text. {_MAP_THEM}"
 
 

@@ -37,7 +37,8 @@ FORMATS = {
 }
 WRAPPERS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".age", ".enc")
 _PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation)([.-].*)?|.*\.license|dataset_infos?\.json|thumbs\.db|desktop\.ini"
+    r"(readme|licen[cs]e|notice|changelog|citation)(\.(md|txt|rst|cff))?|.*\.license"
+    r"|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success"
 )
 
 
@@ -63,6 +64,10 @@ def is_hidden(path: str) -> bool:
     return any(part.startswith((".", "~$", "__MACOSX")) and part != ".." for part in PurePosixPath(path).parts)
 
 
+def is_paperwork(path: str) -> bool:
+    return _PAPERWORK.fullmatch(PurePosixPath(path).name.lower()) is not None
+
+
 def sort_naturally(paths: Iterable[str]) -> list[str]:
     """Sort part2 before part10, the same in every locale."""
     return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
@@ -70,8 +75,7 @@ def sort_naturally(paths: Iterable[str]) -> list[str]:
 
 def pick_data_files(paths: Iterable[str], where: str, protected: bool = False) -> list[str]:
     """Choose among the files of a folder or archive. Only hidden files and paperwork may be passed over."""
-    visible = [path for path in paths if not is_hidden(path)]
-    picked = sort_naturally(path for path in visible if not _PAPERWORK.fullmatch(PurePosixPath(path).name.lower()))
+    picked = sort_naturally(path for path in paths if not is_hidden(path) and not is_paperwork(path))
     if not picked:
         raise UserError(f"{where} holds no data files. Point at a file, or at a folder or archive that holds some.")
     for path in picked:

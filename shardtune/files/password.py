@@ -37,8 +37,8 @@ def obtain_password(options: PasswordOptions, sources: Sequence[Source], world: 
     """
     paths = list(dict.fromkeys(source.path for source in sources if source.protected))
     prompts = will_prompt(options, sources)
-    num_tries = world.broadcast(NUM_TRIES if prompts and has_terminal() else 1)
     variable = os.environ.pop("PASS", None)
+    num_tries = world.broadcast(NUM_TRIES if prompts and has_terminal() else 1)
     for tries_left in reversed(range(num_tries)):
         password = mistake = None
         with world.together():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shardtune.errors import UserError, suggest, summarise
 from shardtune.files.encryption import explain_os_errors, find_protection
-from shardtune.files.names import is_data_name, pick_data_files, sort_naturally, split_name
+from shardtune.files.names import is_data_name, is_paperwork, pick_data_files, sort_naturally, split_name
 
 _HUB_NAME = re.compile(r"(?P<prefix>hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(#(?P<config>[^@]+))?(@(?P<split>[\w.-]+))?")
 
@@ -50,6 +50,7 @@ def find_sources(spec: str) -> list[Source]:
         raise UserError(f"No file matches {spec}. Check the pattern and the working folder.")
     if path.endswith("**"):  # this matches a folder and then all that is in it
         matches = [match for match in matches if os.path.isdir(match)][:1]
+    matches = [match for match in matches if not is_paperwork(match)] or matches
     return list(dict.fromkeys(source for match in matches for source in _expand(match)))
 
 

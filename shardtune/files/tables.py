@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardtune.errors import UserError
-from shardtune.files.faults import MAX_ROW_CHARS, ROW_TOO_LARGE, BadRow, notify
+from shardtune.files.faults import MAX_BLANK_LINES, MAX_ROW_CHARS, ROW_TOO_LARGE, BadRow, notify
 from shardtune.files.names import LABEL_COLUMNS, PART_OF_COLUMN, normalise_name
 from shardtune.files.text import NOT_DECODED, Entry, is_undecoded
 
@@ -51,7 +51,7 @@ def _split_records(
     lines: Iterable[str], dialect: dict[str, Any], where: str
 ) -> Iterator[tuple[int, list[str] | BadRow]]:
     """Yield each record that is not blank, with the line on which it begins."""
-    first = 1
+    first = last_filled = 1
     num_chars = 0
 
     def feed() -> Iterator[str]:
@@ -74,7 +74,10 @@ def _split_records(
             yield first, BadRow(f"a quote is not closed properly. {_QUOTING}")
             continue
         if not all(map(_RULE.fullmatch, cells)):
+            last_filled = reader.line_num
             yield first, cells
+        elif first - last_filled > 2 * MAX_BLANK_LINES:  # Excel can save all of its 2**20 rows
+            raise UserError(f"{where}, line {last_filled}: over {2 * MAX_BLANK_LINES:,} empty rows follow. Cut them.")
 
 
 def _find_header(sample: list[str], separators: str, known: set[str], where: str) -> tuple[dict[str, Any], int]:
@@ -144,6 +147,8 @@ def _check_header(cells: list[str] | BadRow, where: str) -> list[str]:
 
 
 def _build_row(cells: list[str], header: list[str], names: list[str], used: list[str]) -> dict[str, Any] | BadRow:
+    if len(cells) == 1 and cells[0].strip() == "```":
+        return BadRow("the line is a Markdown code fence. Remove it.")
     if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
         return BadRow(f"the row has {len(cells)} cells, but the header has {len(names)}. {_QUOTING}")
     if any(map(is_undecoded, cells)):

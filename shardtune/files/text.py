@@ -27,7 +27,8 @@ _MULTIBYTE_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _NOT_WESTERN = re.compile(
     "[\ufffdðþýÐÞÝ¤¦¨¬¯¸]"  # unassigned bytes; Turkish, Czech and Romanian letters; Mac punctuation
     "|[À-ÖØ-öø-ÿ]{4}|(?<![A-Za-zÀ-ÿ])[À-ÖØ-öø-ÿ]{3}(?![A-Za-zÀ-ÿ])|[\xa1-\xff]{5}"  # words of other scripts
-    "|[A-Za-z][‚ƒ„†‡ˆ‰‹ŠŽšžŸ¡¢£¥§©±³µ¶¹º¼½¾¿][a-z]|[a-z][ÕÐ][a-z]|[a-z]{2}[¹¿]|[ƒ‚][@-~][ƒ‚]"  # symbols inside words
+    "|[A-Za-zà-ÿ][‚ƒ„†‡ˆ‰‹ŠŽšžŸ¡¢£¥§©±³µ¶¹º¼½¾¿Õ][a-zà-ÿ]|[a-z]{2}[¹¿]"  # symbols inside words
+    "|[ƒ‚].[ƒ‚]"  # Japanese kana
     "|ì[a-z]|õ(?!e)|ø[íá]"  # Czech and Hungarian
 )
 
@@ -44,6 +45,9 @@ def read_lines(stream: io.BufferedReader, encoding: str | None, where: str) -> I
     head = stream.peek(HEAD_BYTES)
     chosen = _choose_encoding(head, encoding, where)
     undecided = chosen == "utf-8" and head.isascii()  # the first accent can come late
+    code_page = None
+    if chosen == "cp1252" and not encoding:  # a guess must not garble the lines that are valid UTF-8
+        chosen, code_page = "utf-8", chosen
     reader = io.TextIOWrapper(stream, chosen, errors="surrogateescape", newline=None)
     num_blank = 0
     try:
@@ -51,13 +55,13 @@ def read_lines(stream: io.BufferedReader, encoding: str | None, where: str) -> I
             num_blank = num_blank + 1 if line.isspace() else 0
             if num_blank > MAX_BLANK_LINES:
                 raise UserError(f"{where} has more than the limit of {MAX_BLANK_LINES:,} blank lines in a row.")
-            if undecided and not line.isascii():
-                undecided, raw = False, line.encode(errors="surrogateescape")
-                if (late := _choose_encoding(raw, encoding, where)) != "utf-8":
-                    yield raw.decode(late, errors="surrogateescape")
-                    while line := reader.readline(MAX_ROW_CHARS + 1):
-                        yield line.encode(errors="surrogateescape").decode(late, errors="surrogateescape")
-                    return
+            if (undecided or code_page) and not line.isascii():
+                raw = line.encode(errors="surrogateescape")
+                if undecided and (late := _choose_encoding(raw, encoding, where)) != "utf-8":
+                    code_page = late
+                undecided = False
+                if code_page and (encoding or is_undecoded(line)):
+                    line = raw.decode(code_page, errors="surrogateescape")
             yield line
     except UnicodeError:
         raise UserError(f"{where}: {NOT_DECODED}") from None
@@ -78,7 +82,7 @@ def _choose_encoding(head: bytes, named: str | None, where: str) -> str:
     if head.isascii():
         return "utf-8"
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head, final=len(head) < HEAD_BYTES)
-    if len(_UNDECODED_BYTE.findall(text)) <= len(_MULTIBYTE_CHARACTER.findall(text)):
+    if len(_UNDECODED_BYTE.findall(text)) * (10 if named else 1) <= len(_MULTIBYTE_CHARACTER.findall(text)):
         return "utf-8"  # perhaps with a few damaged rows
     if named:
         return named
