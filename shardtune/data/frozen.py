@@ -63,7 +63,7 @@ def describe_encoding(options: DataOptions, chat_format: ChatFormat) -> dict[str
 def find_splits(item: str) -> list[Split] | None:
     """Return a frozen folder's training split and then its validation splits; None for any other data."""
     folder = Path(item).expanduser().absolute()
-    if not folder.is_dir() or not any(folder.glob("*.tokens*")):
+    if not folder.is_dir() or not any(any(folder.glob(f"{stem}.tokens*")) for stem in ("train", "validation")):
         return None
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())

@@ -155,6 +155,7 @@ def _encode_chunks(chunks: Iterator[_Chunk], encoder: RowEncoder, num_proc: int)
     if num_proc < 2 or len(head) < _MIN_PARALLEL_CHUNKS or multiprocessing.current_process().daemon:
         yield from (_encode_chunk(chunk, encoder) for chunk in chunks)
         return
+    yield _encode_chunk(next(chunks), encoder)  # so that notes on the layout are printed once, not by each worker
     # Forked workers inherit the encoder and start at once. Rows reach them through pipes, never through files.
     pool = ProcessPoolExecutor(num_proc, multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
     pending: collections.deque[Future[_Encoded]] = collections.deque()

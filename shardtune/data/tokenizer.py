@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -106,6 +107,7 @@ def load_chat_format(path: str, options: DataOptions) -> ChatFormat:
     """Load the tokenizer at `path`, a folder or a Hub name."""
     from transformers import AutoTokenizer  # takes seconds, which `--help` and `encrypt` need not wait
 
+    path = os.path.expanduser(path)
     if not Path(path).is_dir() and (path.startswith((".", "/", "~")) or path.count("/") > 1 or Path(path).exists()):
         raise UserError(f"The tokenizer path {path} is not a folder. Give a model's folder or its Hub name.")
     try:
@@ -160,7 +162,7 @@ def _install_format(tokenizer: Any, parts: dict[str, str]) -> list[int]:
 
 def _read_template(path: str) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):
         raise UserError(
             f"--sample_format {path} is neither auto, fourfourml, chatml nor a readable Jinja file."

@@ -180,6 +180,8 @@ def test_the_public_class_feeds_a_data_loader(tmp_path):
     assert batch["attention_mask"].sum(1).tolist() == dataset.measure_rows().tolist()
     assert (batch["labels"][batch["attention_mask"] == 0] == -100).all()
     assert len(SupervisedDataset(path, make_tokenizer(forgetful), last_turn_only=True)) == 2
+    with pytest.raises(UserError, match="--overlong takes truncate"):
+        SupervisedDataset(path, make_tokenizer(), overlong="cut")
 
 
 @dataclasses.dataclass(frozen=True)

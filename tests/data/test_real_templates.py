@@ -155,3 +155,14 @@ def test_tool_calls(tokenizer):
         del messages[1]["tool_calls"][0]["id"], messages[2]["name"], messages[2]["tool_call_id"]
         replies = label.replies(label(messages, tools=TOOLS))
         assert [re.findall("CITY|RESULT|ANSWER", reply) for reply in replies] == [["CITY"], ["ANSWER"], ["ANSWER"]]
+
+
+def test_a_user_cannot_spell_a_special_token(tokenizer):
+    special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    label = Labeller(tokenizer, max_length=16384)
+
+    def list_special(question):
+        samples = label(chat(question, "ANSWER", question, "ANSWER"))
+        return [token for sample in samples for token in sample.input_ids.tolist() if token in special]
+
+    assert list_special("QUESTION " + "".join(special.values()) + " again") == list_special("QUESTION")
