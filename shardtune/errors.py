@@ -13,6 +13,14 @@ class UserError(Exception):
     """Something the user can fix. The message names the cause and the fix, and holds no protected text."""
 
 
+class Stopped(Exception):
+    """A signal ended the run in good order. The status is not zero, so that a scheduler does not take it for done."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """Return ' Did you mean X?' for the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
@@ -31,10 +39,13 @@ def exit_on_user_error() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        _print_once(f"error: {error}")
+        print_once(f"error: {error}")
         _exit(1)
+    except Stopped as stop:
+        print_once(str(stop))
+        _exit(128 + stop.signal_number)
     except KeyboardInterrupt:
-        _print_once("interrupted")
+        print_once("interrupted")
         _exit(130)
     except Exception:
         report = _find_report()
@@ -50,7 +61,8 @@ def _find_report() -> Path | None:
     return folder / "shardtune_reported" if folder and folder.name.startswith("attempt_") else None
 
 
-def _print_once(message: str) -> None:
+def print_once(message: str) -> None:
+    """Print unless another rank of this node has already said why the job ends."""
     with contextlib.ExitStack() as stack:
         report = _find_report()
         if report is not None:

@@ -31,6 +31,20 @@ class World:
     local_size: int = 1
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     patient_group: dist.ProcessGroup | None = None
+    context_size: int = 1  # consecutive ranks that split the same micro-batches between them
+    context_group: dist.ProcessGroup | None = None
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.context_size
+
+    @property
+    def context_rank(self) -> int:
+        return self.rank % self.context_size
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.context_size
 
     @property
     def is_main(self) -> bool:
@@ -49,11 +63,11 @@ class World:
         dist.all_gather_object(values, value, group=self.patient_group)
         return values
 
-    def broadcast(self, value: T) -> T:
-        """Return rank 0's value on every rank."""
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """Return the source rank's value on every rank."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self.patient_group)
+            dist.broadcast_object_list(box, src=source, group=self.patient_group)
         return box[0]
 
     @contextlib.contextmanager
@@ -75,8 +89,9 @@ class World:
                 raise UserError(failure if everywhere else f"On rank {rank}: {failure}")
 
 
-def join_world(timeout_seconds: float = 1800) -> World:
-    """Start the process group, under torchrun or alone. Every rank must call this."""
+@contextlib.contextmanager
+def join_world(context_size: int = 1) -> Iterator[World]:
+    """Start the process group, under torchrun or alone. Every rank must enter."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device, backend = torch.device("cpu"), "gloo"
@@ -88,10 +103,20 @@ def join_world(timeout_seconds: float = 1800) -> World:
             )
         device, backend = torch.device("cuda", local_rank), "cpu:gloo,cuda:nccl"  # offloaded gradients need gloo
         torch.cuda.set_device(device)
-    timeout = timedelta(seconds=timeout_seconds)
+    timeout = timedelta(minutes=30)  # for a rank that lives but hangs; the watchdog finds a dead one sooner
     if "RANK" in os.environ:
         dist.init_process_group(backend, timeout=timeout)
     else:
         dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
     patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    return World(dist.get_rank(), dist.get_world_size(), local_rank, local_size, device, patient_group)
+    world = World(dist.get_rank(), dist.get_world_size(), local_rank, local_size, device, patient_group)
+    yield split_contexts(world, context_size)
+    dist.destroy_process_group()  # not after a failure: it could wait for ranks that never come
+
+
+def split_contexts(world: World, context_size: int) -> World:
+    """Group consecutive ranks to share each sequence. Every rank must call this."""
+    if len(set(world.gather(context_size))) > 1 or world.size % context_size:
+        raise UserError(f"--cp_size must be the same on every node, and divide the number of ranks, {world.size}.")
+    group = dist.new_subgroups(context_size)[0] if context_size > 1 else None
+    return dataclasses.replace(world, context_size=context_size, context_group=group)

@@ -1,0 +1,164 @@
+"""Fine-tune a causal language model with FSDP2, fully or with LoRA.
+
+    python sft.py --config configs/demo.yaml
+    torchrun --nproc-per-node 8 sft.py --model_name_or_path Qwen/Qwen3-8B --train_dataset chats.jsonl --resume
+
+docs/options.md explains the options.
+"""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardtune.batching.plan import StepPlan
+from shardtune.cli import parse_options
+from shardtune.data.load import load_datasets
+from shardtune.data.stream import RowStream
+from shardtune.data.tokenizer import load_chat_format
+from shardtune.errors import exit_on_user_error
+from shardtune.models.adapter import add_lora
+from shardtune.models.fastpath import prove_fast_path
+from shardtune.models.kernels import apply_liger
+from shardtune.models.load import check_positions, fingerprint_weights, load_config, load_model
+from shardtune.models.lora import subtract_start
+from shardtune.models.memory import plan_memory
+from shardtune.models.objective import NextTokenLoss
+from shardtune.models.sharding import accumulate, checkpoint_activations, shard
+from shardtune.models.vocabulary import fit_vocabulary
+from shardtune.run.checkpoint import Checkpoints
+from shardtune.run.evaluate import evaluate
+from shardtune.run.export import Exporter
+from shardtune.run.finish import report_done, restore_best, stop_for_signal
+from shardtune.run.folder import OutputFolder
+from shardtune.run.inputs import ask_password, fingerprint_data, measure_longest
+from shardtune.run.log import RunLog
+from shardtune.run.optimizer import build_optimizer, clip_gradients
+from shardtune.run.options import TrainingOptions
+from shardtune.run.resume import find_resume
+from shardtune.run.schedule import Schedule
+from shardtune.run.start import require_same_everywhere, start_run
+from shardtune.run.state import RunState, seed_step
+from shardtune.run.stopping import choose_metric, defer_signals
+from shardtune.world import World, join_world
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with exit_on_user_error():
+        options = parse_options(TrainingOptions, argv, __doc__)
+        with join_world(options.cp_size) as world, start_run(options, world) as folder:  # NCCL, or gloo without a GPU
+            train(options, world, folder)
+
+
+def train(options: TrainingOptions, world: World, folder: OutputFolder) -> None:
+    # The password and the data. Every mistake that can be found without the weights is found here.
+    password = ask_password(options, world)
+    with world.together():
+        load_config(options)
+        chat_format = load_chat_format(options.tokenizer_path or options.model_name_or_path, options)
+    train_set, eval_sets = load_datasets(options, chat_format, password, world)
+    fingerprint, longest = (
+        fingerprint_data(train_set, eval_sets),
+        measure_longest(train_set, eval_sets, options.max_length),
+    )
+    require_same_everywhere(fingerprint, world)
+
+    # The plan, which does not depend on the hardware, and where in it the run stands.
+    metric = choose_metric(options, [f"eval_{name}_loss" for name in eval_sets])
+    resume = find_resume(RunState.fresh(options, fingerprint, metric, world), folder)
+    state = resume.state
+    plan = StepPlan(train_set, state.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
+    schedule = Schedule(options, plan.num_steps, state.schedule, has_metric=metric is not None)
+    eval_steps = options.eval_steps or -(-plan.num_steps // 10)
+
+    # The model, on the CPU: rows for new tokens, Liger's kernels, LoRA.
+    model = load_model(options, world)
+    check_positions(model, longest)
+    resume.require("the model", fingerprint_weights(model))
+    require_same_everywhere(state.fingerprint, world)
+    token_ids = fit_vocabulary(model, chat_format, world)
+    liger = apply_liger(model, options.liger, world)
+    lora = add_lora(model, options, token_ids, chat_format, world, resume.read_lora_start()) if options.lora else None
+    exporter = Exporter(model, lora, chat_format, options, world)
+
+    # Activation checkpointing, then FSDP on each decoder layer, with CPU offload if the plan says so.
+    objective = NextTokenLoss(model, liger, world)
+    memory = plan_memory(model, options, longest, world, resume.memory)
+    checkpoint_activations(objective, memory)
+    shard(objective, memory, options.compute_dtype(world.device), world)
+    if lora:
+        subtract_start(lora, world)  # OLoRA and PiSSA start with a part of the base
+
+    # The self-check: the fast path must equal the plain forward, or it steps down.
+    layout = prove_fast_path(objective, options, memory, world, resume.path)
+    state.choices = {"memory": dataclasses.asdict(memory), "path": dataclasses.asdict(objective.path)}
+
+    optimizer = build_optimizer(objective, options)
+    if resume.checkpoint:
+        resume.checkpoint.load_weights(model, optimizer)
+        if options.dry_run:
+            return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
+    checkpoints = Checkpoints(exporter, folder)
+    resume.take_over(folder)
+    world.say(f"Training for {plan.num_steps:,} steps of {state.global_batch_size:,} rows.")
+
+    with defer_signals() as signals, RunLog(folder, state, plan.num_steps) as log:
+        if options.eval_on_start and state.step == 0:
+            log.record(0, evaluate(objective, eval_sets, layout, options, world))
+        is_done = options.dry_run or state.best.stop_reason
+        with checkpoints:
+            for step in () if is_done else plan.steps(state.step, state.stream, layout, world):
+                started, work = time.perf_counter(), step.work  # this rank's micro-batches, and all ranks' counts
+                seed_step(options.seed, step.number, world)
+                learning_rate = schedule.apply(optimizer, step.number)
+                loss_scale = state.loss_scale.value
+
+                sums = torch.zeros(2, device=world.device)
+                for batch in accumulate(objective, work.micro_batches, memory, world):
+                    losses = objective(batch)
+                    (losses.total * (loss_scale * world.size / work.num_labels)).backward()  # FSDP averages over ranks
+                    sums += losses.sums
+                dist.all_reduce(sums)
+                norm = clip_gradients(optimizer, options.max_grad_norm, loss_scale, world)
+                loss, balancing_loss, grad_norm = torch.cat([sums / work.num_labels, norm]).tolist()  # the one wait
+                if state.loss_scale.accepts(loss, grad_norm, step.number, options.max_skipped_steps, world):
+                    optimizer.step()
+                optimizer.zero_grad()
+                state.step, state.stream = step.number, step.stream_state
+
+                metrics = {"loss": loss, "learning_rate": learning_rate, "total_grad_norm": grad_norm}
+                metrics |= {"balancing_loss": balancing_loss} if objective.balancing_weight else {}
+                metrics |= {"loss_scale": loss_scale} if state.loss_scale.is_dynamic else {}
+                metrics |= log.measure(work, time.perf_counter() - started)
+                if eval_sets and (step.number % eval_steps == 0 or step.is_last):
+                    metrics |= evaluate(objective, eval_sets, layout, options, world)
+                    state.schedule = schedule.observe(state.best.observe(metrics, step.number, options))
+                is_last = step.is_last or state.best.stop_reason is not None
+                log.record(step.number, metrics, is_last)
+
+                if options.save_epochs and step.finished_epoch:
+                    exporter.save(exporter.gather(), folder, f"epoch_{step.finished_epoch}")
+                signal_number, is_due = signals.agree(checkpoints.is_due(state, is_last), world)
+                if is_due or signal_number:
+                    checkpoints.save(optimizer, state)
+                if is_last:
+                    break
+                if signal_number:
+                    checkpoints.wait()
+                    raise stop_for_signal(signal_number, state, folder)
+        if isinstance(train_set, RowStream) and (report := train_set.report()):
+            world.say(report)
+
+        # The full state dict, consolidated on rank 0 and saved in Hugging Face's format.
+        del optimizer
+        restore_best(exporter, state, folder)
+        final = exporter.save(exporter.gather(), folder, options.save_path)
+        merged = f" and {exporter.save_merged(final, folder)}" if options.save_merged else ""
+        report_done(state, folder)
+    world.say(f"Saved {final}{merged}. Talk to it: python infer.py chat --model_name_or_path {final}")
+
+
+if __name__ == "__main__":
+    main()

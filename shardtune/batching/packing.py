@@ -1,0 +1,142 @@
+"""Lay the samples of a micro-batch out as tensors: a flat prefix tree, a packed row, or padded rows."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+
+from shardtune.data.sample import Sample
+
+Batching = Literal["tree", "packed", "padded"]
+Integers = npt.NDArray[np.int64]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tree:
+    """Tokens in depth-first order, so token j is token i or an ancestor of it exactly when j <= i < ends[j].
+
+    Packed and padded samples are trees too, in which nothing branches.
+    """
+
+    depths: Integers
+    ends: Integers
+    starts: Integers  # where each sample's unshared tokens begin, then the total
+
+    @property
+    def shares_tokens(self) -> bool:
+        return bool(self.depths[self.starts[:-1]].any())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    input_ids: torch.Tensor  # [rows, tokens]; one row unless padded
+    position_ids: torch.Tensor  # [rows, tokens]
+    is_real: torch.Tensor  # [rows, tokens]; False on padding
+    label_positions: torch.Tensor  # [labels], into the flattened tokens; a branch point appears once per target
+    targets: torch.Tensor  # [labels]
+    weights: torch.Tensor  # [labels]: how many samples hold this label; 0 in a filler
+    label_order: Integers  # for each label of each sample, in the order given, its index in the three above
+    tree: Tree
+    share_of_step: float = 0.0  # this batch's share of the step's tokens, times the step's label count
+
+    @property
+    def num_tokens(self) -> int:
+        return self.input_ids.numel()
+
+    def to(self, device: torch.device) -> "Batch":
+        tensors = {name: send(value, device) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return dataclasses.replace(self, **tensors)  # type: ignore[arg-type]
+
+
+def send(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy to the device without making the host wait for it."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cpu" or tensor.device.type != "cpu":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def sort_by_prefix(samples: Sequence[Sample]) -> tuple[list[int], Integers]:
+    """Return a depth-first order, and how many tokens each sample in it shares with the one before."""
+    order = sorted(range(len(samples)), key=lambda index: samples[index].input_ids.tobytes())
+    shared = np.zeros(len(samples), dtype=np.int64)
+    for place in range(1, len(order)):
+        first, second = samples[order[place - 1]].input_ids, samples[order[place]].input_ids
+        length = min(len(first), len(second))
+        differences = np.flatnonzero(first[:length] != second[:length])
+        shared[place] = differences[0] if len(differences) else length
+    return order, shared
+
+
+def pack(samples: Sequence[Sample], batching: Batching, pad_token_id: int = 0) -> Batch:
+    if batching == "tree":
+        order, shared = sort_by_prefix(samples)
+    else:
+        order, shared = list(range(len(samples))), np.zeros(len(samples), dtype=np.int64)
+    lengths = np.array([len(samples[index]) for index in order])
+    widths = np.full_like(lengths, lengths.max()) if batching == "padded" else lengths
+    starts = np.concatenate([[0], np.cumsum(widths - shared)])
+    input_ids = np.full(starts[-1], pad_token_id, dtype=np.int64)
+    is_real = np.zeros(starts[-1], dtype=np.bool_)
+    depths, ends = np.empty_like(input_ids), np.empty_like(input_ids)
+    labels = {}
+    path = np.empty(0, dtype=np.int64)  # the place of each token of the current sample
+    for index, num_shared, start, end in zip(order, shared, starts[:-1], starts[1:], strict=True):
+        sample = samples[index]
+        path = np.concatenate([path[:num_shared], np.arange(start, end)])
+        input_ids[path[: len(sample)]] = sample.input_ids
+        is_real[path[: len(sample)]] = True
+        depths[path] = np.arange(len(path))
+        ends[path] = end
+        trained = np.flatnonzero(sample.trained)
+        labels[index] = path[trained - 1] << 32 | sample.input_ids[trained]  # (position, target) as one sortable key
+    keys, label_order, counts = np.unique(
+        np.concatenate([labels[index] for index in range(len(samples))]), return_inverse=True, return_counts=True
+    )
+    num_rows = len(samples) if batching == "padded" else 1
+    return Batch(
+        input_ids=torch.from_numpy(input_ids).view(num_rows, -1),
+        position_ids=torch.from_numpy(depths).view(num_rows, -1),
+        is_real=torch.from_numpy(is_real).view(num_rows, -1),
+        label_positions=torch.from_numpy(keys >> 32),
+        targets=torch.from_numpy(keys & 0xFFFFFFFF),
+        weights=torch.from_numpy(counts).float(),
+        label_order=label_order,
+        tree=Tree(depths, ends, np.unique(starts)),
+    )
+
+
+def pack_filler() -> Batch:
+    """Return a batch that adds nothing to any loss, for a rank that must keep its neighbours company."""
+    batch = pack([Sample(np.ones(2, dtype=np.int32), np.array([False, True]))], "packed")
+    return dataclasses.replace(batch, weights=torch.zeros(1))
+
+
+def split_tokens(batch: Batch, part: int, num_parts: int) -> Batch:
+    """Return one of several equal stretches of a packed row, with its labels. The tree stays whole, for attention."""
+    if num_parts == 1:
+        return batch
+    tree, size = batch.tree, -(-batch.num_tokens // num_parts)
+    num_padding = size * num_parts - batch.num_tokens
+    tree = Tree(
+        np.concatenate([tree.depths, np.arange(num_padding)]),
+        np.concatenate([tree.ends, np.full(num_padding, size * num_parts)]),
+        np.union1d(tree.starts, [size * num_parts]),
+    )
+    tokens, mine = slice(part * size, (part + 1) * size), batch.label_positions // size == part
+    is_real = F.pad(batch.is_real, (0, num_padding))[:, tokens]
+    return dataclasses.replace(
+        batch,
+        input_ids=F.pad(batch.input_ids, (0, num_padding))[:, tokens],
+        position_ids=torch.from_numpy(tree.depths)[None, tokens],
+        is_real=is_real if is_real.any() else ~is_real,  # a mean over no tokens would not be finite
+        label_positions=batch.label_positions[mine] - part * size,
+        targets=batch.targets[mine],
+        weights=batch.weights[mine],
+        tree=tree,
+        share_of_step=batch.share_of_step * int(is_real.sum()) / batch.num_tokens,
+    )

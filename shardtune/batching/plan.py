@@ -1,0 +1,94 @@
+"""The step plan: which rows form step N follows from the data, the seed and the global batch size alone."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from shardtune.batching.dealing import Layout, Work, deal
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.sample import Sample
+from shardtune.data.stream import RowStream
+from shardtune.world import World
+
+_EVAL_ROWS_PER_RANK = 256  # dealt at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    number: int  # from 1
+    work: Work
+    finished_epoch: int | None  # from 1, if this step ends one
+    is_last: bool
+    stream_state: dict[str, Any] | None  # where a stream stands after this step
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPlan:
+    """Each row counts once an epoch, so an epoch's last step may be short."""
+
+    rows: SupervisedDataset | RowStream
+    global_batch_size: int
+    seed: int
+    num_epochs: float
+    max_steps: int | None  # required for a stream, whose length is unknown
+
+    @property
+    def num_steps(self) -> int:
+        if isinstance(self.rows, RowStream):
+            assert self.max_steps is not None
+            return self.max_steps
+        by_epochs = math.ceil(round(self.num_epochs * math.ceil(len(self.rows) / self.global_batch_size), 9))
+        return max(1, min(by_epochs, self.max_steps or by_epochs))
+
+    def steps(self, num_done: int, stream_state: dict[str, Any] | None, layout: Layout, world: World) -> Iterator[Step]:
+        """Yield the steps after `num_done`, each prepared while the one before it runs. Every rank must iterate."""
+        if isinstance(self.rows, RowStream) and stream_state is not None:
+            self.rows.restore(stream_state)
+        steps = self._prepare(num_done, layout, world)
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            coming = pool.submit(next, steps, None)
+            while (step := coming.result()) is not None:
+                coming = pool.submit(next, steps, None)
+                yield step
+
+    def _prepare(self, num_done: int, layout: Layout, world: World) -> Iterator[Step]:
+        if isinstance(self.rows, RowStream):
+            drawn = self._draw_from_stream(self.rows)
+        else:
+            drawn = self._draw_from_index(self.rows, num_done)
+        for number, (rows, finished_epoch) in zip(range(num_done + 1, self.num_steps + 1), drawn, strict=False):
+            work = deal([sample for row in rows for sample in row], layout, world)
+            is_last, state = number == self.num_steps, None
+            if isinstance(self.rows, RowStream):
+                is_last, state = is_last or self.rows.epoch >= self.num_epochs, self.rows.state()
+            yield Step(number, work, finished_epoch, is_last, state)
+
+    def _draw_from_index(
+        self, rows: SupervisedDataset, num_done: int
+    ) -> Iterator[tuple[list[list[Sample]], int | None]]:
+        size = self.global_batch_size
+        first_epoch, num_skipped = divmod(num_done, math.ceil(len(rows) / size))
+        for epoch in itertools.count(first_epoch):
+            # RandomState, unlike Generator, promises the same numbers in every NumPy version.
+            order = np.random.RandomState([self.seed % 2**32, epoch]).permutation(len(rows))
+            for start in range(num_skipped * size if epoch == first_epoch else 0, len(rows), size):
+                drawn = [rows.samples(int(row)) for row in order[start : start + size]]
+                yield drawn, epoch + 1 if start + size >= len(rows) else None
+
+    def _draw_from_stream(self, rows: RowStream) -> Iterator[tuple[list[list[Sample]], int | None]]:
+        while (epoch := rows.epoch) < self.num_epochs:
+            drawn = rows.take(self.global_batch_size)
+            yield drawn, rows.epoch if rows.epoch > epoch else None
+
+
+def plan_evaluation(rows: SupervisedDataset, layout: Layout, world: World) -> Iterator[Work]:
+    """Yield work that covers each row exactly once."""
+    size = _EVAL_ROWS_PER_RANK * world.data_size
+    for start in range(0, len(rows), size):
+        samples = [sample for row in range(start, min(start + size, len(rows))) for sample in rows.samples(row)]
+        yield deal(samples, layout, world)

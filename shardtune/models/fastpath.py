@@ -1,0 +1,137 @@
+"""Take the fastest path that passes the self-check, and say what was turned off and why."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from shardtune.batching.dealing import Layout
+from shardtune.errors import UserError
+from shardtune.models.footprint import MemoryPlan
+from shardtune.models.objective import FastPath, Objective
+from shardtune.models.options import ModelOptions
+from shardtune.models.selfcheck import Mismatch, SelfCheck
+from shardtune.models.sharding import reshard
+from shardtune.world import World
+
+_LEAST_SAVING_FOR_FLEX = 0.1  # below this, flash attention on unshared rows is taken to be the faster
+_NAMES = {
+    "tree": "shared prefixes", "packed": "packed rows", "padded": "padded rows",
+    "auto": "flash or FlexAttention", "blocks": "blockwise attention", "model": "the model's own attention",
+    "liger": "Liger's loss", "chunked": "the fused loss", "logits": "the model's own logits",
+    True: "Liger's layers", False: "plain layers",
+}  # fmt: skip
+
+Rung = dict[str, Any]  # some of FastPath's fields
+
+
+def prove_fast_path(
+    objective: Objective, options: ModelOptions, memory: MemoryPlan, world: World, saved: FastPath | None = None
+) -> Layout:
+    """Set the objective's path, and return the layout to feed it. Every rank must call this.
+
+    A resumed run tries its `saved` path first. Weights, gradients and random state are left as they were.
+    """
+    ladders = [_list_layouts(objective, options, world), *_list_kernels(objective, options)]
+    objective.eval()
+    with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
+        try:
+            check = SelfCheck(objective, options.compute_dtype(world.device), world)
+        except Mismatch as mismatch:
+            fix = "Try --dtype bf16 or fp32." if options.compute_dtype(world.device) == torch.float16 else ""
+            raise UserError(f"The model's own forward and backward pass fails: {mismatch}. {fix}".strip()) from None
+        path = _climb(check, ladders, saved, options, world)
+    objective.take_path(path)
+    objective.train()
+    reshard(objective)
+    world.say(f"Self-check passed with {_describe(dataclasses.asdict(path))}.")
+    return Layout(
+        path.batching,
+        memory.micro_batch_tokens * world.context_size,
+        least_saving=_LEAST_SAVING_FOR_FLEX if path.attention == "auto" and options.batching == "auto" else 0.0,
+        solo_length=objective.solo_length,
+    )
+
+
+def _list_layouts(objective: Objective, options: ModelOptions, world: World) -> list[Rung]:
+    """Return the ways to batch and attend that the options allow, fastest first."""
+    on_gpu, kernel = world.device.type == "cuda", options.attn_impl
+    if kernel in ("flash_attention_2", "flex_attention") and not on_gpu:
+        raise UserError(f"--attn_impl {kernel} needs a GPU to train. Use --attn_impl auto.")
+    pairs: list[tuple[str, str]]
+    if kernel == "auto":
+        pairs = [("tree", "auto"), ("tree", "flex_attention"), ("packed", "auto")] if on_gpu else []
+        pairs += [("tree", "blocks"), ("packed", "blocks"), ("padded", "model")]
+    else:
+        pairs = [("tree", kernel)] if kernel != "flash_attention_2" else []
+        pairs += [("packed", kernel), ("padded", "model" if kernel in ("sdpa", "eager") else kernel)]
+    wanted = options.batching
+    if world.context_size > 1:
+        if wanted not in ("auto", "packed") or objective.solo_length is not None:
+            raise UserError("--cp_size needs --batching packed, and a RoPE that does not depend on the length.")
+        wanted = "packed"
+    # Short samples cannot reveal this one: it scales queries by their place in the row, from 8,192 on.
+    if getattr(objective.config, "attn_temperature_tuning", False):
+        if wanted not in ("auto", "padded"):
+            raise UserError(
+                f"This model's attention depends on the place in the row, so {wanted} batches would be wrong."
+            )
+        world.say("Shared prefixes and packed rows are off: this model's attention depends on the place in the row.")
+        wanted = "padded"
+    return [{"batching": batching, "attention": name} for batching, name in pairs if wanted in ("auto", batching)]
+
+
+def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Rung]]:
+    losses, layers = ["chunked", "logits"], [False]
+    if objective.liger:
+        is_named = options.liger == "on"
+        losses = ["liger"] if is_named else ["liger", *losses]
+        if objective.liger.changes:
+            layers = [True] if is_named else [True, False]
+    return [[{"loss": loss} for loss in losses], [{"liger_layers": on} for on in layers]]
+
+
+def _climb(
+    check: SelfCheck, ladders: list[list[Rung]], saved: FastPath | None, options: ModelOptions, world: World
+) -> FastPath:
+    """Try everything at once. If that fails, start from the plain path and add the best rung of each ladder."""
+    failures: dict[FastPath, str | None] = {}
+
+    def find_failure(path: FastPath) -> str | None:
+        if path not in failures:
+            try:
+                check.verify(path)
+                failures[path] = None
+            except Mismatch as mismatch:
+                failures[path] = str(mismatch).rstrip(".")
+        return failures[path]
+
+    fastest = FastPath(**{key: value for ladder in ladders for key, value in ladder[0].items()})
+    is_allowed = saved and all(any(rung.items() <= vars(saved).items() for rung in ladder) for ladder in ladders)
+    first = saved if saved and is_allowed else fastest
+    if find_failure(first) is None:
+        return first
+    path = FastPath()
+    for ladder in ladders:
+        for rung in ladder:
+            if (failure := find_failure(dataclasses.replace(path, **rung))) is None:
+                path = dataclasses.replace(path, **rung)
+                break
+            if rung is ladder[-1]:
+                raise UserError(
+                    f"The self-check failed with {_describe(rung)}: {failure}. {_advise(rung, options, world)}"
+                )
+            world.say(f"Turned off {_describe(rung)}: {failure}.")
+    return path
+
+
+def _describe(rung: Rung) -> str:
+    return ", ".join(_NAMES.get(value, value) for value in rung.values())
+
+
+def _advise(rung: Rung, options: ModelOptions, world: World) -> str:
+    if "batching" in rung and world.context_size > 1:
+        return "--cp_size needs packed rows; drop it."
+    names = ("batching", "attn_impl") if "batching" in rung else ("liger",)
+    chosen = [f"--{name} auto" for name in names if getattr(options, name) != "auto"]
+    return f"Use {' and '.join(chosen)}." if chosen else "The model may not be causal: check its config."

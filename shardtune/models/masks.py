@@ -1,0 +1,117 @@
+"""Who attends to whom in a flat prefix tree, in the forms that the attention kernels take."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+from shardtune.batching.packing import Integers, Tree, send
+from shardtune.world import World
+
+Kernel = Literal["auto", "blocks", "flash_attention_2", "flex_attention", "sdpa", "eager"]  # the first two choose
+
+FLEX_BLOCK = 128
+_QUERY_BLOCK = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Reach:
+    """How far back one layer sees. Models pass this around in place of their attention mask."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def lowest_depths(self, depths: Integers) -> Integers:
+        if self.window is not None:
+            return depths - self.window + 1
+        return depths // self.chunk * self.chunk if self.chunk is not None else np.zeros_like(depths)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Blocks:
+    query_sizes: list[int]
+    key_sizes: list[int]
+    keys: Tensor | None  # every block's key positions, end to end; None if they are just the queries'
+    masks: list[Tensor | None]  # [queries, keys], additive; None if plainly causal
+
+
+class TreeAttention:
+    """One micro-batch's tree, with the masks that its layers share. Passed to the model as `tree_attention`."""
+
+    def __init__(self, tree: Tree, kernel: Kernel, world: World) -> None:
+        self.tree, self.kernel, self.world, self.device = tree, kernel, world, world.device
+        self._blocks: dict[Reach, _Blocks] = {}
+        self._block_masks: dict[Reach, flex.BlockMask] = {}
+
+    @functools.cached_property
+    def starts(self) -> Tensor:
+        return send(self.tree.starts.astype(np.int32), self.device)
+
+    def blocks(self, reach: Reach, dtype: torch.dtype) -> _Blocks:
+        if reach not in self._blocks:
+            self._blocks[reach] = self._build_blocks(reach, dtype)
+        return self._blocks[reach]
+
+    def block_mask(self, reach: Reach) -> flex.BlockMask:
+        if reach not in self._block_masks:
+            self._block_masks[reach] = self._build_block_mask(reach)
+        return self._block_masks[reach]
+
+    def _build_blocks(self, reach: Reach, dtype: torch.dtype) -> _Blocks:
+        depths, ends = self.tree.depths, self.tree.ends
+        lowest = reach.lowest_depths(depths)
+        edges = [0]
+        for start, end in itertools.pairwise(self.tree.starts.tolist()):
+            # Short branches join one block, and a long one is cut so that the masked half is mostly skipped.
+            if start > edges[-1] and end - edges[-1] > _QUERY_BLOCK:
+                edges.append(start)
+            if depths[start] > 0 or lowest[end - 1] > 0:
+                num_pieces = min(8, (end - start) // _QUERY_BLOCK)
+                edges += [start + (end - start) * piece // num_pieces for piece in range(1, num_pieces)]
+        edges.append(len(depths))
+        keys, masks = [], []
+        for start, end in itertools.pairwise(edges):
+            # In depth-first order, whatever a block sees before its start is an ancestor of its first token.
+            ancestors = np.flatnonzero((ends[:start] > start) & (depths[:start] >= lowest[start:end].min()))
+            seen, queries = np.concatenate([ancestors, np.arange(start, end)]), np.arange(start, end)[:, None]
+            keys.append(seen)
+            mask = None
+            if len(ancestors) or ends[start:end].min() < end or lowest[start:end].max() > depths[start]:
+                visible = (seen <= queries) & (queries < ends[seen]) & (depths[seen] >= lowest[queries])
+                mask = torch.where(send(visible, self.device), 0.0, -torch.inf).to(dtype)
+            masks.append(mask)
+        all_keys = np.concatenate(keys)
+        gathered = send(all_keys, self.device) if len(all_keys) > len(depths) else None
+        return _Blocks(np.diff(edges).tolist(), [len(seen) for seen in keys], gathered, masks)
+
+    def _build_block_mask(self, reach: Reach) -> flex.BlockMask:
+        """Classify blocks from per-token arrays: create_block_mask would evaluate every pair of tokens."""
+        padding = np.arange(len(self.tree.depths), -(-len(self.tree.depths) // FLEX_BLOCK) * FLEX_BLOCK)
+        depths = np.concatenate([self.tree.depths, np.zeros_like(padding)])
+        ends = np.concatenate([self.tree.ends, padding + 1])  # padding sees only itself
+        lowest = reach.lowest_depths(depths)
+        block_depths, block_ends, block_lowest = (values.reshape(-1, FLEX_BLOCK) for values in (depths, ends, lowest))
+        key = np.arange(len(block_ends))
+        query = key[:, None]
+        some = (key <= query) & (block_ends.max(1) > query * FLEX_BLOCK)
+        some &= block_depths.max(1) >= block_lowest.min(1)[query]
+        full = (key < query) & (block_ends.min(1) >= (query + 1) * FLEX_BLOCK)
+        full &= block_depths.min(1) >= block_lowest.max(1)[query]
+        tables = [
+            send(np.ascontiguousarray(table, dtype=np.int32), self.device)[None, None]
+            for chosen in (some & ~full, full)
+            for table in (chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable"))
+        ]
+        depth_of, end_of, lowest_of = (send(values.astype(np.int32), self.device) for values in (depths, ends, lowest))
+
+        def sees(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < end_of[key]) & (depth_of[key] >= lowest_of[query])
+
+        return flex.BlockMask.from_kv_blocks(
+            tables[0], tables[1], tables[2], tables[3], BLOCK_SIZE=FLEX_BLOCK, mask_mod=sees
+        )

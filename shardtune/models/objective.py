@@ -1,0 +1,166 @@
+"""The objective: a small module that holds the model, is the FSDP root, and returns summed losses."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardtune.batching.packing import Batch, Batching
+from shardtune.models.attention import NAME, register_tree_attention
+from shardtune.models.kernels import Liger
+from shardtune.models.load import find_text_model
+from shardtune.models.loss import Head, fused_cross_entropy
+from shardtune.models.masks import Kernel, TreeAttention
+from shardtune.world import World
+
+
+@dataclasses.dataclass(frozen=True)
+class FastPath:
+    """The defaults are the plain path, which leaves everything to the model."""
+
+    batching: Batching = "padded"
+    attention: Kernel | Literal["model"] = "model"
+    loss: Literal["liger", "chunked", "logits"] = "logits"
+    liger_layers: bool = False
+
+
+class Losses(NamedTuple):
+    total: Tensor  # the sum to differentiate
+    sums: Tensor  # detached: the task's loss, and a mixture of experts' balancing loss before its coefficient
+    per_label: Tensor  # detached
+
+
+class Objective(nn.Module):
+    """Runs the model on a micro-batch by the chosen path. A subclass says what is scored."""
+
+    def __init__(self, model: Any, liger: Liger | None, world: World) -> None:
+        super().__init__()
+        self.model, self.liger, self.world, self.path = model, liger, world, FastPath()
+        self.config = model.config.get_text_config()
+        self.own_attention = self.config._attn_implementation
+        self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0)
+        if not any("expert" in name for name, _ in model.named_parameters()):
+            self.balancing_weight = 0.0
+        register_tree_attention()
+
+    def take_path(self, path: FastPath) -> None:
+        self.path = path
+        if self.liger:
+            self.liger.switch(path.liger_layers)
+        wanted = self.own_attention if path.attention == "model" else NAME
+        find_text_model(self.model).set_attn_implementation(wanted)  # type: ignore[operator]
+        if self.config._attn_implementation != wanted:
+            raise NotImplementedError("the model does not let its attention be replaced")
+
+    def forward(self, batch: Batch, plain: bool = False) -> Losses:
+        """With `plain`, score padded rows through nothing but the model's forward: the self-check's reference."""
+        return self.score_plainly(batch) if plain else self.score(batch)
+
+    def score(self, batch: Batch) -> Losses:
+        raise NotImplementedError
+
+    def score_plainly(self, batch: Batch) -> Losses:
+        raise NotImplementedError
+
+    def study_model(self, batch: Batch) -> None:
+        """Learn what the fast path needs to know about the model, before the self-check."""
+
+    def run_model(self, batch: Batch) -> Any:
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if self.balancing_weight:  # right padding needs no mask, but must not count towards the balance
+            inputs |= {"output_router_logits": True, "attention_mask": batch.is_real.long()}
+        if self.path.attention != "model":
+            # Without a mask, transformers would search position_ids for packed samples, and wait for the device.
+            inputs |= {"position_ids": batch.position_ids, "attention_mask": batch.is_real.long()}
+            inputs["tree_attention"] = TreeAttention(batch.tree, self.path.attention, self.world)
+        self._forget_rope_length(int(batch.tree.depths.max()) + 1)
+        return self.model(**inputs)
+
+    @property
+    def solo_length(self) -> int | None:
+        """The length beyond which this model's RoPE changes for everything in a batch."""
+        ropes = getattr(self.config, "rope_parameters", None) or {}
+        lengths = [
+            rope["original_max_position_embeddings"]
+            if rope["rope_type"] == "longrope"
+            else self.config.max_position_embeddings
+            for rope in (ropes, *ropes.values())
+            if isinstance(rope, dict) and rope.get("rope_type") in ("longrope", "dynamic")
+        ]
+        return min(lengths, default=None)
+
+    def _forget_rope_length(self, length: int) -> None:
+        """Dynamic RoPE keeps the frequencies of the longest sample so far, which would tie one sample to another."""
+        if self.solo_length is not None and length >= self.solo_length:
+            for module in self.model.modules():
+                for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
+                    setattr(module, name, 0)
+
+    def add_balancing(self, loss_sum: Tensor, per_label: Tensor, output: Any, batch: Batch) -> Losses:
+        total, balancing = loss_sum, torch.zeros_like(loss_sum)
+        if self.balancing_weight and torch.is_tensor(getattr(output, "aux_loss", None)):
+            balancing = output.aux_loss.float() * batch.share_of_step
+            total = loss_sum + self.balancing_weight * balancing
+        return Losses(total, torch.stack([loss_sum, balancing]).detach(), per_label.detach())
+
+
+class NextTokenLoss(Objective):
+    """Cross-entropy, with the head on labelled positions only.
+
+    The model's whole forward runs, and a hook takes the head's input, so whatever a family does before its head
+    happens as usual. What it does after its head is measured, so that the fused loss can do the same.
+    """
+
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+
+    def score(self, batch: Batch) -> Losses:
+        head, is_fused, taken = self.model.get_output_embeddings(), self.path.loss != "logits", []
+
+        def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            taken.append(inputs[0].flatten(0, 1).index_select(0, batch.label_positions))
+            return taken[0].detach()[None, :0] if is_fused else taken[0][None]
+
+        with head.register_forward_pre_hook(select):
+            output = self.run_model(batch)
+        if is_fused:
+            rows = getattr(find_text_model(self.model), "token_rows", None)
+            row_ids, head_rows = (rows.token_ids, rows.head_rows) if rows else (None, None)
+            fused = Head(head.weight, head.bias, row_ids, head_rows, self.logit_scale, self.logit_softcap)
+            hidden = taken[0].to(head.weight.dtype)
+            loss_sum, losses = fused_cross_entropy(
+                hidden, batch.targets, batch.weights, fused, self.path.loss == "liger"
+            )
+        else:
+            logits = output.logits[0] if taken else output.logits.flatten(0, 1)[batch.label_positions]
+            losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
+            loss_sum = (losses * batch.weights).sum()
+        return self.add_balancing(loss_sum, losses, output, batch)
+
+    def score_plainly(self, batch: Batch) -> Losses:
+        logits = self.model(input_ids=batch.input_ids, use_cache=False).logits.flatten(0, 1)[batch.label_positions]
+        losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
+        return self.add_balancing(losses.sum(), losses, None, batch)
+
+    @torch.no_grad()
+    def study_model(self, batch: Batch) -> None:
+        """Make the head give a tiny and a huge logit, and see what the model turns them into."""
+        tiny, huge, seen = 2.0**-12, 2.0**40, []
+
+        def probe(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
+            logits = torch.full_like(logits, tiny, dtype=torch.float32)
+            logits[:, 1] = huge
+            return logits
+
+        with (
+            self.model.get_output_embeddings().register_forward_hook(probe),
+            self.model.register_forward_hook(lambda _, __, output: seen.append(output.logits[0, :2, 0])),
+        ):
+            self(batch, plain=True)
+        small, large = seen[0].tolist()
+        self.logit_scale = float(f"{small / tiny:.7g}")
+        self.logit_softcap = large if large < self.logit_scale * huge / 2 else None
+        if self.logit_softcap and abs(self.logit_scale - 1) < 1e-6:
+            self.logit_scale = 1.0

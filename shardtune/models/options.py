@@ -1,0 +1,88 @@
+"""Options for the model, its fast path, its memory and LoRA."""
+
+import dataclasses
+from typing import Any, Literal
+
+import torch
+
+from shardtune.cli import Options, option
+from shardtune.errors import UserError
+
+Switch = Literal["auto", "on", "off"]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclasses.dataclass(kw_only=True)
+class SourceOptions(Options):
+    model_name_or_path: str = option(dataclasses.MISSING, "a Hugging Face model name, or a folder")
+    trust_remote_code: bool = option(False, "run Python code that comes with the model or tokenizer")
+    config_overrides: dict[str, Any] = option({}, "changes to the model's config, as KEY=VALUE,... or JSON")
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = option(
+        "auto", "the compute type; auto is bf16 on GPUs that have it, fp16 on others, and fp32 on the CPU"
+    )
+
+    def compute_dtype(self, device: torch.device) -> torch.dtype:
+        if self.dtype != "auto":
+            return DTYPES[self.dtype]
+        if device.type == "cpu":
+            return torch.float32
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+@dataclasses.dataclass(kw_only=True)
+class ModelOptions(SourceOptions):
+    fp16: bool = option(False, "the same as --dtype fp16")
+    attn_impl: Literal["auto", "flash_attention_2", "flex_attention", "sdpa", "eager"] = option(
+        "auto", "the attention kernel; flash_attention_2 is PyTorch's own and needs no flash-attn package"
+    )
+    batching: Literal["auto", "tree", "packed", "padded"] = option(
+        "auto", "tree computes shared prefixes once; auto takes the first of the three that passes the self-check"
+    )
+    liger: Switch = option("auto", "Liger's GPU kernels for norms, MLPs, RoPE and the loss")
+    micro_batch_tokens: int | None = option(
+        None, "tokens in one forward pass on one rank (default: by free memory)", at_least=1
+    )
+    cpu_offload: Switch = option("auto", "keep weights, gradients and Adam's state in host memory")
+    activation_checkpointing: Switch | int | str = option(
+        "auto", "recompute all layers, none, this many, or those of a type such as linear_attention", at_least=0
+    )
+    reshard: Switch = option(
+        "auto", "free each layer's gathered weights after use; off gathers and reduces once a step, in more memory"
+    )
+    shard_size: int | None = option(
+        None, "shard over this many ranks, such as a node's, and replicate across them (default: all)", at_least=1
+    )
+    cp_size: int = option(1, "split each sequence over this many ranks", at_least=1)
+
+    lora: bool = option(False, "train a LoRA adapter and freeze the model")
+    lora_r: int = option(128, "the adapter's rank", at_least=1)
+    lora_alpha: float = option(32, "the adapter's output is scaled by alpha / r", above=0)
+    lora_dropout: float = option(0.05, "dropout on the adapter's input", at_least=0, below=1)
+    lora_init: Literal["auto", "standard", "olora", "pissa"] = option(
+        "auto", "how the adapter starts; auto is olora. olora and pissa export at twice the rank"
+    )
+    lora_target_modules: tuple[str, ...] = option(
+        (), "names of the linear layers to adapt (default: every one but the head)"
+    )
+    lora_target_parameters: tuple[str, ...] = option(
+        (), "names of the fused expert weights to adapt (default: all, unless --lora_target_modules is given)"
+    )
+    lora_tokens: tuple[str, ...] = option(
+        (), "tokens whose embedding and head rows also train; new and never-trained chat tokens always do"
+    )
+    init_adapter: str | None = option(
+        None, "start from this trained adapter, with its rank and targets, and a fresh optimizer; implies --lora"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.fp16:
+            if self.dtype not in ("auto", "fp16"):
+                raise UserError(f"--fp16 contradicts --dtype {self.dtype}. Give one of them.")
+            self.dtype = "fp16"
+        if self.attn_impl == "flash_attention_2" and self.batching == "tree":
+            raise UserError("Flash attention cannot run a tree. Use --batching packed, or --attn_impl auto.")
+        if self.cpu_offload == "on" and self.reshard == "off":
+            raise UserError("--reshard off would hold on the GPU what --cpu_offload on moves off it. Drop one of them.")
+        if self.init_adapter:
+            self.lora = True

@@ -1,0 +1,101 @@
+"""Activation checkpointing and FSDP2, one decoder layer at a time."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from shardtune.batching.packing import Batch
+from shardtune.models.footprint import MemoryPlan
+from shardtune.models.load import find_layers, find_other_modalities
+from shardtune.models.objective import Objective
+from shardtune.world import World
+
+
+def checkpoint_activations(objective: Objective, memory: MemoryPlan) -> None:
+    """Recompute layers in the backward pass. The layers are not wrapped, so their weights keep their names."""
+    layers = find_layers(objective.model)
+    order = memory.recomputed_layers
+    active: set[int] = set()
+
+    def choose_layers(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+        active.clear()
+        active.update(order[: memory.count_recomputed(inputs[0].num_tokens, len(layers))])
+
+    def run_layer(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if index in active and torch.is_grad_enabled():
+            return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        return forward(*args, **kwargs)
+
+    objective.register_forward_pre_hook(choose_layers)
+    for index in order:
+        layers[index].forward = functools.partial(run_layer, index, layers[index].forward)
+
+
+def shard(objective: Objective, memory: MemoryPlan, dtype: torch.dtype, world: World) -> None:
+    """Wrap each decoder layer, then the objective, which keeps the embedding and the head in one group.
+
+    Trainable weights become fp32 and frozen ones `dtype`. Every rank must call this.
+    """
+    if memory.shard_size == world.size:
+        mesh = init_device_mesh(world.device.type, (world.size,))
+    else:
+        shape = (world.size // memory.shard_size, memory.shard_size)
+        mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+    # Inputs are not cast: some models hand their layers fp32 rotary tables on purpose.
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if memory.cpu_offload else OffloadPolicy()
+    unsharded = find_other_modalities(objective.model)  # these stay where they were loaded
+    for module in [*find_layers(objective.model), objective]:
+        for parameter in module.parameters():
+            if type(parameter) is nn.Parameter and parameter not in unsharded:  # else a layer has taken it
+                if parameter.is_floating_point():
+                    parameter.data = parameter.data.to(
+                        world.device, torch.float32 if parameter.requires_grad else dtype
+                    )
+                if parameter.ndim == 0 or not (parameter.requires_grad or memory.reshard):
+                    unsharded.add(parameter)  # a frozen base that stays gathered may as well never be cut up
+        if module is not objective and _has_separate_experts(module):
+            module.register_forward_hook(_touch_every_weight)
+        fully_shard(
+            module,
+            mesh=mesh,
+            mp_policy=precision,
+            offload_policy=offload,
+            reshard_after_forward=memory.reshard and module is not objective,
+            ignored_params=unsharded,
+        )
+
+
+def _has_separate_experts(layer: nn.Module) -> bool:
+    lists = (module for name, module in layer.named_modules() if name.endswith("experts"))
+    return any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in lists)
+
+
+def _touch_every_weight(layer: nn.Module, _: Any, output: Any) -> Any:
+    """Give an expert that saw no token a zero gradient. FSDP would leave it out, and ranks' reductions would differ."""
+    if not torch.is_grad_enabled():
+        return output
+    zero = sum(parameter.flatten()[0] for parameter in layer.parameters() if parameter.requires_grad) * 0
+    return output + zero if isinstance(output, Tensor) else (output[0] + zero, *output[1:])
+
+
+def accumulate(objective: Any, micro_batches: Sequence[Batch], memory: MemoryPlan, world: World) -> Iterator[Batch]:
+    """Yield the micro-batches on the device. Without resharding, weights are gathered and gradients reduced once."""
+    for number, batch in enumerate(micro_batches, start=1):
+        if not memory.reshard and len(micro_batches) > 1 and number in (1, len(micro_batches)):
+            objective.set_requires_gradient_sync(number > 1)
+            objective.set_reshard_after_backward(number > 1)
+        yield batch.to(world.device)
+
+
+def reshard(objective: nn.Module) -> None:
+    """Put the sharded weights back in their modules. A forward pass with no backward leaves some gathered."""
+    for module in objective.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

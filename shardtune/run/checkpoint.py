@@ -1,0 +1,164 @@
+"""Save checkpoints: in the background where memory allows, published atomically, pruned only after success."""
+
+import contextlib
+import json
+import re
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from shardtune.models.memory import measure_free_host_bytes
+from shardtune.models.shards import local_part
+from shardtune.run.export import Exporter
+from shardtune.run.folder import OutputFolder, explain_write_failure
+from shardtune.run.optimizer import Diverged
+from shardtune.run.publish import begin_folder, is_ours, is_whole, name_draft, publish, remove_folder
+from shardtune.run.state import RunState
+from shardtune.run.tensors import write_gathered, write_shards
+
+STATE, TENSORS, LORA_START, METRICS = (
+    "state/state.json",
+    "state/tensors",
+    "state/lora_start.safetensors",
+    "state/metrics.jsonl",
+)
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_SECONDS_BETWEEN_SAVES = 30 * 60
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """Return the folders that are named like checkpoints, whole or not, newest first."""
+    found = {int(path.name[5:]): path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def name_trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+class Checkpoints:
+    """Writes step_N/. Every rank must create it, and call `save` and `wait`."""
+
+    def __init__(self, exporter: Exporter, folder: OutputFolder) -> None:
+        self.exporter, self.folder, self.options, self.world = exporter, folder, folder.options, folder.world
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # the background's own
+        self._writer = ThreadPoolExecutor(max_workers=1)
+        self._pending: Future[None] | None = None
+        self._last_save = time.monotonic()
+        num_trainable = sum(weight.numel() for weight in name_trainable(exporter.model).values())
+        self._export_bytes = 0 if self.options.save_state_only else exporter.num_bytes
+        self._num_bytes = num_trainable * (16 if exporter.lora and exporter.lora.start else 12) + self._export_bytes
+        with self.world.together():
+            if self.world.is_main and self.options.save_steps != 0 and not self.options.dry_run:
+                folder.require_space(self._num_bytes, "a checkpoint")
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
+        if error is None or isinstance(error, Diverged):  # only then are all ranks known to be here
+            self.wait()
+            dist.destroy_process_group(self._group)
+        self._writer.shutdown(wait=False)
+
+    def is_due(self, state: RunState, is_last: bool) -> bool:
+        """Return this rank's wish, which ranks must agree on. A failed write counts: `save` reports it at once."""
+        if self._pending is not None and self._pending.done() and self._pending.exception():
+            return True
+        every = self.options.save_steps
+        if self.options.keep_best and state.best.step == state.step:
+            return True
+        if every is None:
+            return is_last or time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES
+        return every > 0 and (is_last or state.step % every == 0)
+
+    def save(self, optimizer: torch.optim.Optimizer, state: RunState) -> None:
+        self.wait()
+        world, target = self.world, self.folder.path / f"step_{state.step}"
+        tensors, state.adam_steps = _collect_tensors(self.exporter.model, optimizer)
+        files = {}
+        with world.together(), explain_write_failure(target):
+            if world.is_main:
+                self.folder.require_space(self._num_bytes, "a checkpoint")
+                (begin_folder(target) / TENSORS).mkdir(parents=True)
+                files[METRICS] = (self.folder.path / "metrics.jsonl").read_bytes()
+                files[STATE] = json.dumps(state.to_json(), indent=1).encode()
+        in_background = self._has_room(tensors)
+        shards = None
+        if self.folder.is_shared:
+            with explain_write_failure(target):  # a failure on one rank is raised on all
+                shards = write_shards(tensors, name_draft(target) / TENSORS, self._group, in_background)
+        else:
+            write_gathered(tensors, name_draft(target) / TENSORS, world)
+        weights = None if self.options.save_state_only else self.exporter.gather()
+        best_step = state.best.step if self.options.keep_best else None
+        self._pending = self._writer.submit(self._finish, shards, weights, files, target, best_step)
+        if not in_background:
+            self.wait()
+        self._last_save = time.monotonic()
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is published, or raise on every rank why it was not."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            with self.world.together():
+                pending.result()
+
+    def _has_room(self, tensors: dict[str, Tensor]) -> bool:
+        if self.options.async_save != "auto":
+            return self.options.async_save == "on"
+        copy_bytes = sum(local_part(tensor).nbytes for tensor in tensors.values()) * self.world.local_size
+        return all(self.world.gather(2 * (copy_bytes + self._export_bytes) < measure_free_host_bytes()))
+
+    def _finish(
+        self,
+        shards: Future[Any] | None,
+        weights: dict[str, Tensor] | None,
+        files: dict[str, bytes],
+        target: Path,
+        best_step: int | None,
+    ) -> None:
+        draft, lora = name_draft(target), self.exporter.lora
+        with explain_write_failure(target), contextlib.ExitStack() as cleanup:
+            if self.world.is_main:
+                cleanup.callback(shutil.rmtree, draft, ignore_errors=True)  # gives a full disk its space back
+            if shards is not None:
+                shards.result()
+            if self.world.is_main:
+                if weights is not None:
+                    self.exporter.write(weights, draft)
+                if lora and lora.start:
+                    save_file(lora.start, draft / LORA_START)
+                for name, content in files.items():
+                    (draft / name).write_bytes(content)
+                publish(target)
+                self._prune(best_step)
+
+    def _prune(self, best_step: int | None) -> None:
+        num_kept = 0
+        for step, path in list_checkpoints(self.folder.path).items():
+            if step != best_step and is_ours(path):
+                if num_kept < self.options.save_total_limit and is_whole(path):
+                    num_kept += 1
+                else:
+                    remove_folder(path)
+
+
+def _collect_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """Read Adam's state directly: torch's state-dict helpers take a dummy step on an optimizer that has taken none."""
+    tensors, adam_steps = {}, {}
+    for name, weight in name_trainable(model).items():
+        tensors[f"weight.{name}"] = weight.detach()
+        if moments := optimizer.state.get(weight):
+            tensors |= {f"{moment}.{name}": moments[moment] for moment in MOMENTS}
+            adam_steps[name] = int(moments["step"])
+    return tensors, adam_steps

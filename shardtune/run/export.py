@@ -1,0 +1,134 @@
+"""Gather the trained weights on rank 0 and write them in Hugging Face's or peft's format."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from shardtune.data.tokenizer import ChatFormat
+from shardtune.models.adapter import apply_adapter, describe_adapter, name_adapter_weights, write_adapter
+from shardtune.models.load import choose_auto_class, load_pretrained
+from shardtune.models.lora import Lora
+from shardtune.models.options import DTYPES
+from shardtune.models.shards import gather_to_main
+from shardtune.run.folder import OutputFolder, explain_write_failure
+from shardtune.run.options import TrainingOptions
+from shardtune.run.publish import begin_folder, publish
+from shardtune.world import World
+
+
+class Exporter:
+    """Create it before sharding, while the model still has the source's types and attention setting."""
+
+    def __init__(
+        self, model: Any, lora: Lora | None, chat_format: ChatFormat, options: TrainingOptions, world: World
+    ) -> None:
+        self.model, self.lora, self.options, self.world = model, lora, options, world
+        self._model_class = type(model)
+        self.tokenizer, self.config = copy.deepcopy(chat_format.tokenizer), copy.deepcopy(model.config)
+        source_dtype = model.get_input_embeddings().weight.dtype
+        self.dtype = DTYPES.get(options.save_dtype, source_dtype)
+        self.generation_config = repair_generation_config(model, chat_format.stop_token_ids, world)
+        weights = name_adapter_weights(model, lora) if lora else model.state_dict(keep_vars=True)
+        # Buffers, and weights that the source kept wider than the rest, such as a router's bias, keep their type.
+        self._dtypes = {
+            name: self.dtype
+            if isinstance(weight, torch.nn.Parameter) and weight.dtype == source_dtype
+            else weight.dtype
+            for name, weight in weights.items()
+        }
+        num_elements = sum(weight.numel() for weight in set(weights.values()))
+        self.num_bytes = num_elements * self.dtype.itemsize * (2 if lora and lora.start else 1)
+        if lora:
+            is_causal_lm = choose_auto_class(model.config) is transformers.AutoModelForCausalLM
+            self._adapter_config = describe_adapter(model, lora, options.model_name_or_path, is_causal_lm)
+            if options.config_overrides:
+                world.say(
+                    "An adapter cannot hold --config_overrides. Give them again to load it, or use --save_merged."
+                )
+
+    def gather(self) -> dict[str, Tensor]:
+        """Return the full state dict on rank 0, of only the adapter under LoRA. Every rank must call this."""
+        weights = name_adapter_weights(self.model, self.lora) if self.lora else self.model.state_dict(keep_vars=True)
+        gathered: dict[int, Any] = {}  # tied weights are gathered once, and stay tied
+        for name, weight in weights.items():
+            if id(weight) not in gathered:
+                gathered[id(weight)] = gather_to_main(weight, self.world, None if self.lora else self._dtypes[name])
+        return {name: gathered[id(weight)] for name, weight in weights.items()}
+
+    def write(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write what `gather` returned. This leaves the live model alone, so it may run beside training."""
+        if self.lora:
+            write_adapter(weights, self._adapter_config, self.lora, self.dtype, folder)
+        else:
+            with torch.device("meta"):
+                skeleton = self._model_class._from_config(copy.deepcopy(self.config), dtype=self.dtype)
+            skeleton._weight_conversions = getattr(self.model, "_weight_conversions", None)  # the source's key names
+            skeleton.generation_config = self.generation_config
+            skeleton.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
+        self._write_companions(folder)
+
+    def _write_companions(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        self.generation_config.save_pretrained(folder)
+        if self.config.get_text_config() is not self.config:
+            _copy_processor_files(self.options.model_name_or_path, folder)
+
+    def save(self, weights: dict[str, Tensor], folder: OutputFolder, name: str) -> Path:
+        """Publish what `gather` returned as a folder of the run. Every rank must call this."""
+        target = folder.path / name
+        with self.world.together(), explain_write_failure(target):
+            if self.world.is_main:
+                folder.require_space(self.num_bytes, f"{name}/")
+                self.write(weights, begin_folder(target))
+                publish(target)
+        return target
+
+    def save_merged(self, adapter: Path, folder: OutputFolder) -> Path:
+        """Merge the exported adapter into a fresh copy of its base. Every rank must call this."""
+        target = folder.path / "merged"
+        with self.world.together(), explain_write_failure(target):
+            if self.world.is_main:
+                base, _ = load_pretrained(self.options, self.dtype)
+                folder.require_space(base.get_memory_footprint(), "merged/")
+                merged = apply_adapter(base, adapter).merge_and_unload()
+                merged.generation_config = self.generation_config
+                merged.save_pretrained(draft := begin_folder(target), max_shard_size="5GB")
+                self._write_companions(draft)
+                publish(target)
+        return target
+
+
+def repair_generation_config(model: Any, stop_token_ids: list[int], world: World) -> Any:
+    """Add the template's stop tokens, and drop settings that would make transformers refuse the save."""
+    inherited = getattr(model, "generation_config", None) or transformers.GenerationConfig()
+    settings = inherited.to_diff_dict()
+    settings.pop("_from_model_config", None)
+    earlier = settings.get("eos_token_id")
+    settings["eos_token_id"] = list(
+        dict.fromkeys([*stop_token_ids, *([earlier] if isinstance(earlier, int) else earlier or [])])
+    )
+    repaired, dropped = transformers.GenerationConfig(), []
+    for name in sorted(settings, key=lambda name: name not in ("do_sample", "num_beams", "use_cache")):
+        trial = copy.deepcopy(repaired)
+        setattr(trial, name, settings[name])
+        try:
+            trial.validate(strict=True)
+            repaired = trial
+        except ValueError:
+            dropped.append(name)
+    if dropped:
+        world.say(f"The model's generation config contradicts itself. The export leaves out: {', '.join(dropped)}.")
+    return repaired
+
+
+def _copy_processor_files(source: str, folder: Path) -> None:
+    for name in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
+        found = transformers.utils.cached_file(
+            source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
+        if found:
+            (folder / name).write_bytes(Path(found).read_bytes())

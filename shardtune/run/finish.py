@@ -1,0 +1,34 @@
+"""The two ways out of the loop: stopped by a signal, or done and exported."""
+
+import signal
+
+from shardtune.errors import Stopped, UserError
+from shardtune.run.export import Exporter
+from shardtune.run.folder import OutputFolder
+from shardtune.run.resume import locate
+from shardtune.run.state import RunState
+
+
+def stop_for_signal(signal_number: int, state: RunState, folder: OutputFolder) -> Stopped:
+    name, path = signal.Signals(signal_number).name, folder.path / f"step_{state.step}"
+    return Stopped(f"Stopped by {name}, and saved {path}. Add --resume to the same command to go on.", signal_number)
+
+
+def restore_best(exporter: Exporter, state: RunState, folder: OutputFolder) -> None:
+    """Under --keep_best, put the best step's weights back in the model. Every rank must call this."""
+    best, world = state.best, folder.world
+    if best.stop_reason:
+        world.say(f"Stopped early after step {state.step}: {best.stop_reason}.")
+    if not folder.options.keep_best or best.step is None or best.cost is None:
+        return
+    world.say(f"Exporting step {best.step}, whose {best.metric} of {best.sign * best.cost:.4f} is the best.")
+    if best.step != state.step:
+        checkpoint = locate([folder.path / f"step_{best.step}"], world)
+        if checkpoint is None:
+            raise UserError(f"The best checkpoint, step_{best.step}, is gone. Use --resume to export the last step.")
+        checkpoint.load_weights(exporter.model)
+
+
+def report_done(state: RunState, folder: OutputFolder) -> None:
+    best = {"best_step": state.best.step, "stop_reason": state.best.stop_reason}
+    folder.report(status="dry_run" if folder.options.dry_run else "finished", step=state.step, eta_seconds=0, **best)

@@ -1,0 +1,155 @@
+"""The output folder: one live run at a time, and nothing removed that a run did not write."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint import CheckpointException
+
+from shardtune.errors import UserError, summarise
+from shardtune.run.options import TrainingOptions
+from shardtune.run.publish import is_ours, remove_folder, write_atomically
+from shardtune.world import World
+
+_LOCK = ".lock"
+_LOCK_WAIT_SECONDS = 3  # the ranks of a launcher that was just killed take a moment to notice
+_FILES = ("metrics.jsonl", "progress.json", "curves.png", "run_config.json")
+
+
+class OutputFolder:
+    """Only rank 0 writes here, apart from checkpoint shards when every rank sees the same folder."""
+
+    def __init__(self, options: TrainingOptions, world: World) -> None:
+        """Lock the folder and check it, changing nothing in it yet. Every rank must call this."""
+        self.path, self.options, self.world = Path(options.output_dir).expanduser(), options, world
+        self._progress: dict[str, Any] | None = None
+        self._progress_lock = threading.RLock()  # the watchdog writes too
+        self._resources = contextlib.ExitStack()
+        probe = self.path / f".probe_{world.broadcast(secrets.token_hex(8))}.partial"
+        with world.together():
+            if world.is_main:
+                try:
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    self._lock()
+                    self._check_contents()
+                    probe.touch()
+                except OSError as error:
+                    raise UserError(f"Cannot write to --output_dir {self.path}: {error.strerror}.") from None
+                finally:
+                    if not probe.exists():
+                        self.close()
+        self.is_shared = all(world.gather(probe.exists()))
+        if world.is_main:
+            probe.unlink()
+        if not self.is_shared:
+            world.say(f"The nodes do not share {self.path}, so checkpoints are gathered on this one.")
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _lock(self) -> None:
+        """The kernel drops the lock when the process ends, however it ends."""
+        file = self._resources.enter_context((self.path / _LOCK).open("a"))
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while True:
+            try:
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"A live run is using {self.path}. Stop it, or choose another --output_dir."
+                    ) from None
+                time.sleep(0.1)
+            except OSError:
+                return self.world.say(f"{self.path} takes no locks, so a second run there would go unnoticed.")
+
+    def _check_contents(self) -> None:
+        options, names = self.options, {path.name for path in self.path.iterdir()}
+        names = {name for name in names if name != _LOCK and not name.endswith(".partial")}
+        if names and not options.resume and not options.overwrite_output_dir:
+            raise UserError(
+                f"--output_dir {self.path} is not empty. Add --resume to go on with the run in it, "
+                "--overwrite_output_dir to replace it, or choose another folder."
+            )
+        foreign = [] if self.read_run_id() else sorted(names.intersection(_FILES))
+        targets = [self.path / options.save_path, *([self.path / "merged"] if options.save_merged else [])]
+        foreign += [path.name for path in targets if path.exists() and not is_ours(path)]
+        if foreign:
+            raise UserError(f"{self.path / foreign[0]} was not written by shardtune. Move it, or change --output_dir.")
+        for name in ("model_name_or_path", "tokenizer_path", "init_adapter", "resume"):
+            value = getattr(options, name)
+            is_input = isinstance(value, str) and Path(value).resolve() in map(Path.resolve, self._list_published())
+            if is_input and options.overwrite_output_dir:
+                raise UserError(f"--overwrite_output_dir would remove --{name} {value}. Choose another --output_dir.")
+
+    def _list_published(self) -> list[Path]:
+        return list(filter(is_ours, {*self.path.iterdir(), self.path / self.options.save_path}))
+
+    def read_run_id(self) -> str | None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            config = json.loads((self.path / "run_config.json").read_text())
+            return config["run_id"] if "shardtune" in config["versions"] else None
+        return None
+
+    def begin(self, run_config: dict[str, Any], earlier_metrics: bytes) -> None:
+        """Take the folder over. This comes after every check, so a run that cannot start removes nothing."""
+        with self.world.together():
+            if self.world.is_main:
+                for path in self.path.glob(".*.partial"):
+                    shutil.rmtree(path, ignore_errors=True)
+                if self.options.overwrite_output_dir:
+                    for path in self._list_published():
+                        remove_folder(path)
+                    (self.path / "curves.png").unlink(missing_ok=True)
+                self.write("run_config.json", json.dumps(run_config, indent=2).encode() + b"\n")
+                self.write("metrics.jsonl", earlier_metrics)
+                self._progress = {}
+
+    def write(self, name: str, content: bytes) -> None:
+        with explain_write_failure(self.path / name):
+            write_atomically(self.path / name, content)
+
+    def report(self, **fields: Any) -> None:
+        """Update progress.json, once the run has begun."""
+        with self._progress_lock:
+            if self._progress is not None and self._progress.get("status") != "failed":
+                self._progress |= fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
+                self.write("progress.json", json.dumps(self._progress, indent=2).encode() + b"\n")
+
+    def report_failure(self, message: str) -> None:
+        with contextlib.suppress(UserError):  # the failure may be a full disk
+            self.report(status="failed", error=message, eta_seconds=None)
+
+    def require_space(self, num_bytes: int, purpose: str) -> None:
+        free_bytes = shutil.disk_usage(self.path).free
+        if free_bytes < num_bytes:
+            raise UserError(
+                f"The disk of {self.path} has {free_bytes / 2**20:,.0f} MiB free, and {purpose} needs "
+                f"{num_bytes / 2**20:,.0f} MiB. Earlier checkpoints are whole. Free some space, then use --resume."
+            )
+
+
+@contextlib.contextmanager
+def explain_write_failure(path: Path) -> Iterator[None]:
+    """torch, safetensors and tokenizers each wrap a failed write in an exception of their own."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (Exception, CheckpointException) as error:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        is_full |= any(sign in str(cause) for sign in ("No space left", "unexpected pos", "file write failed"))
+        raise UserError(
+            f"Cannot write {path}: {'the disk is full' if is_full else summarise(cause)}. "
+            "Earlier checkpoints are whole. Check the disk and its free space, then use --resume."
+        ) from None

@@ -1,0 +1,106 @@
+"""Report each step from rank 0: the bar, metrics.jsonl, progress.json, wandb and curves.png."""
+
+import collections
+import json
+import math
+import resource
+import sys
+import time
+from types import TracebackType
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from shardtune.batching.dealing import Work
+from shardtune.errors import Stopped
+from shardtune.run.curves import draw_curves
+from shardtune.run.folder import OutputFolder, explain_write_failure
+from shardtune.run.state import RunState
+from shardtune.run.tracking import start_wandb
+from shardtune.world import World
+
+_ETA_WINDOW_STEPS = 50
+_SECONDS_BETWEEN_CURVES = 300
+
+
+def measure_peak_bytes(world: World) -> int:
+    if world.device.type == "cuda":
+        return torch.cuda.max_memory_allocated(world.device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class RunLog:
+    """Every rank must create it. Its methods do nothing on the other ranks."""
+
+    def __init__(self, folder: OutputFolder, state: RunState, num_steps: int) -> None:
+        self.folder, self.options, self.world, self.num_steps = folder, folder.options, folder.world, num_steps
+        self._wandb: Any = None
+        self._times = collections.deque([time.monotonic()], maxlen=_ETA_WINDOW_STEPS + 1)
+        self._last_curves = time.monotonic()
+        with self.world.together():
+            folder.report(status="running", step=state.step, num_steps=num_steps, eta_seconds=None)
+            if self.world.is_main and self.options.report_to == "wandb" and not self.options.dry_run:
+                self._wandb = start_wandb(self.options, state, folder.path, self.world)
+        self._bar = tqdm(
+            total=num_steps,
+            initial=state.step,
+            disable=not self.world.is_main,
+            dynamic_ncols=True,
+            mininterval=0.1 if sys.stderr.isatty() else 30,  # spares a log file
+            maxinterval=math.inf,
+            miniters=1,
+            bar_format="{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
+        )
+
+    def __enter__(self) -> "RunLog":
+        return self
+
+    def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
+        self._bar.close()
+        is_orderly = error is None or isinstance(error, Stopped)
+        if is_orderly:
+            self._draw()
+        if isinstance(error, Stopped):
+            self.folder.report(status="stopped", eta_seconds=None)
+        if self._wandb is not None:
+            self._wandb.finish(exit_code=0 if is_orderly else 1)
+
+    def measure(self, work: Work, seconds: float) -> dict[str, float]:
+        """Return a step's size and speed, over all ranks."""
+        sizes = {"tokens": work.num_tokens, "computed_tokens": work.num_computed_tokens}
+        return {**sizes, "step_seconds": seconds, "tokens_per_second": work.num_tokens / seconds}
+
+    def record(self, step: int, metrics: dict[str, float], is_last: bool = False) -> None:
+        if not self.world.is_main:
+            return
+        peak_bytes = measure_peak_bytes(self.world)
+        evaluation = {name: value for name, value in metrics.items() if name.startswith("eval_")}
+        if step % self.options.logging_steps == 0 or is_last or evaluation:
+            row = {"step": step, **metrics, "peak_memory_bytes": peak_bytes}
+            line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
+            with explain_write_failure(path := self.folder.path / "metrics.jsonl"), path.open("a") as file:
+                file.write(line + "\n")
+            if self._wandb is not None:
+                self._wandb.log(row)
+        if headline := [
+            f"{name} {value:.4f}" for name, value in evaluation.items() if name.endswith(("loss", "accuracy"))
+        ]:
+            self.world.say(f"step {step}: {', '.join(headline)}")
+        if step == 0:
+            self._times[0] = time.monotonic()
+            return
+        self._times.append(time.monotonic())  # so the pace includes evaluating and saving
+        eta_seconds = (self.num_steps - step) * (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        self.folder.report(step=step, eta_seconds=round(eta_seconds, 1), peak_memory_bytes=peak_bytes)
+        self._bar.set_postfix_str(
+            f"{tqdm.format_interval(eta_seconds)} left, loss {metrics['loss']:.4f}", refresh=False
+        )
+        self._bar.update()
+        if time.monotonic() - self._last_curves > _SECONDS_BETWEEN_CURVES:
+            self._draw()
+
+    def _draw(self) -> None:
+        if self.world.is_main and (content := (self.folder.path / "metrics.jsonl").read_bytes()):
+            self.folder.write("curves.png", draw_curves(content))
+        self._last_curves = time.monotonic()

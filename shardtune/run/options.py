@@ -1,0 +1,111 @@
+"""The options that the training scripts share."""
+
+import dataclasses
+import re
+from pathlib import PurePath
+from typing import Any, Literal
+
+from transformers import SchedulerType
+
+from shardtune.cli import option
+from shardtune.data.options import DatasetOptions
+from shardtune.errors import UserError, suggest
+from shardtune.models.options import ModelOptions, Switch
+
+_RESERVED = r"merged|wandb|(step|epoch)_\d+|metrics\.jsonl|progress\.json|run_config\.json|curves\.png"
+
+
+@dataclasses.dataclass(kw_only=True)
+class TrainingOptions(DatasetOptions, ModelOptions):
+    per_device_train_batch_size: int = option(2, "a factor of the global batch; see --global_batch_size", at_least=1)
+    gradient_accumulation_steps: int = option(4, "a factor of the global batch; see --global_batch_size", at_least=1)
+    global_batch_size: int | None = option(
+        None, "rows a step (default: the two options above times the number of data-parallel ranks)", at_least=1
+    )
+    per_device_eval_batch_size: int = option(
+        2, "when given, the most sequences in an evaluation micro-batch; otherwise the token budget decides", at_least=1
+    )
+    num_train_epochs: float = option(1, "passes over the data; fractions are allowed", above=0)
+    max_steps: int | None = option(None, "stop here if the epochs have not ended first; -1 is no limit", at_least=-1)
+
+    learning_rate: float = option(1e-5, "AdamW's peak learning rate", at_least=0)
+    weight_decay: float = option(0.0, "decoupled, on matrices only", at_least=0)
+    max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 does not clip", at_least=0)
+    lr_scheduler_type: str = option("constant_with_warmup", "any of transformers' scheduler names")
+    lr_scheduler_kwargs: dict[str, Any] = option({}, "the scheduler's own arguments, such as min_lr_rate=0.05")
+    warmup_steps: int = option(15, "steps over which the learning rate rises from 0", at_least=0)
+    warmup_ratio: float | None = option(None, "the warm-up as a share of all steps", at_least=0, below=1)
+    max_skipped_steps: int = option(
+        0, "skip this many steps in a row whose loss or gradient is not finite, before stopping", at_least=0
+    )
+
+    eval_steps: int | None = option(None, "steps between evaluations (default: about ten a run)", at_least=1)
+    eval_on_start: bool = option(False, "also evaluate before training, as step 0")
+    best_metric: str | None = option(
+        None, "the metric that defines the best step (default: the first eval set's loss); an accuracy is maximised"
+    )
+    keep_best: bool = option(False, "keep the best step's checkpoint, and export it in place of the last step")
+    early_stopping_patience: int | None = option(None, "stop after this many evaluations without a gain", at_least=1)
+    early_stopping_delta: float = option(0.0, "the least change that counts as a gain", at_least=0)
+    early_stopping_relative: bool = option(False, "the delta is a share of the best value so far")
+    early_stopping_threshold: float | None = option(None, "stop as soon as the metric is this good")
+    early_stopping_warmup_steps: int = option(0, "evaluations up to this step never count towards a stop", at_least=0)
+
+    output_dir: str = option("outputs", "the run's folder")
+    save_path: str = option("final", "where the result goes, within --output_dir")
+    save_dtype: Literal["auto", "bf16", "fp16", "fp32"] = option(
+        "auto", "the export's type; auto is the source model's"
+    )
+    save_merged: bool = option(False, "with --lora, also write the adapter merged into its base, as merged/")
+    save_steps: int | None = option(
+        None, "steps between checkpoints; 0 writes none unless interrupted (default: every 30 minutes)", at_least=0
+    )
+    save_total_limit: int = option(2, "checkpoints to keep, besides the best and epoch snapshots", at_least=1)
+    save_epochs: bool = option(False, "export a snapshot after each epoch, as epoch_N/")
+    save_state_only: bool = option(False, "leave the loadable model out of checkpoints, to save time and disk")
+    async_save: Switch = option("auto", "write checkpoints in the background; auto does if host memory allows")
+    resume: bool | str = option(
+        False, "go on from the newest checkpoint in --output_dir, if any, or from the one named"
+    )
+    extend: bool = option(False, "let a resumed run change --max_steps and --num_train_epochs")
+    overwrite_output_dir: bool = option(False, "remove an earlier run's files from --output_dir")
+    dry_run: bool = option(False, "check everything, export the untrained result, and exit")
+
+    report_to: Literal["wandb", "none"] = option("wandb", "where metrics go besides metrics.jsonl")
+    wandb_project: str | None = option(None, "the wandb project (default: $WANDB_PROJECT, else shardtune)")
+    run_name: str | None = option(None, "the run's name in wandb")
+    logging_steps: int = option(1, "steps between logged ones; evaluated and last steps are always logged", at_least=1)
+
+    deterministic: bool = option(False, "use only deterministic GPU kernels, so that a resumed run is bit-identical")
+    rank_timeout_seconds: float = option(300, "end the job when a rank has been silent for this long", at_least=1)
+    cpu_threads: int | None = option(None, "threads a rank (default: the node's cores over its ranks)", at_least=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.max_steps == 0:
+            raise UserError("--max_steps 0 would train nothing. Use --dry_run to export the untrained model.")
+        if self.max_steps == -1:
+            self.max_steps = None
+        names = [kind.value for kind in SchedulerType]
+        if self.lr_scheduler_type not in names:
+            hint = suggest(self.lr_scheduler_type, names)
+            raise UserError(f"--lr_scheduler_type {self.lr_scheduler_type} is none of: {', '.join(names)}.{hint}")
+        if self.warmup_ratio is not None and "warmup_steps" in self.given:
+            raise UserError("--warmup_ratio and --warmup_steps both set the warm-up. Give one of them.")
+        if self.streaming and (self.max_steps is None or self.num_train_epochs % 1):
+            raise UserError("A stream's length is unknown, so --streaming needs --max_steps and whole epochs.")
+        if self.save_merged and not self.lora:
+            raise UserError("--save_merged merges an adapter, so it needs --lora.")
+        if self.resume is True and self.overwrite_output_dir:
+            raise UserError("--resume goes on from the run that --overwrite_output_dir would remove. Give one of them.")
+        if self.extend and not self.resume:
+            raise UserError("--extend lengthens an earlier run, so it needs --resume.")
+        parts = PurePath(self.save_path).parts
+        if not parts or ".." in parts or re.fullmatch(_RESERVED, parts[0]):
+            raise UserError(f"--save_path {self.save_path} needs a folder of its own, such as final.")
+
+    def count_global_batch(self, num_data_ranks: int) -> int:
+        return (
+            self.global_batch_size
+            or self.per_device_train_batch_size * self.gradient_accumulation_steps * num_data_ranks
+        )

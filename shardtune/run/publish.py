@@ -1,0 +1,93 @@
+"""Folders that appear whole or not at all, and that list their files, so that only those are ever removed."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+MANIFEST = ".shardtune"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def begin_folder(target: Path) -> Path:
+    """Return an empty folder beside `target`, for `publish` to put in its place."""
+    draft = name_draft(target)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    return draft
+
+
+def name_draft(target: Path) -> Path:
+    return target.with_name(f".{target.name}.partial")
+
+
+def publish(target: Path) -> None:
+    """Flush the draft to the disk and rename it. Files in an older `target` that are not ours are kept."""
+    draft = name_draft(target)
+    sizes = {str(path.relative_to(draft)): path.stat().st_size for path in draft.rglob("*") if path.is_file()}
+    (draft / MANIFEST).write_text(json.dumps({"format_version": 1, "files": sizes}, indent=1, sort_keys=True))
+    for path in [*draft.rglob("*"), draft]:
+        _flush(path)
+    older = set_aside(target, "replaced") if target.exists() else None
+    draft.rename(target)
+    _flush(target.parent)
+    if older is not None and is_ours(older):
+        remove_folder(older)
+        with contextlib.suppress(OSError):  # it is gone, or keeps a file whose name is now taken
+            for path in older.iterdir():
+                if not (target / path.name).exists():
+                    path.rename(target / path.name)
+            (older / MANIFEST).unlink()
+            older.rmdir()
+
+
+def set_aside(folder: Path, reason: str) -> Path:
+    names = (folder.with_name(f"{folder.name}.{reason}{number or ''}") for number in itertools.count())
+    return folder.rename(next(name for name in names if not name.exists()))
+
+
+def is_ours(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        sizes = _read_manifest(folder)
+        return bool(sizes) and all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except OSError:
+        return False
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove the files that the folder was published with, and the folder if nobody has added others."""
+    for name in _read_manifest(folder):
+        if not Path(name).is_absolute() and ".." not in Path(name).parts:
+            (folder / name).unlink(missing_ok=True)
+    for path in sorted(folder.rglob("*/"), reverse=True):
+        with contextlib.suppress(OSError):
+            path.rmdir()
+    if [path.name for path in folder.iterdir()] == [MANIFEST]:
+        (folder / MANIFEST).unlink()
+        folder.rmdir()
+
+
+def _read_manifest(folder: Path) -> dict[str, int]:
+    try:
+        return json.loads((folder / MANIFEST).read_text())["files"]
+    except (OSError, ValueError, KeyError):
+        return {}
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

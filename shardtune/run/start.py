@@ -1,0 +1,93 @@
+"""Begin and end a run on all ranks: the checks between nodes, and how failures are told."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shardtune import __version__
+from shardtune.cli import option_values
+from shardtune.errors import Stopped, UserError, summarise
+from shardtune.models.load import quieten_transformers
+from shardtune.models.memory import explain_out_of_memory, is_out_of_memory
+from shardtune.run.folder import OutputFolder
+from shardtune.run.options import TrainingOptions
+from shardtune.run.resume import list_differences
+from shardtune.run.tensors import quieten_checkpointing
+from shardtune.run.watchdog import Watchdog
+from shardtune.world import World
+
+# These may differ between nodes. What the paths among them lead to is compared by its fingerprint.
+_LOCAL_OPTIONS = {
+    "model_name_or_path", "tokenizer_path", "train_dataset", "eval_dataset", "sample_format", "init_adapter",
+    "output_dir", "resume", "cache_dir", "askpass", "password_file", "num_proc", "cpu_threads", "numa_affinity",
+    "run_name", "wandb_project",
+}  # fmt: skip
+
+
+@contextlib.contextmanager
+def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
+    """Check that the nodes agree, claim the output folder, and watch the other ranks. Every rank must enter."""
+    _quieten_libraries()
+    if options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    watchdog, folder = Watchdog(world, options.rank_timeout_seconds), None
+    try:
+        values = {f"--{name}": value for name, value in option_values(options).items() if name not in _LOCAL_OPTIONS}
+        values |= {
+            "--resume": (bool(options.resume), options.resume is True),
+            "--init_adapter": bool(options.init_adapter),
+        }
+        values |= {"shardtune's version": __version__, "the kind of device": world.device.type}
+        require_same_everywhere(values, world)
+        _set_threads(options, world)
+        torch.manual_seed(options.seed)
+        folder = OutputFolder(options, world)
+        watchdog.record = folder.report_failure
+        yield folder
+    except Stopped:
+        watchdog.leave(None)
+        raise
+    except BaseException as error:
+        failure = explain_out_of_memory(options, world) if is_out_of_memory(error) else error
+        is_explained = isinstance(failure, UserError)
+        message = str(failure) if is_explained else f"Rank {world.rank} failed with {summarise(failure)}"
+        news = watchdog.leave(message)
+        if news and not is_explained and not isinstance(error, KeyboardInterrupt):
+            failure, message = UserError(news), news  # a collective broke because of another rank
+        if folder is not None:
+            folder.report_failure(message)
+        raise failure from (None if isinstance(failure, UserError) else error.__cause__)
+    else:
+        watchdog.leave(None)
+    finally:
+        if folder is not None:
+            folder.close()
+
+
+def require_same_everywhere(values: dict[str, Any], world: World) -> None:
+    """Every rank must call this."""
+    everyone = world.gather(values)
+    for rank, theirs in enumerate(everyone):
+        if names := list_differences(everyone[0], theirs):
+            raise UserError(f"Rank {rank} differs from rank 0 in {', '.join(names)}. Give every node the same.")
+
+
+def _quieten_libraries() -> None:
+    quieten_transformers()
+    quieten_checkpointing()
+    warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")  # the self-check covers it
+
+
+def _set_threads(options: TrainingOptions, world: World) -> None:
+    """torchrun sets OMP_NUM_THREADS=1 for several ranks, which would leave an offloaded Adam on one core."""
+    is_users_own = os.environ.get("OMP_NUM_THREADS", "1") != "1" or (
+        "OMP_NUM_THREADS" in os.environ and world.local_size == 1
+    )
+    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if options.cpu_threads or not is_users_own:
+        torch.set_num_threads(options.cpu_threads or max(1, num_cores // world.local_size))

@@ -1,0 +1,1 @@
+"""Loading an export in one process, and using it."""

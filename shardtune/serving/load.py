@@ -1,0 +1,48 @@
+"""Load a model or an adapter, with its base, for inference."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from shardtune.cli import option
+from shardtune.errors import UserError, summarise
+from shardtune.models.adapter import apply_adapter
+from shardtune.models.load import load_pretrained, quieten_transformers
+from shardtune.models.options import SourceOptions
+
+
+@dataclasses.dataclass(kw_only=True)
+class ServingOptions(SourceOptions):
+    tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name (default: the model's)")
+    base_model: str | None = option(None, "an adapter's base, if it is no longer where the adapter says")
+
+    def find_base(self) -> str | None:
+        """Return the base model's path, or None if the model is no adapter."""
+        path = Path(self.model_name_or_path) / "adapter_config.json"
+        if not path.exists():
+            return None
+        return self.base_model or json.loads(path.read_text())["base_model_name_or_path"]
+
+    def find_tokenizer(self) -> str:
+        has_own = (Path(self.model_name_or_path) / "tokenizer_config.json").exists()
+        return self.tokenizer_path or (None if has_own else self.find_base()) or self.model_name_or_path
+
+
+def load_trained(options: ServingOptions) -> Any:
+    quieten_transformers()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    path, base = Path(options.model_name_or_path), options.find_base()
+    source = dataclasses.replace(options, model_name_or_path=base or options.model_name_or_path)
+    model, _ = load_pretrained(source, options.compute_dtype(device))
+    if base is not None:
+        if (path / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(path)
+        try:
+            model = apply_adapter(model, path)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UserError(f"The adapter {path} does not fit {base} ({summarise(error)}). See --base_model.") from None
+    return model.to(device).eval()

@@ -1,0 +1,76 @@
+import functools
+import itertools
+import os
+
+import pytest
+
+from support import tiny
+from support.ranks import Ranks
+from support.runs import run_script
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Keep the tests on the CPU, away from the user's token cache and wandb account."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_") or name == "PASS"]:
+            patch.delenv(name)
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")))
+        for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "NETRC"):
+            patch.setenv(name, str(home / name.lower()))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
+@pytest.fixture(scope="session")
+def ranks(private_environment):
+    pools = {size: Ranks(size) for size in (1, 2, 3, 4)}
+    yield pools
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """models(family, ...) is the folder of a tiny model with its tokenizer."""
+
+    @functools.cache
+    def save(family="llama", *args, **changes):
+        return tiny.save_model(family, tmp_path_factory.mktemp(family), *args, **changes)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder with train.jsonl (10 rows) and val.jsonl (3 rows)."""
+    folder = tmp_path_factory.mktemp("data")
+    tiny.write_rows(folder / "train.jsonl", tiny.make_rows(10))
+    tiny.write_rows(folder / "val.jsonl", tiny.make_rows(3, seed=1))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def defaults(models, data):
+    return {
+        "model_name_or_path": models(), "train_dataset": data / "train.jsonl", "report_to": "none",
+        "learning_rate": 1e-2, "warmup_steps": 0, "lora_r": 3, "lora_dropout": 0,
+    }  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def train(ranks, defaults, tmp_path_factory):
+    """train(num_ranks, **options) runs sft.py and returns rank 0's Run. With `fails`, every rank must say that."""
+    folder, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
+
+    def run(num_ranks=1, *, fails=None, faults=(), record_gradients=False, per_rank=None, script="sft", **settings):
+        settings = defaults | {"output_dir": folder / str(next(numbers))} | settings
+        runs = ranks[num_ranks].call(run_script, settings, script, faults, record_gradients, per_rank)
+        for each in runs:
+            assert each.error is None if fails is None else fails in (each.error or ""), (each.error, runs[0].output)
+        assert not any(each.output for each in runs[1:]), "only rank 0 speaks"
+        return runs[0]
+
+    return run

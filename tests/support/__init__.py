@@ -1,0 +1,1 @@
+"""What the tests share: tiny real models, pools of real ranks, and a plain reference."""

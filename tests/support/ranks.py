@@ -1,0 +1,86 @@
+"""Real ranks under torchrun that stay up and run one function after another, since starting torch takes seconds."""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size, self.process = size, None
+
+    def _start(self):
+        self.folder = tempfile.TemporaryDirectory()
+        addresses = [f"{self.folder.name}/{rank}" for rank in range(self.size)]
+        self.process = subprocess.Popen(
+            [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={self.size}", "-m", "support.ranks",
+             self.folder.name],
+            env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL,
+        )  # fmt: skip
+        while not all(map(os.path.exists, addresses)):
+            assert self.process.poll() is None, "the ranks did not start"
+            time.sleep(0.1)
+        self.connections = [Client(address) for address in addresses]
+
+    def call(self, function, *args, **kwargs):
+        """Return what `function(world, ...)`, which must live in the support package, gives on each rank."""
+        if self.process is None:
+            self._start()
+        try:
+            for connection in self.connections:
+                connection.send((function.__module__, function.__name__, args, kwargs))
+            results = []
+            for connection in self.connections:
+                assert connection.poll(240), "a rank hangs"
+                failure, result = pickle.loads(connection.recv_bytes())
+                assert failure is None, failure
+                results.append(result)
+        except BaseException:
+            self.close()
+            raise
+        return results
+
+    def close(self):
+        if self.process is not None:
+            for connection in self.connections:
+                connection.close()
+            try:
+                self.process.wait(10)
+            except subprocess.TimeoutExpired:
+                self.process.terminate()
+                self.process.wait()
+            self.process = None
+            self.folder.cleanup()
+
+
+def serve(folder):
+    from shardtune.world import join_world
+
+    with join_world() as world, Listener(f"{folder}/{world.rank}") as listener, listener.accept() as connection:
+        while True:
+            try:
+                module, name, args, kwargs = connection.recv()
+            except EOFError:
+                os._exit(0)
+            try:
+                reply = None, getattr(importlib.import_module(module), name)(world, *args, **kwargs)
+            except BaseException:
+                reply = traceback.format_exc(), None
+            connection.send_bytes(pickle.dumps(reply))
+
+
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
