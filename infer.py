@@ -29,7 +29,7 @@ class ChatOptions(SamplingOptions, ServingOptions):
 
 def chat(argv: Sequence[str]) -> None:
     """Talk to a model or an adapter. /reset starts a new conversation, and /exit or Ctrl-D leaves."""
-    options = parse_options(ChatOptions, argv, chat.__doc__)
+    options = parse_options(ChatOptions, argv, chat.__doc__, command="chat")
     model = load_trained(options)
     data_options = DataOptions(
         sample_format=options.sample_format,

@@ -21,14 +21,16 @@ from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import exit_on_user_error
 from shardtune.models.adapter import add_lora
 from shardtune.models.fastpath import prove_fast_path
+from shardtune.models.footprint import Footprint
 from shardtune.models.kernels import apply_liger
 from shardtune.models.load import check_positions, fingerprint_weights, load_config, load_model
 from shardtune.models.lora import subtract_start
 from shardtune.models.memory import plan_memory
 from shardtune.models.objective import NextTokenLoss
-from shardtune.models.sharding import accumulate, checkpoint_activations, shard
+from shardtune.models.sharding import accumulate, checkpoint_activations, compile_layers, shard
 from shardtune.models.vocabulary import fit_vocabulary
 from shardtune.run.checkpoint import Checkpoints
+from shardtune.run.estimate import print_estimate
 from shardtune.run.evaluate import evaluate
 from shardtune.run.export import Exporter
 from shardtune.run.finish import report_done, restore_best, stop_for_signal
@@ -37,6 +39,7 @@ from shardtune.run.inputs import ask_password, fingerprint_data, measure_longest
 from shardtune.run.log import RunLog
 from shardtune.run.optimizer import build_optimizer, clip_gradients
 from shardtune.run.options import TrainingOptions
+from shardtune.run.profile import observe
 from shardtune.run.resume import find_resume
 from shardtune.run.schedule import Schedule
 from shardtune.run.start import require_same_everywhere, start_run
@@ -48,6 +51,8 @@ from shardtune.world import World, join_world
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
         options = parse_options(TrainingOptions, argv, __doc__)
+        if options.estimate:
+            return print_estimate(options)
         with join_world(options.cp_size) as world, start_run(options, world) as folder:  # NCCL, or gloo without a GPU
             train(options, world, folder)
 
@@ -84,10 +89,14 @@ def train(options: TrainingOptions, world: World, folder: OutputFolder) -> None:
     exporter = Exporter(model, lora, chat_format, options, world)
 
     # Activation checkpointing, then FSDP on each decoder layer, with CPU offload if the plan says so.
-    objective = NextTokenLoss(model, liger, world)
-    memory = plan_memory(model, options, longest, world, resume.memory)
+    dtype = options.compute_dtype(world.device)
+    objective = NextTokenLoss(model, liger, dtype, world)
+    footprint = Footprint(model, options, dtype, world.device.type)
+    memory = plan_memory(footprint, options, longest, world, resume.memory)
+    if options.compile:
+        compile_layers(objective)
     checkpoint_activations(objective, memory)
-    shard(objective, memory, options.compute_dtype(world.device), world)
+    shard(objective, memory, options, world)
     if lora:
         subtract_start(lora, world)  # OLoRA and PiSSA start with a part of the base
 
@@ -104,12 +113,13 @@ def train(options: TrainingOptions, world: World, folder: OutputFolder) -> None:
     resume.take_over(folder)
     world.say(f"Training for {plan.num_steps:,} steps of {state.global_batch_size:,} rows.")
 
-    with defer_signals() as signals, RunLog(folder, state, plan.num_steps) as log:
+    with defer_signals() as signals, RunLog(folder, state, plan.num_steps, footprint) as log:
         if options.eval_on_start and state.step == 0:
             log.record(0, evaluate(objective, eval_sets, layout, options, world))
         is_done = options.dry_run or state.best.stop_reason
+        steps = () if is_done else plan.steps(state.step, state.stream, layout, world)
         with checkpoints:
-            for step in () if is_done else plan.steps(state.step, state.stream, layout, world):
+            for step in observe(steps, folder):
                 started, work = time.perf_counter(), step.work  # this rank's micro-batches, and all ranks' counts
                 seed_step(options.seed, step.number, world)
                 learning_rate = schedule.apply(optimizer, step.number)
@@ -132,7 +142,7 @@ def train(options: TrainingOptions, world: World, folder: OutputFolder) -> None:
                 metrics |= {"balancing_loss": balancing_loss} if objective.balancing_weight else {}
                 metrics |= {"loss_scale": loss_scale} if state.loss_scale.is_dynamic else {}
                 metrics |= log.measure(work, time.perf_counter() - started)
-                if eval_sets and (step.number % eval_steps == 0 or step.is_last):
+                if eval_sets and not options.timed_steps and (step.number % eval_steps == 0 or step.is_last):
                     metrics |= evaluate(objective, eval_sets, layout, options, world)
                     state.schedule = schedule.observe(state.best.observe(metrics, step.number, options))
                 is_last = step.is_last or state.best.stop_reason is not None
@@ -150,6 +160,9 @@ def train(options: TrainingOptions, world: World, folder: OutputFolder) -> None:
                     raise stop_for_signal(signal_number, state, folder)
         if isinstance(train_set, RowStream) and (report := train_set.report()):
             world.say(report)
+        if options.timed_steps:
+            report_done(state, folder)
+            return world.say(log.summarise_timing())
 
         # The full state dict, consolidated on rank 0 and saved in Hugging Face's format.
         del optimizer

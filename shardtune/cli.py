@@ -56,11 +56,16 @@ def option_values(options: Options) -> dict[str, Any]:
 
 
 def parse_options(
-    cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
+    cls: type[O],
+    argv: Sequence[str] | None,
+    description: str | None = None,
+    positional: Sequence[str] = (),
+    command: str = "",
 ) -> O:
     """Build and check `cls`. The fields named in `positional` are given without a flag."""
     fields, hints = declared_fields(cls), typing.get_type_hints(cls)
     parser = _Parser(
+        prog=" ".join(filter(None, [Path(sys.argv[0]).name, command])),
         description=description,
         usage=" ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"]),
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -3,7 +3,6 @@ import itertools
 import os
 
 import pytest
-
 from support import tiny
 from support.ranks import Ranks
 from support.runs import run_script
@@ -26,7 +25,7 @@ def private_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ranks(private_environment):
-    pools = {size: Ranks(size) for size in (1, 2, 3, 4)}
+    pools = {size: Ranks(size) for size in (1, 2, 3, 4)} | {"triton": Ranks(2, TRITON_INTERPRET="1")}
     yield pools
     for pool in pools.values():
         pool.close()
@@ -55,7 +54,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def defaults(models, data):
     return {
-        "model_name_or_path": models(), "train_dataset": data / "train.jsonl", "report_to": "none",
+        "model_name_or_path": models(), "train_dataset": data / "train.jsonl", "report_to": "none", "cpu_threads": 1,
         "learning_rate": 1e-2, "warmup_steps": 0, "lora_r": 3, "lora_dropout": 0,
     }  # fmt: skip
 

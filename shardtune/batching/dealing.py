@@ -13,7 +13,8 @@ from shardtune.batching.packing import Batch, Batching, Integers, pack, pack_fil
 from shardtune.data.sample import Sample
 from shardtune.world import World
 
-_BALANCED = 0.01  # ranks whose costs are this close are left alone
+_BALANCED = 0.02  # ranks whose costs are this close are left alone
+_PARTNERS = 32  # how many ranks the dearest and the cheapest try to trade with
 _MOST_PADDING = 0.15  # of a padded micro-batch, beyond a few free tokens
 _FREE_PADDING_TOKENS = 64
 
@@ -143,9 +144,8 @@ class _Costs:
             cheapest, dearest = ranked[0], ranked[-1]
             if loads[dearest] - loads[cheapest] <= _BALANCED * loads[dearest]:
                 break
-            pairs = [(dearest, other) for other in ranked[:-1][:4]] + [
-                (other, cheapest) for other in ranked[-2:0:-1][:4]
-            ]
+            pairs = [(dearest, other) for other in ranked[:-1][:_PARTNERS]]
+            pairs += [(other, cheapest) for other in ranked[-2:0:-1][:_PARTNERS]]
             for dear, cheap in pairs:
                 traded = self._trade(hands[dear], hands[cheap], loads[dear], loads[cheap])
                 new_loads = [self.count_tokens(hand) for hand in traded]

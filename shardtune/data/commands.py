@@ -53,7 +53,7 @@ class FreezeOptions(DatasetOptions):
 
 def run_inspect(argv: Sequence[str]) -> None:
     """Show what training would see: counts, lengths, the share of shared tokens, and the labels."""
-    options = parse_options(InspectOptions, argv, run_inspect.__doc__, positional=["file"])
+    options = parse_options(InspectOptions, argv, run_inspect.__doc__, ["file"], "inspect")
     if not options.file:
         raise UserError("FILE is empty. Name the data to inspect.")
     world, entries = World(), [find_entry(item) for item in options.file]
@@ -75,7 +75,7 @@ def run_freeze(argv: Sequence[str]) -> None:
     Without --eval_dataset or --eval_fraction, 5% of the rows become the validation split.
     """
     flagged = any(word.replace("-", "_").startswith("__train_dataset") for word in argv)
-    options = parse_options(FreezeOptions, argv, run_freeze.__doc__, positional=[] if flagged else ["train_dataset"])
+    options = parse_options(FreezeOptions, argv, run_freeze.__doc__, [] if flagged else ["train_dataset"], "freeze")
     if not {"eval_dataset", "eval_fraction"} & options.given:
         options.eval_fraction = _DEFAULT_EVAL_FRACTION
     world, folder = World(), Path(options.output_dir).expanduser().absolute()

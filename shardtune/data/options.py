@@ -18,9 +18,7 @@ class DataOptions(FileOptions):
     sample_format: str = option(
         "auto", "auto (the tokenizer's chat template, else fourfourml), fourfourml, chatml, or a Jinja file"
     )
-    template_kwargs: dict[str, Any] = option(  # noqa: RUF009 (option copies the default)
-        {}, "arguments of the chat template, such as enable_thinking=false"
-    )
+    template_kwargs: dict[str, Any] = option({}, "arguments of the chat template, such as enable_thinking=false")
     reasoning: Literal["template", "inline", "drop"] = option(
         "template", "a reply's reasoning goes where the template puts it, into a <think> block in the reply, or nowhere"
     )

@@ -38,7 +38,7 @@ class DecryptOptions(PasswordOptions):
 
 def run_encrypt(argv: Sequence[str]) -> None:
     variable = os.environ.pop("PASS", None)
-    options = parse_options(EncryptOptions, argv, "Encrypt a file with a password, as age.", positional=["file"])
+    options = parse_options(EncryptOptions, argv, "Encrypt a file with a password, as age.", ["file"], "encrypt")
     converts = _check_encryptable(options.file)
     output = options.output or f"{options.file[:-4] if converts else options.file}.age"
     if output == "-":
@@ -59,7 +59,7 @@ def run_encrypt(argv: Sequence[str]) -> None:
 
 def run_decrypt(argv: Sequence[str]) -> None:
     variable = os.environ.pop("PASS", None)
-    options = parse_options(DecryptOptions, argv, "Write out the plaintext of a protected file.", positional=["file"])
+    options = parse_options(DecryptOptions, argv, "Write out the plaintext of a protected file.", ["file"], "decrypt")
     protection = find_protection(options.file)
     if protection is None:
         raise UserError(f"{options.file} is not protected, so there is nothing to decrypt. Use it as it is.")

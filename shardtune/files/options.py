@@ -23,7 +23,7 @@ class PasswordOptions(Options):
 class FileOptions(PasswordOptions):
     row_parts: ClassVar[tuple[str, ...]] = tuple(COLUMNS)  # what --columns may map; other kinds of row override it
 
-    columns: dict[str, Any] = option(  # noqa: RUF009 (option copies the default)
+    columns: dict[str, Any] = option(
         {}, f"which columns hold a row's parts, as in prompt=Frage,completion=Antwort. Parts: {', '.join(COLUMNS)}"
     )
     encoding: str | None = option(

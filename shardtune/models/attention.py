@@ -134,8 +134,14 @@ def _flash_groups_heads() -> bool:
     return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # not in every supported torch
 
 
+def allow_recompiling() -> None:
+    """Training, evaluation and each kind of layer compile once each. Past its limit, torch silently runs uncompiled."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+
+
 @functools.cache
 def _compile_flex() -> Callable[..., Any]:
+    allow_recompiling()
     return torch.compile(flex.flex_attention)
 
 

@@ -19,7 +19,7 @@ _NAMES = {
     "tree": "shared prefixes", "packed": "packed rows", "padded": "padded rows",
     "auto": "flash or FlexAttention", "blocks": "blockwise attention", "model": "the model's own attention",
     "liger": "Liger's loss", "chunked": "the fused loss", "logits": "the model's own logits",
-    True: "Liger's layers", False: "plain layers",
+    "liger_layers": "Liger's layers", "fused_linears": "fused linear layers",
 }  # fmt: skip
 
 Rung = dict[str, Any]  # some of FastPath's fields
@@ -33,6 +33,8 @@ def prove_fast_path(
     A resumed run tries its `saved` path first. Weights, gradients and random state are left as they were.
     """
     ladders = [_list_layouts(objective, options, world), *_list_kernels(objective, options)]
+    if objective.is_hybrid and world.device.type == "cuda" and not objective.has_hybrid_kernels:
+        world.say("Linear attention is far faster with its kernels: pip install flash-linear-attention causal-conv1d")
     objective.eval()
     with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
         try:
@@ -88,7 +90,9 @@ def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Rung
         losses = ["liger"] if is_named else ["liger", *losses]
         if objective.liger.changes:
             layers = [True] if is_named else [True, False]
-    return [[{"loss": loss} for loss in losses], [{"liger_layers": on} for on in layers]]
+    fused = [True, False] if objective.fused_linears.changes else [False]
+    choices: dict[str, list[Any]] = {"loss": losses, "liger_layers": layers, "fused_linears": fused}
+    return [[{key: value} for value in values] for key, values in choices.items()]
 
 
 def _climb(
@@ -126,7 +130,10 @@ def _climb(
 
 
 def _describe(rung: Rung) -> str:
-    return ", ".join(_NAMES.get(value, value) for value in rung.values())
+    return (
+        ", ".join(_NAMES.get(key if value is True else value, value) for key, value in rung.items() if value)
+        or "plain layers"
+    )
 
 
 def _advise(rung: Rung, options: ModelOptions, world: World) -> str:
@@ -134,4 +141,6 @@ def _advise(rung: Rung, options: ModelOptions, world: World) -> str:
         return "--cp_size needs packed rows; drop it."
     names = ("batching", "attn_impl") if "batching" in rung else ("liger",)
     chosen = [f"--{name} auto" for name in names if getattr(options, name) != "auto"]
+    if options.compile:
+        return "Drop --compile."
     return f"Use {' and '.join(chosen)}." if chosen else "The model may not be causal: check its config."

@@ -1,14 +1,16 @@
 """Predict a run's memory from the model's shapes alone, so that it also works on a model with no weights."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardtune.models.load import find_layers, find_other_modalities
 from shardtune.models.loss import count_chunk_rows
+from shardtune.models.options import ModelOptions
+from shardtune.models.quantize import BYTES_PER_WEIGHT, list_quantizable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,94 +43,107 @@ class _Unit:
 
     num_trainable: int
     num_frozen: int
+    frozen_bytes: float
 
     @classmethod
-    def of(cls, parameters: Iterable[nn.Parameter]) -> "_Unit":
-        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in parameters]
-        return cls(sum(size for size, trains in sizes if trains), sum(size for size, trains in sizes if not trains))
+    def of(cls, weights: Collection[nn.Parameter], item_bytes: int, packed: Collection[Tensor] = ()) -> "_Unit":
+        frozen = [weight for weight in weights if not weight.requires_grad]
+        return cls(
+            sum(weight.numel() for weight in weights if weight.requires_grad),
+            sum(weight.numel() for weight in frozen),
+            sum(weight.numel() * (BYTES_PER_WEIGHT if weight in packed else item_bytes) for weight in frozen),
+        )
 
 
 class Footprint:
-    """Bytes of tensors on one rank, for any plan."""
+    """Bytes of tensors on one rank, for any plan, and a step's arithmetic. Take it before the model is sharded."""
 
-    def __init__(
-        self, model: Any, dtype: torch.dtype, device_type: str, uses_liger: bool, lora_dropout: float, adam_bytes: int
-    ) -> None:
-        config, layers = model.config.get_text_config(), find_layers(model)
+    def __init__(self, model: Any, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
+        config, layers, item = model.config.get_text_config(), find_layers(model), dtype.itemsize
+        packed = {linear.weight for layer in layers for linear in list_quantizable(layer) if options.load_in_4bit}
         in_layers = {parameter for layer in layers for parameter in layer.parameters()}
-        self.layers = [_Unit.of(layer.parameters()) for layer in layers]
-        self.root = _Unit.of(set(model.parameters()) - in_layers - find_other_modalities(model))
+        self.layers = [_Unit.of(list(layer.parameters()), item, packed) for layer in layers]
+        self.root = _Unit.of(set(model.parameters()) - in_layers - find_other_modalities(model), item)
         self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
         self.num_frozen = sum(unit.num_frozen for unit in (self.root, *self.layers))
-        self.item_bytes, self.adam_bytes, self.device_type = dtype.itemsize, adam_bytes, device_type
-        self.vocabulary_size, self.width = model.get_input_embeddings().weight.shape
-        self.uses_liger = uses_liger
-        self.token_bytes = [
-            _count_saved_elements(layer, config, self.width, dtype, uses_liger, lora_dropout) * dtype.itemsize
+        self.item_bytes, self.adam_bytes, self.device_type = item, options.adam_bytes, device_type
+        self.uses_liger = device_type == "cuda" and options.liger != "off"
+        self.layer_types = getattr(config, "layer_types", None) or []
+        self.width = model.get_input_embeddings().weight.size(1)
+        head = model.get_output_embeddings()
+        self.vocabulary_size = len(head.weight) if head is not None else 0
+        self.head_trains = head is not None and head.weight.requires_grad
+        self.token_bytes = [self._count_saved_elements(layer, config, options) * item for layer in layers]
+        self._token_flops = sum(
+            (6 if weight.requires_grad else 4) * weight.numel() * _share_in_use(name, weight, config)
             for layer in layers
-        ]
+            for name, weight in layer.named_parameters()
+        )
 
-    def count_state_bytes(self, plan: MemoryPlan) -> float:
-        """Weights and Adam's state: what stays between steps."""
-        frozen = self.num_frozen * self.item_bytes / (plan.shard_size if plan.reshard else 1)
-        return frozen + self.num_trainable * (4 + self.adam_bytes) / plan.shard_size
+    def count_flops(self, num_tokens: int, num_labels: int) -> float:
+        """Products with weights, forward and backward. Attention's own and recomputed ones do not count."""
+        return num_tokens * self._token_flops + num_labels * self.vocabulary_size * self.width * (
+            4 + 2 * self.head_trains
+        )
 
     def count_host_bytes(self, plan: MemoryPlan) -> float:
         """What offload keeps in the host's memory."""
-        return self.count_state_bytes(plan) + self.num_trainable * 4 / plan.shard_size if plan.cpu_offload else 0
-
-    def count_activation_bytes(self, plan: MemoryPlan) -> float:
-        recomputed = set(plan.recomputed_layers)
-        kept = sum(self.width * self.item_bytes if i in recomputed else size for i, size in enumerate(self.token_bytes))
-        return plan.micro_batch_tokens * kept
+        return self._count_sharded_bytes(plan) if plan.cpu_offload else 0
 
     def count_peak_bytes(self, plan: MemoryPlan) -> float:
         """The device's peak, in a step of several full micro-batches whose tokens are all labels."""
-        item, tokens, size = self.item_bytes, plan.micro_batch_tokens, plan.shard_size
-        layer = max(self.layers, key=lambda unit: unit.num_trainable + unit.num_frozen, default=_Unit(0, 0))
-        on_device = not plan.cpu_offload or self.device_type == "cpu"
-        held = self.count_state_bytes(plan) if on_device else 0
+        item, num_tokens, size, root = self.item_bytes, plan.micro_batch_tokens, plan.shard_size, self.root
+        layer = max(self.layers, key=lambda unit: unit.num_trainable + unit.num_frozen, default=_Unit(0, 0, 0))
+        held = self._count_sharded_bytes(plan) if not plan.cpu_offload or self.device_type == "cpu" else 0
         if plan.reshard:
-            held += self.num_trainable * 4 / size if on_device else 0
-            held += (self.root.num_trainable + self.root.num_frozen) * item
-            gathered = (layer.num_trainable + layer.num_frozen) * item * (2 if size > 1 else 1)  # one more in flight
-        else:
-            held += self.num_trainable * (item + 4)  # gathered weights, and whole gradients until the step's end
+            held += root.num_trainable * item + root.frozen_bytes
+            gathered = (layer.num_trainable * item + layer.frozen_bytes) * (2 if size > 1 else 1)  # one is in flight
+        else:  # the gathered weights stay, and whole gradients pile up in place of sharded ones
+            held += self.num_trainable * (item + 4 - 4 / size)
             gathered = 0
-        activations = self.count_activation_bytes(plan)
-        chunk_rows = min(tokens, count_chunk_rows(self.vocabulary_size, self.device_type))
-        logits = chunk_rows * self.vocabulary_size * (item if self.uses_liger or item == 4 else 2 * item + 4)
-        head_gradient = self.vocabulary_size * self.width if self.num_frozen == 0 else 0
-        in_head = activations + logits + tokens * self.width * (4 + 4 * item) + head_gradient * (4 + item)
-        widest = max(self.token_bytes, default=0) * tokens
-        in_layer = activations + widest * (1.3 if plan.recomputed_layers else 0.3) + gathered + head_gradient * item
+        recomputed = set(plan.recomputed_layers)
+        kept = [self.width * item if index in recomputed else full for index, full in enumerate(self.token_bytes)]
+        activations, widest = num_tokens * sum(kept), num_tokens * max(self.token_bytes, default=0)
+        head = self.vocabulary_size * self.width * self.head_trains
+        chunk = min(num_tokens, count_chunk_rows(self.vocabulary_size or 1, self.device_type)) * self.vocabulary_size
+        logits = chunk * (item if self.uses_liger or item == 4 else 2 * item + 4)
+        in_head = (
+            activations + num_tokens * self.width * (4 + 4 * item) + head * 4 + max(logits, head * item * (item < 4))
+        )
+        in_layer = activations + widest * (1.3 if recomputed else 0.3) + gathered + head * item
         in_layer += layer.num_trainable * (item + 4)
-        at_end = self.root.num_trainable * (item + 4 + 4 / size) + layer.num_trainable * 4
+        at_end = root.num_trainable * (item * plan.reshard + 4 + 4 / size) + layer.num_trainable * 4
         return held + max(in_head, in_layer, at_end)
 
+    def _count_sharded_bytes(self, plan: MemoryPlan) -> float:
+        """Weights, gradients and Adam's state."""
+        frozen = sum(unit.frozen_bytes for unit in (self.root, *self.layers)) / (plan.shard_size if plan.reshard else 1)
+        return frozen + self.num_trainable * (8 + self.adam_bytes) / plan.shard_size
 
-def _count_saved_elements(
-    layer: nn.Module, config: Any, width: int, dtype: torch.dtype, uses_liger: bool, lora_dropout: float
-) -> float:
-    """Return the activations that a layer keeps for one token, in elements of the compute type.
+    def _count_saved_elements(self, layer: nn.Module, config: Any, options: ModelOptions) -> float:
+        """Return the activations that a layer keeps for one token, in elements of the compute type.
 
-    It reads the widths from the weights. A projection's output is kept once, and what is computed from it about once
-    more, whether that is a rotated query, a gate's activation or the input of the projection that follows.
-    """
-    elements, is_frozen = 0.0, False
-    for name, weight in layer.named_parameters():
-        if "lora_A" in name:
-            is_frozen = True
-            elements += weight.size(0) + (2 * weight.size(1) if lora_dropout else 0) if "expert" not in name else 0
-        if weight.ndim < 2 or "lora_" in name or "conv" in name:
-            continue
-        share = 1.0
-        if "expert" in name and "shared" not in name:
-            num_experts = weight.size(0) if weight.ndim == 3 else getattr(config, "num_local_experts", None) or 8
-            share = (getattr(config, "num_experts_per_tok", None) or 2) / (1 if weight.ndim == 3 else num_experts)
-        inner = weight.size(-1) * weight.size(-2) / width
-        is_mlp = any(word in name for word in ("mlp", "expert", "ffn", "feed_forward"))
-        is_recurrent = not is_mlp and any(word in name for word in ("linear_attn", "mamba", "mixer"))
-        elements += share * inner * (8 if is_recurrent else 4 / 3 if is_mlp and not uses_liger else 1)
-    per_norm = 2 if uses_liger else (1 if is_frozen else 2) + 4 / dtype.itemsize
-    return elements + 2 * per_norm * width + (0 if uses_liger else width)
+        Each projection keeps its inner side once. A gated MLP also keeps its activation, unless Liger recomputes it,
+        and a recurrent layer keeps many intermediate values.
+        """
+        elements = 0.0
+        for name, weight in layer.named_parameters():
+            if "lora_A" in name and "expert" not in name:  # with dropout, the mask and the dropped input too
+                elements += weight.size(0) + (1.5 * weight.size(1) if options.lora_dropout else 0)
+            if weight.ndim < 2 or "lora_" in name or "conv" in name:
+                continue
+            is_mlp = any(word in name for word in ("mlp", "expert", "ffn", "feed_forward"))
+            is_recurrent = not is_mlp and any(word in name for word in ("linear_attn", "mamba", "mixer"))
+            copies = 8 if is_recurrent else 4 / 3 if is_mlp and not self.uses_liger else 1
+            elements += copies * _share_in_use(name, weight, config) * weight.numel() / self.width
+        per_norm = 2 if self.uses_liger else (1 if options.lora else 2) + 4 / self.item_bytes
+        return elements + (2 * per_norm + (self.device_type == "cpu")) * self.width
+
+
+def _share_in_use(name: str, weight: Tensor, config: Any) -> float:
+    """Return the part of a weight that one token meets: all of it, unless it belongs to routed experts."""
+    if "expert" not in name or "shared" in name:
+        return 1.0
+    counts = (getattr(config, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
+    num_experts = len(weight) if weight.ndim == 3 else next(filter(None, counts), 1)
+    return min(1.0, (getattr(config, "num_experts_per_tok", None) or 2) / num_experts)

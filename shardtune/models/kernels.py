@@ -17,8 +17,14 @@ _ABSENT = object()
 
 
 @dataclasses.dataclass(frozen=True)
-class Liger:
-    changes: list[tuple[dict[str, Any], str, Any, Any]]  # namespace, name, plain value, Liger's value
+class Patch:
+    """Replacements that can be put on and taken off."""
+
+    changes: list[tuple[dict[str, Any], str, Any, Any]]  # namespace, name, plain value, replacement
+
+    @classmethod
+    def of_attribute(cls, name: str, values: dict[nn.Module, Any]) -> "Patch":
+        return cls([(vars(owner), name, vars(owner).get(name, _ABSENT), value) for owner, value in values.items()])
 
     def switch(self, on: bool) -> None:
         for namespace, name, plain, patched in self.changes:
@@ -29,7 +35,7 @@ class Liger:
                 namespace[name] = value
 
 
-def apply_liger(model: nn.Module, choice: Switch, world: World) -> Liger | None:
+def apply_liger(model: nn.Module, choice: Switch, world: World) -> Patch | None:
     """Patch the model, or return None if Liger is not to be used at all. Every rank must call this."""
     can_run = world.device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     if choice == "on" and not can_run:
@@ -53,7 +59,7 @@ def apply_liger(model: nn.Module, choice: Switch, world: World) -> Liger | None:
     return liger
 
 
-def patch_layers(model: nn.Module) -> Liger:
+def patch_layers(model: nn.Module) -> Patch:
     """Let Liger patch the instance, and record what it changed: it offers no way back."""
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -62,8 +68,8 @@ def patch_layers(model: nn.Module) -> Liger:
     namespaces = [vars(module) for module in model.modules()] + [vars(sys.modules[name]) for name in sources]
     before = [dict(namespace) for namespace in namespaces]
 
-    def record() -> Liger:
-        return Liger([
+    def record() -> Patch:
+        return Patch([
             (namespace, name, old.get(name, _ABSENT), value)
             for namespace, old in zip(namespaces, before, strict=True)
             for name, value in namespace.items()
@@ -76,5 +82,5 @@ def patch_layers(model: nn.Module) -> Liger:
         record().switch(False)
         raise
     # It also swaps classes in the modelling file. Those would only reach models built later, such as the export's.
-    Liger([change for change in record().changes if isinstance(change[3], type)]).switch(False)
+    Patch([change for change in record().changes if isinstance(change[3], type)]).switch(False)
     return record()

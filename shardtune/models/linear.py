@@ -1,55 +1,104 @@
-"""A frozen linear layer with its LoRA branch as one operation, which passes over the activations half as often."""
+"""A linear layer, with its LoRA branch and a 4-bit weight if it has them, as one operation.
 
+The low-rank products accumulate straight into the wide result, and the scale goes on the narrow side, so there
+are no separate passes over the activations to scale and add. A 4-bit weight is expanded again in the backward pass.
+"""
+
+import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from peft.tuners import lora as peft_lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from shardtune.models.matmul import multiply
+from shardtune.models.kernels import Patch
+from shardtune.models.matmul import multiply, prefers_onednn
+from shardtune.models.quantize import Packed, list_quantizable, pack_weight
 
 
-def forward_lora(layer: Any, dropout: float, inputs: Tensor) -> Tensor:
-    """Stand in for the forward of peft's lora.Linear."""
-    base = layer.base_layer
-    flat = inputs.reshape(-1, inputs.size(-1))
-    dropped = F.dropout(flat, dropout) if dropout and layer.training else None
-    weight = base.weight.T if layer.fan_in_fan_out else base.weight
+def fuse_linears(layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> Patch:
+    """Return, switched off, the replacement of each linear layer that gains by it."""
+    forwards: dict[nn.Module, Any] = {}
+    for layer in layers:
+        for name, module in layer.named_modules():
+            if isinstance(module, peft_lora.Linear) and type(module.base_layer) in (nn.Linear, Conv1D):
+                forwards[module] = functools.partial(_forward_adapted, module)
+            elif type(module) is nn.Linear and "lora_" not in name and prefers_onednn(device, dtype):
+                forwards[module] = functools.partial(_forward, module)
+    return Patch.of_attribute("forward", forwards)
+
+
+class Linear4bit(nn.Linear):
+    """`weight` holds two codes a byte."""
+
+    scales: nn.Parameter
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _forward(self, inputs)
+
+
+@torch.no_grad()
+def quantize_layer(layer: nn.Module, device: torch.device) -> None:
+    for linear in list_quantizable(layer):
+        codes, packed = pack_weight(linear.weight.to(device))
+        linear.weight = nn.Parameter(codes, requires_grad=False)
+        linear.scales = nn.Parameter(packed.scales, requires_grad=False)
+        linear.__class__ = Linear4bit  # in place, since peft's layer and the fused forward hold this very module
+
+
+def _forward_adapted(layer: Any, inputs: Tensor) -> Tensor:
+    dropout = layer.lora_dropout["default"]
+    dropped = dropout(inputs).flatten(0, -2) if isinstance(dropout, nn.Dropout) and layer.training else None
     down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    outputs = _LoraLinear.apply(flat, dropped, weight, base.bias, down, up, layer.scaling["default"])
+    return _forward(layer.base_layer, inputs, (dropped, down, up, layer.scaling["default"]))
+
+
+def _forward(linear: Any, inputs: Tensor, branch: tuple[Any, ...] = (None, None, None, 1.0)) -> Tensor:
+    weight = linear.weight.T if isinstance(linear, Conv1D) else linear.weight
+    is_packed = isinstance(linear, Linear4bit)
+    packed = Packed(linear.scales, (linear.out_features, linear.in_features)) if is_packed else None
+    outputs = _Linear.apply(inputs.reshape(-1, inputs.size(-1)), weight, linear.bias, packed, *branch)
     return outputs.view(*inputs.shape[:-1], outputs.size(-1))
 
 
-class _LoraLinear(torch.autograd.Function):
-    """The low-rank products accumulate straight into the wide result, and the scale goes on the narrow side."""
-
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         inputs: Tensor,  # [tokens, in]
-        dropped: Tensor | None,
         weight: Tensor,  # [out, in]
         bias: Tensor | None,
-        down: Tensor,  # [rank, in]
-        up: Tensor,  # [out, rank]
+        packed: Packed | None,
+        dropped: Tensor | None,  # the branch's input, where dropout makes it another
+        down: Tensor | None,  # [rank, in]
+        up: Tensor | None,  # [out, rank]
         scale: float,
     ) -> Tensor:
-        branch = inputs if dropped is None else dropped
-        narrow = multiply(branch, down.T).mul_(scale)
-        outputs = multiply(inputs, weight.T).addmm_(narrow, up.T)
-        ctx.save_for_backward(branch, narrow, weight, down, up)
-        ctx.scale, ctx.has_dropout = scale, dropped is not None
+        outputs = multiply(inputs, (packed.expand(weight, inputs.dtype) if packed else weight).T)
+        narrow, branch = None, inputs if dropped is None else dropped
+        if down is not None and up is not None:
+            narrow = multiply(branch, down.T).mul_(scale)
+            outputs.addmm_(narrow, up.T)
+        ctx.save_for_backward(branch if weight.requires_grad or down is not None else None, narrow, weight, down, up)
+        ctx.packed, ctx.scale, ctx.has_dropout = packed, scale, dropped is not None
         return outputs if bias is None else outputs.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, outputs_grad: Tensor) -> tuple[Tensor | None, ...]:
         branch, narrow, weight, down, up = ctx.saved_tensors
-        narrow_grad = multiply(outputs_grad, up).mul_(ctx.scale)
-        inputs_grad = dropped_grad = None
+        inputs_grad = dropped_grad = down_grad = up_grad = None
         if ctx.needs_input_grad[0]:
-            inputs_grad = multiply(outputs_grad, weight)
-            if ctx.has_dropout:
+            inputs_grad = multiply(
+                outputs_grad, ctx.packed.expand(weight, outputs_grad.dtype) if ctx.packed else weight
+            )
+        if down is not None:
+            narrow_grad = multiply(outputs_grad, up).mul_(ctx.scale)
+            down_grad, up_grad = narrow_grad.T @ branch, outputs_grad.T @ narrow
+            if inputs_grad is not None and ctx.has_dropout:
                 dropped_grad = narrow_grad @ down
-            else:
+            elif inputs_grad is not None:
                 inputs_grad.addmm_(narrow_grad, down)
-        return inputs_grad, dropped_grad, None, None, narrow_grad.T @ branch, outputs_grad.T @ narrow, None
+        weight_grad = multiply(outputs_grad.T, branch) if ctx.needs_input_grad[1] else None
+        bias_grad = outputs_grad.sum(0) if ctx.needs_input_grad[2] else None
+        return inputs_grad, weight_grad, bias_grad, None, dropped_grad, down_grad, up_grad, None

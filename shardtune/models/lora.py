@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +13,6 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardtune.errors import UserError, suggest
-from shardtune.models.linear import forward_lora
 from shardtune.models.load import find_text_model
 from shardtune.models.options import ModelOptions
 from shardtune.models.shards import local_part, take_local_rows
@@ -122,12 +120,9 @@ def inject_lora(model: Any, config: Any, dropout: float, token_ids: list[int], h
     for layer in layers.values():
         layer.lora_A.float()
         layer.lora_B.float()
-    for layer in lora.linear_layers.values():
-        if type(layer.base_layer) in (nn.Linear, Conv1D):
-            layer.forward = functools.partial(forward_lora, layer, dropout)
-        else:
-            layer.lora_dropout["default"] = nn.Dropout(dropout)
-    # peft refuses dropout beside fused experts, whose input it never sees, so it is applied above and not by peft.
+    for layer in lora.linear_layers.values() if dropout else ():
+        layer.lora_dropout["default"] = nn.Dropout(dropout)
+    # peft refuses dropout beside fused experts, whose input it never sees, so it is added here.
     config.lora_dropout = dropout if len(lora.linear_layers) == len(layers) else 0.0
     return lora
 

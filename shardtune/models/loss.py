@@ -77,8 +77,6 @@ class _FusedCrossEntropy(torch.autograd.Function):
             # Label weights go on the narrow side of each product, which spares a pass over the logits.
             factors = weights[chunk, None] * head.scale
             weighted = (hidden[chunk] * factors).to(hidden.dtype)
-            if weight_grad is not None:
-                _add_product(weight_grad, logits_grad.T, weighted)
             if bias_grad is not None:
                 bias_grad += (logits_grad * factors).sum(0)
             through_rows: Tensor | float = 0.0
@@ -88,6 +86,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 through_rows = columns @ rows
                 if rows_grad is not None:
                     _add_product(rows_grad, columns.T, weighted)
+            if weight_grad is not None:
+                _add_product(weight_grad, logits_grad.T, weighted)
             if hidden_grad is not None:
                 hidden_grad[chunk] = (multiply(logits_grad, weight) + through_rows) * factors
         ctx.gradients, ctx.dtype = gradients, hidden.dtype
@@ -104,8 +104,10 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Accumulate in fp32, whatever the factors' type."""
     if left.is_cuda and left.dtype != torch.float32 and torch.cuda.get_device_capability(left.device)[0] >= 8:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif left.dtype == torch.float32:
+        total.addmm_(left, right)
     else:
-        total += multiply(left, right)
+        total += left @ right
 
 
 def _score_with_torch(logits: Tensor, targets: Tensor, losses: Tensor, softcap: float | None, training: bool) -> Tensor:

@@ -1,7 +1,45 @@
-"""Large matrix products, by the faster of the CPU's libraries."""
+"""Large matrix products, by the faster of PyTorch's two CPU libraries."""
 
+import contextlib
+import functools
+import time
+from pathlib import Path
+
+import torch
 from torch import Tensor
+
+_LEAST_MULTIPLICATIONS = 2**22  # below this, preparing oneDNN's kernel for a new shape costs more than it saves
+
+
+@functools.cache
+def _is_amd_with_avx512() -> bool:
+    with contextlib.suppress(OSError):
+        is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return False
+
+
+def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """`@` goes to MKL, which leaves AVX-512 unused on AMD's processors. Timing both would make runs unrepeatable."""
+    return device.type == "cpu" and dtype == torch.float32 and _is_amd_with_avx512() and torch.backends.mkldnn.enabled
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right`, for use inside an autograd function: it has no gradient of its own."""
+    is_large = not torch.compiler.is_compiling() and left.numel() * right.size(1) >= _LEAST_MULTIPLICATIONS
+    if is_large and prefers_onednn(left.device, left.dtype):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
+
+
+@functools.cache
+def measure_flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
+    """Return the best rate of a few square products, in a fraction of a second."""
+    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
+    matrix = torch.randn(size, size, generator=torch.Generator(device).manual_seed(0), device=device).to(dtype)
+    seconds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        multiply(matrix, matrix.T)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

@@ -4,19 +4,17 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
 from shardtune.errors import UserError
 from shardtune.models.footprint import Footprint, MemoryPlan
-from shardtune.models.load import find_layers
 from shardtune.models.options import ModelOptions
 from shardtune.world import World
 
 GIB = 2**30
-_USABLE = 0.85  # of free memory; the rest is for fragmentation, kernels' workspaces and the estimate's error
+USABLE = 0.85  # of free memory; the rest is for fragmentation, kernels' workspaces and the estimate's error
 # Micro-batch tokens: below the first the device idles, and above the second nothing more is gained.
 _TOKEN_RANGE = {"cpu": (512, 1024), "cuda": (4096, 16384)}
 
@@ -31,13 +29,8 @@ def measure_free_host_bytes() -> int:
     return free
 
 
-def measure_footprint(model: Any, options: ModelOptions, dtype: torch.dtype, device_type: str) -> Footprint:
-    uses_liger = device_type == "cuda" and options.liger != "off"
-    return Footprint(model, dtype, device_type, uses_liger, options.lora_dropout, adam_bytes=8)
-
-
 def plan_memory(
-    model: Any, options: ModelOptions, longest: int, world: World, saved: MemoryPlan | None = None
+    footprint: Footprint, options: ModelOptions, longest: int, world: World, saved: MemoryPlan | None
 ) -> MemoryPlan:
     """Plan for samples of up to `longest` tokens, or take a resumed run's `saved` plan. Every rank must call this."""
     if world.device.type == "cuda":
@@ -45,8 +38,7 @@ def plan_memory(
     else:
         free_bytes = measure_free_host_bytes() // world.local_size
     free_bytes = min(world.gather(free_bytes))
-    footprint = measure_footprint(model, options, options.compute_dtype(world.device), world.device.type)
-    plan = saved or choose_plan(model, footprint, options, longest, world.size, free_bytes)
+    plan = saved or choose_plan(footprint, options, longest, world.size, free_bytes)
     peak = footprint.count_peak_bytes(plan)
     world.say(
         f"Memory: {plan.describe()}. That needs about {peak / GIB:.1f} of {free_bytes / GIB:.1f} GiB free a rank."
@@ -55,19 +47,19 @@ def plan_memory(
 
 
 def choose_plan(
-    model: Any, footprint: Footprint, options: ModelOptions, longest: int, num_ranks: int, free_bytes: float
+    footprint: Footprint, options: ModelOptions, longest: int, num_ranks: int, free_bytes: float
 ) -> MemoryPlan:
     """Return the first candidate that fits, or else the leanest. Then let the micro-batch grow into what is left."""
     if num_ranks % (options.shard_size or num_ranks):
         raise UserError(f"--shard_size {options.shard_size} must divide the number of ranks, {num_ranks}.")
-    room, longest = free_bytes * _USABLE, -(-longest // options.cp_size)
+    room, longest = free_bytes * USABLE, -(-longest // options.cp_size)
 
     def count_peak(plan: MemoryPlan) -> float:
         return footprint.count_peak_bytes(
             dataclasses.replace(plan, micro_batch_tokens=max(plan.micro_batch_tokens, longest))
         )
 
-    candidates = list(_list_candidates(model, footprint, options, longest, num_ranks))
+    candidates = list(_list_candidates(footprint, options, longest, num_ranks))
     plan = next((plan for plan in candidates if count_peak(plan) <= room), None) or min(candidates, key=count_peak)
     while options.micro_batch_tokens is None and plan.micro_batch_tokens < _TOKEN_RANGE[footprint.device_type][1]:
         larger = dataclasses.replace(plan, micro_batch_tokens=plan.micro_batch_tokens + 512)
@@ -81,9 +73,7 @@ def choose_plan(
     return plan
 
 
-def _list_candidates(
-    model: Any, footprint: Footprint, options: ModelOptions, longest: int, num_ranks: int
-) -> Iterator[MemoryPlan]:
+def _list_candidates(footprint: Footprint, options: ModelOptions, longest: int, num_ranks: int) -> Iterator[MemoryPlan]:
     """Yield what the options allow, fastest first: resharding costs least, then recomputing, then offload."""
     switches = {"auto": [False, True], "on": [True], "off": [False]}
     offloads = switches[options.cpu_offload]
@@ -94,14 +84,14 @@ def _list_candidates(
         sizes.append(max(longest, sizes[-1] // 2))
     for cpu_offload in offloads:
         for num_tokens in sizes:
-            for layers in _list_recomputed(model, footprint, options):
+            for layers in _list_recomputed(footprint, options):
                 for reshard in switches[options.reshard]:
                     if reshard or not cpu_offload:
                         yield MemoryPlan(num_tokens, layers, cpu_offload, reshard, options.shard_size or num_ranks)
 
 
-def _list_recomputed(model: Any, footprint: Footprint, options: ModelOptions) -> list[tuple[int, ...]]:
-    choice, num_layers = options.activation_checkpointing, len(find_layers(model))
+def _list_recomputed(footprint: Footprint, options: ModelOptions) -> list[tuple[int, ...]]:
+    choice, num_layers = options.activation_checkpointing, len(footprint.layers)
     order = tuple(sorted(range(num_layers), key=lambda index: -footprint.token_bytes[index]))  # the hungriest first
     if choice == "auto":
         return [order[:count] for count in range(num_layers + 1)]
@@ -111,7 +101,7 @@ def _list_recomputed(model: Any, footprint: Footprint, options: ModelOptions) ->
         if choice > num_layers:
             raise UserError(f"--activation_checkpointing {choice} is more than the model's {num_layers} layers.")
         return [order[:choice]]
-    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
+    layer_types = footprint.layer_types
     if choice not in layer_types:
         choices = ", ".join(["auto", "on", "off", "a number of layers", *sorted(set(layer_types))])
         raise UserError(f"--activation_checkpointing {choice} is none of: {choices}.")

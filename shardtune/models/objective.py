@@ -1,6 +1,7 @@
 """The objective: a small module that holds the model, is the FSDP root, and returns summed losses."""
 
 import dataclasses
+import importlib.util
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 
 from shardtune.batching.packing import Batch, Batching
 from shardtune.models.attention import NAME, register_tree_attention
-from shardtune.models.kernels import Liger
-from shardtune.models.load import find_text_model
+from shardtune.models.kernels import Patch
+from shardtune.models.linear import fuse_linears
+from shardtune.models.load import find_layers, find_text_model
 from shardtune.models.loss import Head, fused_cross_entropy
 from shardtune.models.masks import Kernel, TreeAttention
 from shardtune.world import World
@@ -24,6 +26,7 @@ class FastPath:
     attention: Kernel | Literal["model"] = "model"
     loss: Literal["liger", "chunked", "logits"] = "logits"
     liger_layers: bool = False
+    fused_linears: bool = False
 
 
 class Losses(NamedTuple):
@@ -35,7 +38,7 @@ class Losses(NamedTuple):
 class Objective(nn.Module):
     """Runs the model on a micro-batch by the chosen path. A subclass says what is scored."""
 
-    def __init__(self, model: Any, liger: Liger | None, world: World) -> None:
+    def __init__(self, model: Any, liger: Patch | None, dtype: torch.dtype, world: World) -> None:
         super().__init__()
         self.model, self.liger, self.world, self.path = model, liger, world, FastPath()
         self.config = model.config.get_text_config()
@@ -43,10 +46,14 @@ class Objective(nn.Module):
         self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0)
         if not any("expert" in name for name, _ in model.named_parameters()):
             self.balancing_weight = 0.0
+        self.fused_linears = fuse_linears(find_layers(model), world.device, dtype)
+        self.is_hybrid = "linear_attention" in (getattr(self.config, "layer_types", None) or ())
+        self.has_hybrid_kernels = world.device.type == "cuda" and importlib.util.find_spec("fla") is not None
         register_tree_attention()
 
     def take_path(self, path: FastPath) -> None:
         self.path = path
+        self.fused_linears.switch(path.fused_linears)
         if self.liger:
             self.liger.switch(path.liger_layers)
         wanted = self.own_attention if path.attention == "model" else NAME
@@ -74,7 +81,12 @@ class Objective(nn.Module):
         if self.path.attention != "model":
             # Without a mask, transformers would search position_ids for packed samples, and wait for the device.
             inputs |= {"position_ids": batch.position_ids, "attention_mask": batch.is_real.long()}
-            inputs["tree_attention"] = TreeAttention(batch.tree, self.path.attention, self.world)
+            inputs["tree_attention"] = attention = TreeAttention(batch.tree, self.path.attention, self.world)
+            if (
+                self.is_hybrid and self.has_hybrid_kernels and self.path.batching == "packed"
+            ):  # they can restart their state
+                sample_numbers = (batch.position_ids == 0).cumsum(1, dtype=torch.int32) - 1
+                inputs |= {"cu_seq_lens_q": attention.starts, "seq_idx": sample_numbers}
         self._forget_rope_length(int(batch.tree.depths.max()) + 1)
         return self.model(**inputs)
 

@@ -7,6 +7,7 @@ import torch
 
 from shardtune.cli import Options, option
 from shardtune.errors import UserError
+from shardtune.models.quantize import import_bitsandbytes
 
 Switch = Literal["auto", "on", "off"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -52,14 +53,18 @@ class ModelOptions(SourceOptions):
     shard_size: int | None = option(
         None, "shard over this many ranks, such as a node's, and replicate across them (default: all)", at_least=1
     )
+    optim: Literal["adamw", "adamw_8bit"] = option("adamw", "adamw_8bit keeps Adam's state in 8 bits, by bitsandbytes")
+    compile: bool = option(False, "compile each decoder layer with torch.compile")
     cp_size: int = option(1, "split each sequence over this many ranks", at_least=1)
 
     lora: bool = option(False, "train a LoRA adapter and freeze the model")
+    load_in_4bit: bool = option(False, "QLoRA: keep the frozen linear layers in 4 bits (NF4), by bitsandbytes")
     lora_r: int = option(128, "the adapter's rank", at_least=1)
     lora_alpha: float = option(32, "the adapter's output is scaled by alpha / r", above=0)
     lora_dropout: float = option(0.05, "dropout on the adapter's input", at_least=0, below=1)
     lora_init: Literal["auto", "standard", "olora", "pissa"] = option(
-        "auto", "how the adapter starts; auto is olora. olora and pissa export at twice the rank"
+        "auto",
+        "how the adapter starts; auto is olora, or standard on a 4-bit base. olora and pissa export at twice the rank",
     )
     lora_target_modules: tuple[str, ...] = option(
         (), "names of the linear layers to adapt (default: every one but the head)"
@@ -74,6 +79,10 @@ class ModelOptions(SourceOptions):
         None, "start from this trained adapter, with its rank and targets, and a fresh optimizer; implies --lora"
     )
 
+    @property
+    def adam_bytes(self) -> int:
+        return 8 if self.optim == "adamw" else 2
+
     def check(self) -> None:
         super().check()
         if self.fp16:
@@ -86,3 +95,8 @@ class ModelOptions(SourceOptions):
             raise UserError("--reshard off would hold on the GPU what --cpu_offload on moves off it. Drop one of them.")
         if self.init_adapter:
             self.lora = True
+        if self.load_in_4bit and (not self.lora or self.lora_init in ("olora", "pissa")):
+            raise UserError("A 4-bit base cannot change, so --load_in_4bit needs --lora and --lora_init standard.")
+        for flag, is_used in (("--load_in_4bit", self.load_in_4bit), ("--optim adamw_8bit", self.optim != "adamw")):
+            if is_used:
+                import_bitsandbytes(flag)

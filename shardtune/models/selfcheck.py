@@ -54,12 +54,13 @@ class SelfCheck:
         self.samples = self._make_samples()
         # Each row is one sample run alone. What follows a sample's end cannot reach it in a causal model.
         batch = pack(self.samples, "padded", pad_token_id=int(self.draw())).to(world.device)
-        with self._in_lockstep():
-            objective.take_path(FastPath())
-            objective.study_model(batch)
-        self.losses, self.gradients = self._run(batch, plain=True)
-        with objective.model.get_input_embeddings().register_forward_hook(self._nudge):
-            self.noise = self._measure(*self._run(batch, plain=True))
+        with torch.compiler.set_stance("force_eager"):
+            with self._in_lockstep():
+                objective.take_path(FastPath())
+                objective.study_model(batch)
+            self.losses, self.gradients = self._run(batch, plain=True)
+            with objective.model.get_input_embeddings().register_forward_hook(self._nudge):
+                self.noise = self._measure(*self._run(batch, plain=True))
         if not np.isfinite([self.noise.losses, self.noise.gradient]).all():
             raise Mismatch("its loss or gradient is not finite")
 

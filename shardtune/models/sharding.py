@@ -1,4 +1,4 @@
-"""Activation checkpointing and FSDP2, one decoder layer at a time."""
+"""Compilation, activation checkpointing and FSDP2, one decoder layer at a time."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +11,20 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.utils.checkpoint import checkpoint
 
 from shardtune.batching.packing import Batch
+from shardtune.models.attention import allow_recompiling
 from shardtune.models.footprint import MemoryPlan
+from shardtune.models.linear import quantize_layer
 from shardtune.models.load import find_layers, find_other_modalities
 from shardtune.models.objective import Objective
+from shardtune.models.options import ModelOptions
 from shardtune.world import World
+
+
+def compile_layers(objective: Objective) -> None:
+    """Compile each decoder layer around its attention, for any number of tokens. Layers that are alike share the code."""
+    allow_recompiling()
+    for layer in find_layers(objective.model):
+        layer.forward = torch.compile(layer.forward, dynamic=True)
 
 
 def checkpoint_activations(objective: Objective, memory: MemoryPlan) -> None:
@@ -37,11 +47,12 @@ def checkpoint_activations(objective: Objective, memory: MemoryPlan) -> None:
         layers[index].forward = functools.partial(run_layer, index, layers[index].forward)
 
 
-def shard(objective: Objective, memory: MemoryPlan, dtype: torch.dtype, world: World) -> None:
+def shard(objective: Objective, memory: MemoryPlan, options: ModelOptions, world: World) -> None:
     """Wrap each decoder layer, then the objective, which keeps the embedding and the head in one group.
 
-    Trainable weights become fp32 and frozen ones `dtype`. Every rank must call this.
+    Trainable weights become fp32 and frozen ones the compute type, or 4 bits. Every rank must call this.
     """
+    dtype = options.compute_dtype(world.device)
     if memory.shard_size == world.size:
         mesh = init_device_mesh(world.device.type, (world.size,))
     else:
@@ -52,6 +63,8 @@ def shard(objective: Objective, memory: MemoryPlan, dtype: torch.dtype, world: W
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if memory.cpu_offload else OffloadPolicy()
     unsharded = find_other_modalities(objective.model)  # these stay where they were loaded
     for module in [*find_layers(objective.model), objective]:
+        if options.load_in_4bit and module is not objective:
+            quantize_layer(module, world.device)
         for parameter in module.parameters():
             if type(parameter) is nn.Parameter and parameter not in unsharded:  # else a layer has taken it
                 if parameter.is_floating_point():

@@ -12,9 +12,8 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def count_copies(tensor: Tensor, world: World) -> int:
-    """Return how many ranks hold each element."""
-    return world.size // tensor.device_mesh.size(-1) if isinstance(tensor, DTensor) else world.size
+def count_shards(tensor: Tensor) -> int:
+    return tensor.device_mesh.size(-1) if isinstance(tensor, DTensor) else 1
 
 
 def take_local_rows(whole: Tensor, like: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from shardtune.models.memory import measure_free_host_bytes
 from shardtune.models.shards import local_part
+from shardtune.run.adam import collect_state
 from shardtune.run.export import Exporter
 from shardtune.run.folder import OutputFolder, explain_write_failure
 from shardtune.run.optimizer import Diverged
@@ -31,7 +33,6 @@ STATE, TENSORS, LORA_START, METRICS = (
     "state/lora_start.safetensors",
     "state/metrics.jsonl",
 )
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _SECONDS_BETWEEN_SAVES = 30 * 60
 
 
@@ -56,7 +57,10 @@ class Checkpoints:
         self._last_save = time.monotonic()
         num_trainable = sum(weight.numel() for weight in name_trainable(exporter.model).values())
         self._export_bytes = 0 if self.options.save_state_only else exporter.num_bytes
-        self._num_bytes = num_trainable * (16 if exporter.lora and exporter.lora.start else 12) + self._export_bytes
+        self._num_bytes = (
+            num_trainable * (4 + self.options.adam_bytes + 4 * bool(exporter.lora and exporter.lora.start))
+            + self._export_bytes
+        )
         with self.world.together():
             if self.world.is_main and self.options.save_steps != 0 and not self.options.dry_run:
                 folder.require_space(self._num_bytes, "a checkpoint")
@@ -95,10 +99,11 @@ class Checkpoints:
         in_background = self._has_room(tensors)
         shards = None
         if self.folder.is_shared:
-            with explain_write_failure(target):  # a failure on one rank is raised on all
+            with explain_write_failure(target), self._discard_on_failure(target):  # torch raises it on all ranks
                 shards = write_shards(tensors, name_draft(target) / TENSORS, self._group, in_background)
         else:
-            write_gathered(tensors, name_draft(target) / TENSORS, world)
+            with self._discard_on_failure(target):
+                write_gathered(tensors, name_draft(target) / TENSORS, world)
         weights = None if self.options.save_state_only else self.exporter.gather()
         best_step = state.best.step if self.options.keep_best else None
         self._pending = self._writer.submit(self._finish, shards, weights, files, target, best_step)
@@ -128,9 +133,7 @@ class Checkpoints:
         best_step: int | None,
     ) -> None:
         draft, lora = name_draft(target), self.exporter.lora
-        with explain_write_failure(target), contextlib.ExitStack() as cleanup:
-            if self.world.is_main:
-                cleanup.callback(shutil.rmtree, draft, ignore_errors=True)  # gives a full disk its space back
+        with explain_write_failure(target), self._discard_on_failure(target):
             if shards is not None:
                 shards.result()
             if self.world.is_main:
@@ -143,6 +146,15 @@ class Checkpoints:
                 publish(target)
                 self._prune(best_step)
 
+    @contextlib.contextmanager
+    def _discard_on_failure(self, target: Path) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.world.is_main:
+                shutil.rmtree(name_draft(target), ignore_errors=True)  # gives a full disk its space back
+            raise
+
     def _prune(self, best_step: int | None) -> None:
         num_kept = 0
         for step, path in list_checkpoints(self.folder.path).items():
@@ -154,11 +166,10 @@ class Checkpoints:
 
 
 def _collect_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], dict[str, int]]:
-    """Read Adam's state directly: torch's state-dict helpers take a dummy step on an optimizer that has taken none."""
     tensors, adam_steps = {}, {}
     for name, weight in name_trainable(model).items():
         tensors[f"weight.{name}"] = weight.detach()
         if moments := optimizer.state.get(weight):
-            tensors |= {f"{moment}.{name}": moments[moment] for moment in MOMENTS}
+            tensors |= {f"{kind}.{name}": tensor for kind, tensor in collect_state(optimizer, weight).items()}
             adam_steps[name] = int(moments["step"])
     return tensors, adam_steps

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.models.adapter import apply_adapter, describe_adapter, name_adapter_weights, write_adapter
-from shardtune.models.load import choose_auto_class, load_pretrained
+from shardtune.models.load import choose_auto_class, find_layers, load_pretrained
 from shardtune.models.lora import Lora
 from shardtune.models.options import DTYPES
+from shardtune.models.quantize import round_weights
 from shardtune.models.shards import gather_to_main
 from shardtune.run.folder import OutputFolder, explain_write_failure
 from shardtune.run.options import TrainingOptions
@@ -94,6 +95,8 @@ class Exporter:
             if self.world.is_main:
                 base, _ = load_pretrained(self.options, self.dtype)
                 folder.require_space(base.get_memory_footprint(), "merged/")
+                for layer in find_layers(base) if self.options.load_in_4bit else ():
+                    round_weights(layer, self.world.device)  # the adapter was trained to go with these values
                 merged = apply_adapter(base, adapter).merge_and_unload()
                 merged.generation_config = self.generation_config
                 merged.save_pretrained(draft := begin_folder(target), max_shard_size="5GB")

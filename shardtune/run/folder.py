@@ -22,7 +22,7 @@ from shardtune.world import World
 
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 3  # the ranks of a launcher that was just killed take a moment to notice
-_FILES = ("metrics.jsonl", "progress.json", "curves.png", "run_config.json")
+_FILES = ("metrics.jsonl", "progress.json", "curves.png", "trace.json", "memory_snapshot.pickle", "run_config.json")
 
 
 class OutputFolder:
@@ -109,7 +109,8 @@ class OutputFolder:
                 if self.options.overwrite_output_dir:
                     for path in self._list_published():
                         remove_folder(path)
-                    (self.path / "curves.png").unlink(missing_ok=True)
+                    for name in _FILES:
+                        (self.path / name).unlink(missing_ok=True)
                 self.write("run_config.json", json.dumps(run_config, indent=2).encode() + b"\n")
                 self.write("metrics.jsonl", earlier_metrics)
                 self._progress = {}

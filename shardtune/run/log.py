@@ -14,8 +14,11 @@ from tqdm import tqdm
 
 from shardtune.batching.dealing import Work
 from shardtune.errors import Stopped
+from shardtune.models.footprint import Footprint
+from shardtune.models.matmul import measure_flops_per_second
 from shardtune.run.curves import draw_curves
 from shardtune.run.folder import OutputFolder, explain_write_failure
+from shardtune.run.options import WARM_UP_STEPS
 from shardtune.run.state import RunState
 from shardtune.run.tracking import start_wandb
 from shardtune.world import World
@@ -33,7 +36,8 @@ def measure_peak_bytes(world: World) -> int:
 class RunLog:
     """Every rank must create it. Its methods do nothing on the other ranks."""
 
-    def __init__(self, folder: OutputFolder, state: RunState, num_steps: int) -> None:
+    def __init__(self, folder: OutputFolder, state: RunState, num_steps: int, footprint: Footprint) -> None:
+        self.footprint, self._timed = footprint, list[dict[str, float]]()
         self.folder, self.options, self.world, self.num_steps = folder, folder.options, folder.world, num_steps
         self._wandb: Any = None
         self._times = collections.deque([time.monotonic()], maxlen=_ETA_WINDOW_STEPS + 1)
@@ -69,7 +73,24 @@ class RunLog:
     def measure(self, work: Work, seconds: float) -> dict[str, float]:
         """Return a step's size and speed, over all ranks."""
         sizes = {"tokens": work.num_tokens, "computed_tokens": work.num_computed_tokens}
-        return {**sizes, "step_seconds": seconds, "tokens_per_second": work.num_tokens / seconds}
+        rate = measure_flops_per_second(self.world.device, self.options.compute_dtype(self.world.device))
+        flops = self.footprint.count_flops(work.num_computed_tokens, work.num_labels)
+        speeds = {
+            "tokens_per_second": work.num_tokens / seconds,
+            "utilisation": flops / seconds / self.world.size / rate,
+        }
+        if self.options.timed_steps:
+            self._timed.append(sizes | speeds | {"step_seconds": seconds})
+        return {**sizes, "step_seconds": seconds, **speeds}
+
+    def summarise_timing(self) -> str:
+        rows = self._timed[WARM_UP_STEPS:]
+        seconds = sum(row["step_seconds"] for row in rows)
+        utilisation = sum(row["utilisation"] * row["step_seconds"] for row in rows) / seconds
+        return (
+            f"{len(rows)} steps: {seconds / len(rows):.3f} s a step, {sum(row['tokens'] for row in rows) / seconds:,.0f} "
+            f"tokens/s, utilisation {utilisation:.0%}, peak memory {measure_peak_bytes(self.world) / 2**30:.2f} GiB."
+        )
 
     def record(self, step: int, metrics: dict[str, float], is_last: bool = False) -> None:
         if not self.world.is_main:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardtune.errors import UserError
-from shardtune.models.shards import count_copies, local_part
+from shardtune.models.shards import count_shards, local_part
+from shardtune.run.adam import AdamW8bit
 from shardtune.run.options import TrainingOptions
 from shardtune.world import World
 
@@ -25,6 +26,8 @@ def build_optimizer(model: nn.Module, options: TrainingOptions) -> torch.optim.O
             key = (options.weight_decay if decays else 0.0, isinstance(weight, DTensor))  # one kernel takes one kind
             groups.setdefault(key, []).append(weight)
     parameters = [{"params": weights, "weight_decay": decay} for (decay, _), weights in groups.items()]
+    if options.optim == "adamw_8bit":
+        return AdamW8bit(parameters, lr=options.learning_rate)
     return torch.optim.AdamW(parameters, lr=options.learning_rate, fused=True)
 
 
@@ -39,7 +42,7 @@ def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float, loss_scale
                 dist.all_reduce(gradient.div_(world.size))
         if shards := [local_part(gradient) for gradient in gradients]:
             norms = torch.stack(torch._foreach_norm(shards))
-            square += norms.square().sum().to(world.device) / count_copies(gradients[0], world)
+            square += norms.square().sum().to(world.device) * (count_shards(gradients[0]) / world.size)
             groups.append(shards)
     dist.all_reduce(square)
     norm = square.sqrt() / loss_scale

@@ -5,6 +5,7 @@ import re
 from pathlib import PurePath
 from typing import Any, Literal
 
+import torch
 from transformers import SchedulerType
 
 from shardtune.cli import option
@@ -12,11 +13,13 @@ from shardtune.data.options import DatasetOptions
 from shardtune.errors import UserError, suggest
 from shardtune.models.options import ModelOptions, Switch
 
+WARM_UP_STEPS = 3  # before --timed_steps
 _RESERVED = r"merged|wandb|(step|epoch)_\d+|metrics\.jsonl|progress\.json|run_config\.json|curves\.png"
 
 
 @dataclasses.dataclass(kw_only=True)
 class TrainingOptions(DatasetOptions, ModelOptions):
+    train_dataset: tuple[str, ...] = option((), "required: files, folders, globs or Hub names; or one frozen folder")
     per_device_train_batch_size: int = option(2, "a factor of the global batch; see --global_batch_size", at_least=1)
     gradient_accumulation_steps: int = option(4, "a factor of the global batch; see --global_batch_size", at_least=1)
     global_batch_size: int | None = option(
@@ -79,9 +82,34 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     deterministic: bool = option(False, "use only deterministic GPU kernels, so that a resumed run is bit-identical")
     rank_timeout_seconds: float = option(300, "end the job when a rank has been silent for this long", at_least=1)
     cpu_threads: int | None = option(None, "threads a rank (default: the node's cores over its ranks)", at_least=1)
+    numa_affinity: bool = option(False, "keep each rank on the cores that are near its GPU")
+    timed_steps: int | None = option(
+        None, "time this many steps after three to warm up, then exit without evaluating or saving", at_least=1
+    )
+    profile_step: int | None = option(None, "write a profiler trace of this step, as trace.json", at_least=1)
+    memory_snapshot_step: int | None = option(None, "record CUDA's allocations in this step", at_least=1)
+    estimate: bool = option(False, "print the memory needed and the settings chosen, from the config alone, and exit")
+    num_gpus: int = option(1, "for --estimate: GPUs in all", at_least=1)
+    gpu_memory_gib: float = option(80, "for --estimate: each GPU's memory", above=1)
+    gpus_per_node: int = option(8, "for --estimate: GPUs in a node", at_least=1)
 
     def check(self) -> None:
+        if not self.train_dataset:
+            if not self.estimate:
+                raise UserError("--train_dataset is required: files, folders, globs or Hub names, comma-separated.")
+            self.train_dataset = ("none",)
         super().check()
+        for name in sorted({"num_gpus", "gpu_memory_gib", "gpus_per_node"} & self.given) if not self.estimate else ():
+            raise UserError(f"--{name} only describes the hardware to --estimate. torchrun decides what a run uses.")
+        if self.memory_snapshot_step and not torch.cuda.is_available():
+            raise UserError("--memory_snapshot_step needs a GPU. Use --profile_step on the CPU.")
+        if self.timed_steps:
+            if self.resume:
+                raise UserError(
+                    "--timed_steps saves nothing, so it cannot --resume. Give it an --output_dir of its own."
+                )
+            self.max_steps = self.num_train_epochs = WARM_UP_STEPS + self.timed_steps
+            self.save_steps, self.save_epochs, self.keep_best = 0, False, False
         if self.max_steps == 0:
             raise UserError("--max_steps 0 would train nothing. Use --dry_run to export the untrained model.")
         if self.max_steps == -1:

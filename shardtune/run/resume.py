@@ -14,8 +14,8 @@ from shardtune.cli import declared_fields
 from shardtune.errors import UserError
 from shardtune.models.footprint import MemoryPlan
 from shardtune.models.objective import FastPath
-from shardtune.models.shards import local_part
-from shardtune.run.checkpoint import LORA_START, METRICS, MOMENTS, STATE, TENSORS, list_checkpoints, name_trainable
+from shardtune.run.adam import expect_state
+from shardtune.run.checkpoint import LORA_START, METRICS, STATE, TENSORS, list_checkpoints, name_trainable
 from shardtune.run.folder import OutputFolder, explain_write_failure
 from shardtune.run.options import TrainingOptions
 from shardtune.run.publish import begin_folder, is_whole, publish, set_aside
@@ -26,7 +26,7 @@ from shardtune.world import World
 _LENGTH_OPTIONS = ("max_steps", "num_train_epochs")
 _FIXED_OPTIONS = (
     "seed", "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio",
-    "weight_decay", "max_grad_norm", "config_overrides", "lora",
+    "weight_decay", "max_grad_norm", "config_overrides", "lora", "optim", "load_in_4bit",
 )  # fmt: skip
 _BATCH_OPTIONS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _MEMORY_OPTIONS = (
@@ -50,15 +50,16 @@ class Checkpoint:
 
     def load_weights(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Every rank must call this."""
-        tensors = {}
+        tensors, endings, num_shards = {}, [], self.state.choices["memory"]["shard_size"]
         for name, weight in name_trainable(model).items():
             tensors[f"weight.{name}"] = weight.detach()
             if optimizer is not None and name in self.state.adam_steps:
-                moments = {moment: torch.zeros_like(weight) for moment in MOMENTS}
-                step = torch.tensor(float(self.state.adam_steps[name]), device=local_part(weight).device)
-                optimizer.state[weight] = {"step": step, **moments}
-                tensors |= {f"{moment}.{name}": tensor for moment, tensor in moments.items()}
+                expected, ending = expect_state(optimizer, weight, self.state.adam_steps[name], num_shards)
+                tensors |= {f"{kind}.{name}": tensor for kind, tensor in expected.items()}
+                endings.append(ending)
         read_tensors(tensors, self.path / TENSORS, self.reader, self.world)
+        for ending in endings:
+            ending()
 
 
 @dataclasses.dataclass(frozen=True)

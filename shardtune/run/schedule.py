@@ -50,10 +50,7 @@ class Schedule:
         else:
             rate = self._peak * self._scheduler.lr_lambdas[0](step - 1)
         for group in optimizer.param_groups:
-            if torch.is_tensor(group["lr"]):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+            group["lr"] = rate
         return rate
 
     def observe(self, cost: float) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from shardtune.cli import option_values
 from shardtune.errors import Stopped, UserError, summarise
 from shardtune.models.load import quieten_transformers
 from shardtune.models.memory import explain_out_of_memory, is_out_of_memory
+from shardtune.run.cores import share_cores
 from shardtune.run.folder import OutputFolder
 from shardtune.run.options import TrainingOptions
 from shardtune.run.resume import list_differences
@@ -44,7 +45,8 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
         }
         values |= {"shardtune's version": __version__, "the kind of device": world.device.type}
         require_same_everywhere(values, world)
-        _set_threads(options, world)
+        with world.together():
+            share_cores(options, world)
         torch.manual_seed(options.seed)
         folder = OutputFolder(options, world)
         watchdog.record = folder.report_failure
@@ -81,13 +83,3 @@ def _quieten_libraries() -> None:
     quieten_transformers()
     quieten_checkpointing()
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")  # the self-check covers it
-
-
-def _set_threads(options: TrainingOptions, world: World) -> None:
-    """torchrun sets OMP_NUM_THREADS=1 for several ranks, which would leave an offloaded Adam on one core."""
-    is_users_own = os.environ.get("OMP_NUM_THREADS", "1") != "1" or (
-        "OMP_NUM_THREADS" in os.environ and world.local_size == 1
-    )
-    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if options.cpu_threads or not is_users_own:
-        torch.set_num_threads(options.cpu_threads or max(1, num_cores // world.local_size))

@@ -8,9 +8,10 @@ import torch
 import transformers
 
 from shardtune.cli import Options, option
+from shardtune.data.options import DataOptions
 from shardtune.data.template import TemplateFailure
-from shardtune.data.text import compile_tokens, quote
 from shardtune.data.tokenizer import ChatFormat
+from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
 
 
@@ -31,7 +32,7 @@ def stream_reply(model: Any, chat_format: ChatFormat, messages: list[dict[str, s
     """Print the reply as it is generated, and return it."""
     tokenizer = chat_format.tokenizer
     try:
-        as_text = quote(messages, compile_tokens(chat_format.text.special))  # a typed marker opens no turn
+        as_text, _ = TurnCutter(chat_format, DataOptions()).prepare(messages, None)  # a typed marker opens no turn
         prompt_ids = chat_format.text.encode(chat_format.template.render(as_text, prompt=True))
     except TemplateFailure as error:
         raise UserError(f"The chat template refuses this conversation ({error}).") from None

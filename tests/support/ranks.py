@@ -16,8 +16,8 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size, self.process = size, None
+    def __init__(self, size, **environment):
+        self.size, self.environment, self.process = size, environment, None
 
     def _start(self):
         self.folder = tempfile.TemporaryDirectory()
@@ -25,7 +25,7 @@ class Ranks:
         self.process = subprocess.Popen(
             [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={self.size}", "-m", "support.ranks",
              self.folder.name],
-            env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"},
+            env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"} | self.environment,
             stdin=subprocess.DEVNULL,
         )  # fmt: skip
         while not all(map(os.path.exists, addresses)):
@@ -78,8 +78,6 @@ def serve(folder):
             except BaseException:
                 reply = traceback.format_exc(), None
             connection.send_bytes(pickle.dumps(reply))
-
-
 
 
 if __name__ == "__main__":

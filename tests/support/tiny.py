@@ -101,7 +101,10 @@ def make_rows(count, seed=0):
         messages = [{"role": "system", "content": ["Be brief.", "Be brisk, please."][number % 2]}] if number % 3 else []
         for _ in range(1 + (number % 5 == 4)):
             reply = write([1, 3, 20, 60][number % 4])
-            messages += [{"role": "user", "content": write(generator.randint(1, 9))}, {"role": "assistant", "content": reply}]
+            messages += [
+                {"role": "user", "content": write(generator.randint(1, 9))},
+                {"role": "assistant", "content": reply},
+            ]
         rows.append({"txt": write(30)} if number == 5 else rows[1] if number == 6 else {"messages": messages})
     return rows
 

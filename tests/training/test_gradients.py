@@ -7,7 +7,6 @@ import peft
 import pytest
 import torch
 import transformers
-
 from support import plain, tiny
 
 MAIN_FAMILIES = ["llama", "llama_tied", "qwen2", "qwen3", "gemma2", "mistral", "moe", "hybrid"]
@@ -26,8 +25,14 @@ def reference(models, tmp_path_factory):
             torch.manual_seed(0)
             model = plain.load(folder)
             experts = ["experts.gate_up_proj", "experts.down_proj"] if family == "moe" else None
-            config = peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", target_parameters=experts,
-                                     init_lora_weights=False, task_type="CAUSAL_LM")  # fmt: skip
+            config = peft.LoraConfig(
+                r=3,
+                lora_alpha=5,
+                target_modules="all-linear",
+                target_parameters=experts,
+                init_lora_weights=False,
+                task_type="CAUSAL_LM",
+            )
             folder = settings["init_adapter"] = tmp_path_factory.mktemp("adapter")
             peft.get_peft_model(model, config).save_pretrained(folder)
             settings["lora_r"] = None
@@ -64,7 +69,11 @@ def assert_path(run, batching):
     [
         (1, False, {}),
         (1, True, {"batching": "packed", "micro_batch_tokens": 1, "cpu_offload": "on"}),
-        (2, False, {"batching": "padded", "micro_batch_tokens": 250, "cpu_offload": "on", "activation_checkpointing": "on"}),
+        (
+            2,
+            False,
+            {"batching": "padded", "micro_batch_tokens": 250, "cpu_offload": "on", "activation_checkpointing": "on"},
+        ),
         (2, True, {"micro_batch_tokens": 200, "activation_checkpointing": "on"}),
     ],
 )
@@ -81,20 +90,40 @@ SWITCHES = list(itertools.product([1, 2], [False, True], ["on", "off"], ["on", "
 
 
 @pytest.mark.parametrize("batching", ["tree", "packed", "padded"])
-@pytest.mark.parametrize(("number", "switches"), enumerate(SWITCHES))
+@pytest.mark.parametrize(("number", "switches"), list(enumerate(SWITCHES)))
 def test_every_setting(check, batching, number, switches):
     num_ranks, lora, cpu_offload, checkpointing = switches
     num_tokens = [1, 250, 4096][(number + ["tree", "packed", "padded"].index(batching)) % 3]
-    run = check("llama_tied", num_ranks, lora, batching=batching, micro_batch_tokens=num_tokens,
-                cpu_offload=cpu_offload, activation_checkpointing=checkpointing)  # fmt: skip
+    run = check(
+        "llama_tied",
+        num_ranks,
+        lora,
+        batching=batching,
+        micro_batch_tokens=num_tokens,
+        cpu_offload=cpu_offload,
+        activation_checkpointing=checkpointing,
+    )
     assert_path(run, batching)
     memory = run.config["choices"]["memory"]
-    assert (memory["cpu_offload"], len(memory["recomputed_layers"])) == (cpu_offload == "on", 2 * (checkpointing == "on"))
+    assert (memory["cpu_offload"], len(memory["recomputed_layers"])) == (
+        cpu_offload == "on",
+        2 * (checkpointing == "on"),
+    )
 
 
 @pytest.mark.parametrize(
     "family",
-    ["scaled_logits", "head_bias", "sinks", "window_in_mask_only", "chunked", "dynamic_rope", "long_rope", "gpt2", "llava"],
+    [
+        "scaled_logits",
+        "head_bias",
+        "sinks",
+        "window_in_mask_only",
+        "chunked",
+        "dynamic_rope",
+        "long_rope",
+        "gpt2",
+        "llava",
+    ],
 )
 def test_quirks_keep_the_fast_path(check, family):
     assert_path(check(family, 2), "tree")

@@ -1,0 +1,41 @@
+"""Share a node's cores among its ranks."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from shardtune.errors import UserError
+from shardtune.run.options import TrainingOptions
+from shardtune.world import World
+
+
+def share_cores(options: TrainingOptions, world: World) -> None:
+    """torchrun sets OMP_NUM_THREADS=1 for several ranks, which would leave an offloaded Adam on one core."""
+    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if options.numa_affinity:
+        cores = _find_near_cores(world)
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), cores)
+    if options.cpu_threads or os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        torch.set_num_threads(options.cpu_threads or max(1, num_cores // world.local_size))
+
+
+def _find_near_cores(world: World) -> set[int]:
+    """Return the cores of the GPU's NUMA node. Ranks without a GPU are spread over the nodes."""
+    try:
+        if world.device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(world.device)
+            address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+            listing = Path(f"/sys/bus/pci/devices/{address}/local_cpulist").read_text()
+        else:
+            listings = [path.read_text() for path in sorted(Path("/sys/devices/system/node").glob("node*/cpulist"))]
+            listings = [listing for listing in listings if listing.strip()]
+            listing = listings[world.local_rank * len(listings) // world.local_size]
+        spans = [[int(end) for end in span.split("-")] for span in listing.split(",")]
+    except (OSError, IndexError, ValueError):
+        raise UserError("--numa_affinity needs Linux's description of the NUMA nodes, under /sys. Drop it.") from None
+    cores = {core for span in spans for core in range(span[0], span[-1] + 1)} & os.sched_getaffinity(0)
+    if not cores:
+        raise UserError(f"This job was given no core near rank {world.rank}'s device. Drop --numa_affinity.")
+    return cores

@@ -1,0 +1,56 @@
+"""Checks that need the Triton interpreter, which must be switched on before triton is imported."""
+
+import sys
+
+import torch
+
+from shardtune.models.kernels import patch_layers
+from shardtune.models.loss import Head, fused_cross_entropy
+from support import tiny
+
+
+def lend_tanh(world):
+    """Liger takes tanh from CUDA's library, which the interpreter lacks."""
+    import triton.language as tl
+    from liger_kernel.ops import cross_entropy
+
+    cross_entropy.tanh = lambda value: 2 / (1 + tl.exp(-2 * value)) - 1
+
+
+def compare_loss(world, use_liger, dtype, softcap):
+    """Return (found, expected) for a head with a bias, a scale, stand-in rows and label weights."""
+    lend_tanh(world)
+    torch.manual_seed(0)
+    leaves = {
+        "hidden": torch.randn(9, 16),
+        "weight": torch.randn(70, 16),
+        "bias": torch.randn(70),
+        "rows": torch.randn(2, 16),
+    }
+    leaves = {name: value.to(dtype).requires_grad_() for name, value in leaves.items()}
+    hidden, weight, bias, rows = leaves.values()
+    row_ids, targets, weights = torch.tensor([3, 69]), torch.tensor([3, 69, 0, 1, 2, 3, 4, 5, 6]), torch.arange(9.0)
+    head = Head(weight, bias, row_ids, rows, 0.5, softcap)
+    total, losses = fused_cross_entropy(hidden, targets, weights, head, use_liger)
+    with torch.no_grad():
+        evaluated, _ = fused_cross_entropy(hidden, targets, weights, head, use_liger)
+    logits = 0.5 * (hidden.float() @ weight.index_copy(0, row_ids, rows).float().T + bias)
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+    plain = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    return [
+        {"losses": each.detach(), "sum": again.detach()}
+        | dict(zip(leaves, torch.autograd.grad(0.3 * summed, [*leaves.values()]), strict=True))
+        for summed, each, again in ((total, losses, evaluated), (plain @ weights, plain, plain @ weights))
+    ]
+
+
+def patch_and_restore(world, family):
+    model, ids = tiny.build_model(family).eval(), torch.arange(12)[None]
+    source = vars(sys.modules[type(model).__module__])
+    earlier, logits, keys = dict(source), model(input_ids=ids).logits, list(model.state_dict())
+    liger = patch_layers(model)
+    patched = {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
+    patched |= {name for name, value in source.items() if earlier.get(name) is not value}
+    same_keys = keys == list(model.state_dict())
+    liger.switch(False)
+    return patched, same_keys, source == earlier and torch.equal(model(input_ids=ids).logits, logits)

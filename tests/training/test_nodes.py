@@ -1,0 +1,136 @@
+"""Separate launchers with separate folders, the launch scripts, and ranks that die."""
+
+import json
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+from support import commands, plain, tiny
+from support.ranks import ROOT
+from support.runs import read_weights, spell
+
+from benchmarks import kill_and_resume
+from shardtune.files.encryption import encrypt_bytes
+
+RUN = {"global_batch_size": 4, "num_train_epochs": 10, "lora": True, "lora_dropout": 0.1, "cpu_threads": 1}
+
+
+@pytest.fixture(scope="module")
+def expected(train):
+    return train(2, save_steps=0, **RUN).weights()
+
+
+def start_nodes(tmp_path, settings, first_only=None):
+    variables = {"NNODES": 2, "NPROC": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": commands.find_free_port()}
+    nodes = []
+    for rank in (0, 1):
+        (folder := tmp_path / f"node{rank}").mkdir(exist_ok=True)
+        own = settings | {"output_dir": "out", "cache_dir": "cache"} | ((first_only or {}) if rank == 0 else {})
+        nodes.append(commands.start("multi_node.sh", own, cwd=folder, NODE_RANK=rank, **variables))
+    return nodes
+
+
+def wait_for_step(folder, process):
+    commands.wait_for(
+        lambda: (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size, process
+    )
+
+
+def list_ranks(launcher):
+    return [child for child in psutil.Process(launcher.pid).children(recursive=True) if "-u" in child.cmdline()]
+
+
+def test_two_nodes_stop_save_and_resume_without_the_second_folder(defaults, data, expected, tmp_path):
+    (protected := tmp_path / "train.jsonl.age").write_bytes(
+        encrypt_bytes((data / "train.jsonl").read_bytes(), "secret")
+    )
+    (tmp_path / "password").write_text("secret")
+    settings, password = (
+        defaults | RUN | {"resume": True, "train_dataset": protected},
+        {"password_file": tmp_path / "password"},
+    )
+    nodes, out = start_nodes(tmp_path, settings, password), tmp_path / "node0/out"
+    wait_for_step(out, nodes[0])
+    nodes[1].send_signal(signal.SIGUSR1)
+    for status, output in map(commands.finish, nodes):
+        assert status != 0 and "Stopped by SIGUSR1" in output, output
+    shutil.rmtree(tmp_path / "node1")
+    (first, output), (second, _) = map(commands.finish, start_nodes(tmp_path, settings, password))
+    assert (first, second) == (0, 0) and "Resuming from" in output and "do not share" in output, output
+    plain.assert_close(read_weights(out / "final"), expected, tolerance=0)
+
+
+def test_nodes_with_different_data_are_refused(defaults, tmp_path):
+    for rank in (0, 1):
+        tiny.write_rows(tmp_path / f"node{rank}/train.jsonl", tiny.make_rows(4, seed=rank))
+    for status, output in map(commands.finish, start_nodes(tmp_path, defaults | {"train_dataset": "train.jsonl"})):
+        assert status != 0 and output.count("error: ") == 1 and "differ" in output, output
+
+
+def test_a_frozen_rank_ends_the_job(defaults, tmp_path):
+    nodes = start_nodes(tmp_path, defaults | {"num_train_epochs": 10_000, "rank_timeout_seconds": 5})
+    wait_for_step(tmp_path / "node0/out", nodes[0])
+    (frozen,) = list_ranks(nodes[1])
+    frozen.suspend()
+    status, output = commands.finish(nodes[0])
+    frozen.kill()
+    commands.finish(nodes[1])
+    assert status != 0 and "silent for 5 seconds" in output, output
+    assert json.loads((tmp_path / "node0/out/progress.json").read_text())["status"] == "failed"
+
+
+def test_an_elastic_launch_resumes_by_itself(defaults, expected, tmp_path):
+    variables = {"NNODES": 1, "NPROC": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": commands.find_free_port()}
+    launcher = commands.start(
+        "elastic.sh", defaults | RUN | {"output_dir": tmp_path, "save_steps": 5}, MAX_RESTARTS=1, **variables
+    )
+    commands.wait_for((tmp_path / "step_5").exists, launcher)
+    list_ranks(launcher)[1].kill()
+    status, output = commands.finish(launcher)
+    assert status == 0 and "Resuming from" in output, output
+    plain.assert_close(read_weights(tmp_path / "final"), expected, tolerance=0)
+
+
+def test_a_restartable_launch_says_what_it_needs(train):
+    from support import faults
+
+    restartable = [(faults.set_variable, "TORCHELASTIC_MAX_RESTARTS", "3")]
+    train(2, faults=restartable, askpass=True, resume=True, fails="after a restart. Use --password_file")
+    train(2, faults=restartable, fails="needs --resume")
+
+
+def test_the_slurm_script_saves_and_requeues_at_the_time_limit(defaults, tmp_path):
+    """Slurm's three commands are stand-ins that do what their manuals say, for one node."""
+    stand_ins = {
+        "srun": f'shift; echo $$ > {tmp_path}/step; SLURM_NODEID=0 exec "$@"',
+        "scancel": f"kill -USR1 $(cat {tmp_path}/step)",
+        "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > {tmp_path}/requeued; fi',
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = commands.environment(
+        SLURM_JOB_ID=7, SLURM_JOB_NUM_NODES=1, SLURM_JOB_NODELIST="a", NPROC=1, MASTER_PORT=commands.find_free_port()
+    )
+    settings = defaults | {"output_dir": tmp_path / "out", "num_train_epochs": 10_000}
+    job = subprocess.Popen(
+        [ROOT / "launch/slurm.sh", "sft.py", *spell(settings)],
+        cwd=ROOT,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=variables | {"PATH": f"{tmp_path}:{variables['PATH']}"},
+    )
+    wait_for_step(tmp_path / "out", job)
+    job.send_signal(signal.SIGUSR1)
+    status, output = commands.finish(job)
+    assert status != 0 and (tmp_path / "requeued").read_text() == "requeue 7\n", output
+    assert len(list((tmp_path / "out").glob("step_*"))) == 1
+
+
+def test_killed_runs_resume_to_the_unbroken_weights(tmp_path):
+    report = kill_and_resume.run_trials(tmp_path, num_kills=3, kills_per_run=3, seed=0)
+    assert report.num_identical == report.num_runs == 1
+    assert len(report.kills) == 3 and {kill.victim for kill in report.kills} == {"rank 0", "rank 1", "launcher"}

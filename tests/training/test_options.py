@@ -1,0 +1,100 @@
+"""Option parsing, and the presets."""
+
+import pytest
+from support.ranks import ROOT
+
+from shardtune.cli import option_values, parse_options
+from shardtune.errors import UserError
+from shardtune.run.options import TrainingOptions
+
+REQUIRED = ["--model_name_or_path", "m", "--train_dataset", "a.jsonl,b/*.jsonl"]
+
+
+def parse(*words):
+    return parse_options(TrainingOptions, [*REQUIRED, *map(str, words)])
+
+
+def test_released_names_keep_their_defaults():
+    expected = {
+        "tokenizer_path": None, "eval_dataset": [], "max_length": 1024, "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 4, "per_device_eval_batch_size": 2, "num_train_epochs": 1, "max_steps": None,
+        "learning_rate": 1e-5, "weight_decay": 0, "max_grad_norm": 1, "lr_scheduler_type": "constant_with_warmup",
+        "warmup_steps": 15, "seed": 3407, "eval_steps": None, "save_steps": None, "sample_format": "auto",
+        "no_mask": False, "attn_impl": "auto", "report_to": "wandb", "fp16": False, "lora": False, "lora_r": 128,
+        "lora_alpha": 32, "lora_dropout": 0.05, "askpass": False, "output_dir": "outputs", "save_path": "final",
+        "batching": "auto", "liger": "auto", "dtype": "auto", "cpu_offload": "auto", "lora_init": "auto",
+        "activation_checkpointing": "auto", "save_merged": False, "save_total_limit": 2, "mask_mode": 0,
+        "logging_steps": 1, "trust_remote_code": False, "resume": False, "train_dataset": ["a.jsonl", "b/*.jsonl"],
+    }  # fmt: skip
+    values = option_values(parse())
+    assert {name: values[name] for name in expected} == expected
+
+
+def test_the_command_line_wins_over_the_file_over_the_default(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text(
+        "learning-rate: 3e-4\nlora: yes\nseed: 1\ncpu_offload: on\nrun_name: 007\nmax_steps:\n"
+        "eval_dataset: [x.jsonl, y.jsonl]\nconfig_overrides: {sliding_window: 9}\n"
+    )
+    options = parse(
+        "--config", path, "--seed=2", "--lora", "false", "--lora-r", 4, "--activation_checkpointing", 1, "--resume"
+    )
+    assert (options.learning_rate, options.lora, options.seed, options.lora_r) == (3e-4, False, 2, 4)
+    assert (options.cpu_offload, options.run_name, options.activation_checkpointing, options.resume) == (
+        "on",
+        "007",
+        1,
+        True,
+    )
+    assert (options.eval_dataset, options.config_overrides) == (("x.jsonl", "y.jsonl"), {"sliding_window": 9})
+    assert parse("--config_overrides", "a=1e-3,b=gelu,c=false").config_overrides == {"a": 1e-3, "b": "gelu", "c": False}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--learnig_rate", "1"], "Did you mean --learning_rate"),
+        (["--password", "hunter2"], "never an option"),
+        (["--max_length", "long"], "--max_length takes INTEGER"),
+        (["--learning_rate", "nan"], "must be finite"),
+        (["--lora_dropout", "1"], "must be below 1"),
+        (["--batching", "trie"], "auto|tree|packed|padded"),
+        (["--lr_scheduler_type", "cosin"], "Did you mean cosine"),
+        (["--fp16", "--dtype", "bf16"], "contradicts"),
+        (["--save_merged"], "needs --lora"),
+        (["--streaming"], "needs --max_steps"),
+        (["--save_path", "step_1"], "a folder of its own"),
+        (["--resume", "--overwrite_output_dir"], "Give one of them"),
+        (["--seed", "1", "stray.jsonl"], "belongs to no option"),
+        (["--config", "missing.yaml"], "Cannot read --config"),
+    ],
+)
+def test_mistakes(words, message):
+    with pytest.raises(UserError) as error:
+        parse(*words)
+    assert message in str(error.value) and "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("seed: 1\nlora_rank: 8", "line 2: Unknown option lora_rank. Did you mean lora_r?"), ("seed: 1\nseed: 2", "set twice"),
+     ("- a", "name: value"), ("seed: [", "not valid YAML"), ("password: x", "never an option")],
+)  # fmt: skip
+def test_mistakes_in_a_file(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError) as error:
+        parse("--config", tmp_path / "run.yaml")
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["demo", "lora_8b", "full_8b", "offload_70b", "classic"])
+def test_each_preset_trains_a_tiny_model(train, data, name):
+    settings = {
+        "config": ROOT / f"configs/{name}.yaml",
+        "eval_dataset": data / "val.jsonl",
+        "max_steps": 2,
+        "global_batch_size": 4,
+    }
+    run = train(2, lora=name == "classic" or None, **settings)
+    assert run.column("step")[-2:] == [1, 2] and run.weights()
+    assert ("k_proj" not in run.output and "olora" in run.output and "<|says|>" in run.output) == (name == "classic")

@@ -1,0 +1,204 @@
+"""A resumed run is the unbroken run."""
+
+import functools
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from support import faults, plain, tiny
+
+# Three steps an epoch, the last one short.
+RUN = {"global_batch_size": 4, "num_train_epochs": 3, "max_steps": 7, "lr_scheduler_type": "cosine", "warmup_steps": 2,
+       "learning_rate": 3e-3, "weight_decay": 0.1, "eval_steps": 2, "save_steps": 1, "save_total_limit": 9}  # fmt: skip
+KINDS = {
+    "full": {},
+    "lora": {"lora": True, "lora_init": "standard", "sample_format": "fourfourml"},
+    "olora": {"lora": True, "lora_init": "olora", "reshard": "on"},
+    "offload": {"cpu_offload": "on", "micro_batch_tokens": 1, "async_save": "off"},
+    "streaming": {"streaming": True, "shuffle_buffer": 3},
+}
+TIMES = ("step_seconds", "tokens_per_second", "peak_memory_bytes", "utilisation")
+
+
+def without_times(run):
+    return [{name: value for name, value in row.items() if name not in TIMES} for row in run.metrics]
+
+
+@pytest.fixture(scope="module")
+def unbroken(train, data):
+    @functools.cache
+    def run(kind, num_ranks, dropout):
+        settings = RUN | KINDS[kind] | {"eval_dataset": data / "val.jsonl"}
+        if dropout:
+            settings |= {"lora_dropout": 0.2, "config_overrides": {"attention_dropout": 0.2}}
+        return settings, train(num_ranks, faults=[(faults.note_rows,)], **settings)
+
+    return run
+
+
+@pytest.mark.parametrize("step", [3, 5], ids=["at_an_epochs_end", "within_a_later_epoch"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_the_same_ranks_it_is_bit_identical(train, unbroken, kind, step):
+    settings, expected = unbroken(kind, 2, dropout=True)
+    run = train(2, resume=expected.folder / f"step_{step}", **settings)
+    plain.assert_close(run.weights(), expected.weights(), tolerance=0)
+    assert without_times(run) == without_times(expected)
+    assert run.config["run_id"] == expected.config["run_id"]
+
+
+@pytest.mark.parametrize(("before", "after", "step"), [(1, 2, 3), (2, 3, 4)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_other_ranks_it_has_the_same_samples_and_weights(train, unbroken, kind, before, after, step):
+    settings, expected = unbroken(kind, before, dropout=False)
+    settings = settings | {"global_batch_size": None, "save_steps": 0}
+    run = train(after, resume=expected.folder / f"step_{step}", faults=[(faults.note_rows,)], **settings)
+    assert run.notes["steps"] == expected.notes["steps"][step:]
+    plain.assert_close(run.weights(), expected.weights())
+
+
+def test_each_row_counts_once_an_epoch_in_a_new_order(unbroken):
+    steps = unbroken("full", 2, dropout=False)[1].notes["steps"]
+    assert [len(step) for step in steps] == [4, 4, 2, 4, 4, 2, 4]
+    first, second = ([row for step in epoch for row in step] for epoch in (steps[:3], steps[3:6]))
+    assert sorted(first) == sorted(second) and first != second and len(set(first)) == 9  # one row is there twice
+
+
+def test_saving_never_changes_the_run_but_dropout_does(train, unbroken):
+    settings, expected = unbroken("full", 2, dropout=True)
+    plain.assert_close(train(2, **settings | {"save_steps": 0}).weights(), expected.weights(), tolerance=0)
+    assert expected.column("loss") != unbroken("full", 2, dropout=False)[1].column("loss")
+
+
+def test_a_checkpoint_from_before_any_update_resumes(train):
+    settings = {"fp16": True, "save_steps": 1, "global_batch_size": 5}
+    expected = train(2, faults=[(faults.poison_gradient, [1])], **settings)
+    plain.assert_close(
+        train(2, resume=expected.folder / "step_1", **settings).weights(), expected.weights(), tolerance=0
+    )
+
+
+@pytest.mark.parametrize("kind", ["full", "olora"])
+def test_a_checkpoint_is_a_loadable_model(unbroken, kind):
+    _, run = unbroken(kind, 2, dropout=False)
+    loss = plain.compute_loss(plain.load(run.folder / "step_4"), tiny.make_tokenizer(), tiny.make_rows(3, seed=1))
+    assert loss.item() == pytest.approx(run.metrics[3]["eval_val_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(("number", "rank"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 0), (signal.SIGINT, 1)])
+def test_a_signal_on_any_rank_saves_and_stops_all(train, unbroken, tmp_path, number, rank):
+    settings, expected = unbroken("lora", 2, dropout=True)
+    settings = settings | {"save_steps": None, "output_dir": tmp_path, "resume": True}
+    run = train(2, faults=[(faults.send_signal, 4, number, rank)], fails=f"Stopped by {number.name}", **settings)
+    assert "starts from the beginning" in run.output
+    assert (run.progress["status"], run.progress["step"]) == ("stopped", 4) and not (tmp_path / "final").exists()
+    run = train(2, **settings)
+    plain.assert_close(run.weights(), expected.weights(), tolerance=0)
+    assert without_times(run) == without_times(expected) and run.progress["status"] == "finished"
+
+
+def test_a_half_written_checkpoint_is_passed_over(train, unbroken, tmp_path):
+    settings, expected = unbroken("full", 2, dropout=True)
+    folder = shutil.copytree(expected.folder, tmp_path / "run")
+    (folder / "step_7").rename(folder / ".step_7.partial")
+    next((folder / "step_6").rglob("*.distcp")).write_bytes(b"cut")
+    (folder / "step_5/state/state.json").unlink()
+    run = train(2, resume=True, output_dir=folder, **settings)
+    assert f"Resuming from {folder / 'step_4'}" in run.output and "Passing over" in run.output
+    assert without_times(run) == without_times(expected) and not list(folder.glob(".*partial"))
+    train(resume=folder / "final", fails="not a complete checkpoint", **settings)
+
+
+def test_going_back_in_the_same_folder_keeps_the_later_checkpoints(train, unbroken, tmp_path):
+    settings, expected = unbroken("full", 2, dropout=True)
+    folder = shutil.copytree(expected.folder, tmp_path / "run")
+    run = train(2, resume=folder / "step_6", output_dir=folder, **settings)
+    assert without_times(run) == without_times(expected) and (folder / "step_7.superseded/model.safetensors").exists()
+    other = unbroken("full", 2, dropout=False)
+    train(2, resume=other[1].folder / "step_6", output_dir=folder, fails="holds another run", **other[0])
+
+
+def test_without_a_shared_disk_whichever_node_has_the_checkpoint_serves_it(train, unbroken, tmp_path):
+    settings, expected = unbroken("olora", 2, dropout=True)
+    settings = settings | {"output_dir": tmp_path / "a", "resume": True}
+    apart = {1: {"output_dir": tmp_path / "b"}}
+    run = train(2, per_rank=apart, faults=[(faults.send_signal, 4, signal.SIGTERM)], fails="Stopped", **settings)
+    assert "do not share" in run.output and not (tmp_path / "b").exists()
+    (tmp_path / "a").rename(tmp_path / "b")  # as if the nodes had come back in the other order
+    run = train(2, per_rank=apart, **settings)
+    assert "after step 4" in run.output
+    plain.assert_close(run.weights(), expected.weights(), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"learning_rate": 0.5}, "--learning_rate was 0.003 and is now 0.5"),
+        ({"lr_scheduler_type": "linear"}, "--lr_scheduler_type"),
+        ({"max_steps": 8}, "--extend"),
+        ({"seed": 1}, "--seed"),
+        ({"global_batch_size": 5}, "--global_batch_size was 4"),
+        ({"global_batch_size": None, "gradient_accumulation_steps": 9}, "--gradient_accumulation_steps"),
+        ({"max_length": 90}, "--max_length"),
+        ({"sample_format": "fourfourml"}, "tokenizer changed"),
+        ({"mask_mode": 1}, "--mask_mode"),
+        ({"lora": True}, "--lora"),
+    ],
+)
+def test_a_change_is_refused_by_name(train, unbroken, change, named):
+    settings, earlier = unbroken("full", 2, dropout=False)
+    train(2, resume=earlier.folder / "step_3", fails=named, **settings | change)
+
+
+def test_other_data_or_weights_are_refused_but_moved_files_are_not(train, unbroken, models, data, tmp_path):
+    settings, expected = unbroken("olora", 2, dropout=False)
+    settings = settings | {"resume": expected.folder / "step_6"}
+    other = tiny.write_rows(tmp_path / "other.jsonl", tiny.make_rows(10, seed=5))
+    train(train_dataset=other, fails="--train_dataset changed", **settings)
+    train(model_name_or_path=models("llama_tied"), fails="the model changed", **settings)
+    moved = {
+        "train_dataset": shutil.copy(data / "train.jsonl", tmp_path),
+        "model_name_or_path": shutil.copytree(models(), tmp_path / "m"),
+    }
+    speed = {"batching": "padded", "micro_batch_tokens": 1, "cpu_offload": "on", "activation_checkpointing": "on"}
+    plain.assert_close(train(2, **settings | moved | speed).weights(), expected.weights())
+
+
+def test_saved_auto_choices_are_reused_on_the_same_ranks(train):
+    earlier = train(2, faults=[(faults.break_fused_loss,)], save_steps=1, global_batch_size=5)
+    assert train(2, resume=earlier.folder / "step_1").config["choices"] == earlier.config["choices"]
+    assert (earlier.path["loss"], train(1, resume=earlier.folder / "step_1").path["loss"]) == ("logits", "chunked")
+
+
+def test_a_finished_run_is_left_as_it_is_unless_extended(train, tmp_path):
+    settings = {"global_batch_size": 5, "output_dir": tmp_path}
+    weights = train(**settings).weights()
+    again = train(resume=True, **settings)
+    plain.assert_close(again.weights(), weights, tolerance=0)
+    assert again.column("step") == [1, 2]
+    longer = train(resume=True, extend=True, num_train_epochs=2, **settings)
+    plain.assert_close(longer.weights(), train(global_batch_size=5, num_train_epochs=2).weights(), tolerance=0)
+
+
+FIXTURE = Path(__file__).parent / "checkpoint_v1"
+
+
+@pytest.mark.parametrize("num_ranks", [1, 2])
+@pytest.mark.parametrize("kind", ["full", "olora_streamed"])
+def test_a_checkpoint_of_format_version_1_resumes(train, kind, num_ranks):
+    """The fixture was written on two ranks. Never write it again: it stands for what users have on their disks."""
+    recorded = json.loads((FIXTURE / f"{kind}.json").read_text())
+    paths = {
+        "model_name_or_path": FIXTURE / "model",
+        "train_dataset": FIXTURE / "train.jsonl",
+        "resume": FIXTURE / kind,
+    }
+    run = train(num_ranks, **paths, **recorded["options"])
+    assert run.column("loss") == pytest.approx(recorded["losses"], rel=1e-4) and "after step 2" in run.output
+
+
+def test_a_newer_format_is_refused(train, tmp_path):
+    path = shutil.copytree(FIXTURE / "full", tmp_path / "step_2") / "state/state.json"
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 9'))
+    train(resume=tmp_path / "step_2", fails="Upgrade shardtune")
