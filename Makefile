@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs bench gpu-check
 
 demo: .venv/requirements.txt
 	examples/demo.sh
@@ -15,6 +15,13 @@ lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# DATA is a folder with the public files that docs/performance.md names.
+bench: .venv/requirements-dev.txt
+	$(BIN)/python -m benchmarks.against_trl $(or $(DATA),$(error Set DATA=FOLDER; see docs/performance.md))
+
+gpu-check: .venv/requirements.txt
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check
 
 # Rewrites the option reference, which a test keeps true.
 docs: .venv/requirements.txt

@@ -1,6 +1,6 @@
 """Kill ranks and launchers with SIGKILL at seeded random moments, resume, and compare with an unbroken run.
 
-    python benchmarks/kill_and_resume.py --kills 50
+    python -m benchmarks.kill_and_resume --kills 50
 
 Two ranks fine-tune a tiny random model with dropout, saving every third step. Half of the kills wait for a
 checkpoint to be half written. Needs Linux.
@@ -21,6 +21,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+import torch
+import transformers
+
+from benchmarks.harness import read_metrics, spell, write_byte_tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 VICTIMS = ("rank 0", "rank 1", "launcher")
@@ -40,13 +44,7 @@ class Report:
 
 
 def write_model(folder: Path) -> None:
-    import torch
-    import transformers
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    backend = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>").save_pretrained(folder)
+    write_byte_tokenizer(folder)
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=257, attention_dropout=0.1, **sizes)
@@ -59,7 +57,7 @@ def launch(model: Path, output: Path, num_steps: int) -> subprocess.Popen[bytes]
         "cache_dir": model.parent / "cache", "max_steps": num_steps, "num_train_epochs": 99, "global_batch_size": 5,
         "save_steps": 3, "learning_rate": 1e-3, "lr_scheduler_type": "cosine", "report_to": "none", "resume": True,
     }  # fmt: skip
-    command = [ROOT / "launch/one_node.sh", ROOT / "sft.py", *(f"--{name}={value}" for name, value in options.items())]
+    command = [ROOT / "launch/one_node.sh", ROOT / "sft.py", *spell(options)]
     variables = os.environ | {"NPROC": "2", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with (model.parent / "log").open("wb") as log:
         return subprocess.Popen(
@@ -71,7 +69,7 @@ def read_result(model: Path, output: Path, num_steps: int) -> tuple[bytes, list[
     """Run to the end, and return the exported weights and every step's loss."""
     if launch(model, output, num_steps).wait() != 0:
         raise RuntimeError((model.parent / "log").read_text())
-    losses = [json.loads(line)["loss"] for line in (output / "metrics.jsonl").read_text().splitlines()]
+    losses = [row["loss"] for row in read_metrics(output)]
     return (output / "final/model.safetensors").read_bytes(), losses
 
 

@@ -6,6 +6,7 @@ Sharding converts them a layer at a time.
 
 import collections
 import hashlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ def quieten_transformers() -> None:
     """Its bars and notes would repeat on every rank. What matters in them is checked here and reported once."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it wherever it is installed
 
 
 def load_config(options: SourceOptions) -> Any:

@@ -16,7 +16,8 @@ from shardtune.world import World
 Kernel = Literal["auto", "blocks", "flash_attention_2", "flex_attention", "sdpa", "eager"]  # the first two choose
 
 FLEX_BLOCK = 128
-_QUERY_BLOCK = 256
+_QUERY_BLOCK = 96
+_CPU_SKIPS_FROM = 1024  # below this length, the CPU's causal kernel computes most of the masked half anyway
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +71,9 @@ class TreeAttention:
             # Short branches join one block, and a long one is cut so that the masked half is mostly skipped.
             if start > edges[-1] and end - edges[-1] > _QUERY_BLOCK:
                 edges.append(start)
-            if depths[start] > 0 or lowest[end - 1] > 0:
-                num_pieces = min(8, (end - start) // _QUERY_BLOCK)
+            is_plainly_causal = depths[start] == 0 and lowest[end - 1] <= 0
+            if not is_plainly_causal or (self.device.type == "cpu" and end - start < _CPU_SKIPS_FROM):
+                num_pieces = min(4, (end - start) // max(_QUERY_BLOCK, int(depths[start]) // 2))
                 edges += [start + (end - start) * piece // num_pieces for piece in range(1, num_pieces)]
         edges.append(len(depths))
         keys, masks = [], []

@@ -1,6 +1,7 @@
 """A frozen base in 4 bits (QLoRA), by bitsandbytes' NF4 kernels, stored so that FSDP can shard it."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ BYTES_PER_WEIGHT = 1 / 2 + 4 / _BLOCK
 
 
 def import_bitsandbytes(flag: str) -> Any:
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it reports optional inference kernels
     try:
         import bitsandbytes.functional
     except Exception as error:

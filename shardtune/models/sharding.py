@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -21,7 +21,7 @@ from shardtune.world import World
 
 
 def compile_layers(objective: Objective) -> None:
-    """Compile each decoder layer around its attention, for any number of tokens. Layers that are alike share the code."""
+    """Compile each decoder layer around its attention, for any number of tokens. Like layers share the code."""
     allow_recompiling()
     for layer in find_layers(objective.model):
         layer.forward = torch.compile(layer.forward, dynamic=True)
@@ -47,17 +47,15 @@ def checkpoint_activations(objective: Objective, memory: MemoryPlan) -> None:
         layers[index].forward = functools.partial(run_layer, index, layers[index].forward)
 
 
-def shard(objective: Objective, memory: MemoryPlan, options: ModelOptions, world: World) -> None:
+def shard(
+    objective: Objective, memory: MemoryPlan, options: ModelOptions, world: World, mesh: DeviceMesh | None = None
+) -> None:
     """Wrap each decoder layer, then the objective, which keeps the embedding and the head in one group.
 
     Trainable weights become fp32 and frozen ones the compute type, or 4 bits. Every rank must call this.
     """
     dtype = options.compute_dtype(world.device)
-    if memory.shard_size == world.size:
-        mesh = init_device_mesh(world.device.type, (world.size,))
-    else:
-        shape = (world.size // memory.shard_size, memory.shard_size)
-        mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+    mesh = _build_mesh(memory.shard_size, world) if mesh is None else mesh
     # Inputs are not cast: some models hand their layers fp32 rotary tables on purpose.
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if memory.cpu_offload else OffloadPolicy()
@@ -83,6 +81,13 @@ def shard(objective: Objective, memory: MemoryPlan, options: ModelOptions, world
             reshard_after_forward=memory.reshard and module is not objective,
             ignored_params=unsharded,
         )
+
+
+def _build_mesh(shard_size: int, world: World) -> DeviceMesh:
+    if shard_size == world.size:
+        return init_device_mesh(world.device.type, (world.size,))
+    shape = (world.size // shard_size, shard_size)
+    return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
 
 
 def _has_separate_experts(layer: nn.Module) -> bool:

@@ -1,5 +1,7 @@
-"""Share a node's cores among its ranks."""
+"""Set a rank up on its host: its share of the cores, and its allocator."""
 
+import contextlib
+import ctypes
 import os
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import torch
 from shardtune.errors import UserError
 from shardtune.run.options import TrainingOptions
 from shardtune.world import World
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def share_cores(options: TrainingOptions, world: World) -> None:
@@ -19,6 +23,17 @@ def share_cores(options: TrainingOptions, world: World) -> None:
             os.sched_setaffinity(int(thread), cores)
     if options.cpu_threads or os.environ.get("OMP_NUM_THREADS", "1") == "1":
         torch.set_num_threads(options.cpu_threads or max(1, num_cores // world.local_size))
+
+
+def keep_freed_memory(world: World) -> None:
+    """Have glibc reuse a micro-batch's memory for the next. It would hand it back, and fault every page in again."""
+    if world.device.type == "cpu":
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "48")  # shapes seldom recur, and each kept kernel pins a piece of the heap
+        with contextlib.suppress(OSError, AttributeError):  # another C library
+            mallopt = ctypes.CDLL("libc.so.6").mallopt
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            mallopt(_M_MMAP_THRESHOLD, 2**26)
 
 
 def _find_near_cores(world: World) -> set[int]:

@@ -47,7 +47,7 @@ def print_estimate(options: TrainingOptions) -> None:
         "Model": f"{footprint.num_trainable:,} trainable and {footprint.num_frozen:,} frozen parameters",
         "Settings": plan.describe(),
         "Per GPU": f"{peak / GIB:.1f} GiB of tensors, which {verdict} in {options.gpu_memory_gib:g} GiB",
-        "Per host": f"{host / GIB:.1f} GiB for {num_local} ranks, and {export / GIB:.1f} GiB more on the first to export",
+        "Per host": f"{host / GIB:.1f} GiB for {num_local} ranks, and {export / GIB:.1f} more on the first to export",
         "Loading": f"{files / GIB:.1f} GiB of page cache a host, which the system can reclaim",
         "Checkpoint": f"{(footprint.num_trainable * (4 + footprint.adam_bytes) + export) / GIB:.1f} GiB of disk",
     }

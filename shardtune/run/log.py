@@ -87,8 +87,9 @@ class RunLog:
         rows = self._timed[WARM_UP_STEPS:]
         seconds = sum(row["step_seconds"] for row in rows)
         utilisation = sum(row["utilisation"] * row["step_seconds"] for row in rows) / seconds
+        num_tokens = sum(row["tokens"] for row in rows)
         return (
-            f"{len(rows)} steps: {seconds / len(rows):.3f} s a step, {sum(row['tokens'] for row in rows) / seconds:,.0f} "
+            f"{len(rows)} steps: {seconds / len(rows):.3f} s a step, {num_tokens / seconds:,.0f} "
             f"tokens/s, utilisation {utilisation:.0%}, peak memory {measure_peak_bytes(self.world) / 2**30:.2f} GiB."
         )
 

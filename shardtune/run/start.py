@@ -13,7 +13,7 @@ from shardtune.cli import option_values
 from shardtune.errors import Stopped, UserError, summarise
 from shardtune.models.load import quieten_transformers
 from shardtune.models.memory import explain_out_of_memory, is_out_of_memory
-from shardtune.run.cores import share_cores
+from shardtune.run.cores import keep_freed_memory, share_cores
 from shardtune.run.folder import OutputFolder
 from shardtune.run.options import TrainingOptions
 from shardtune.run.resume import list_differences
@@ -47,6 +47,7 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
         require_same_everywhere(values, world)
         with world.together():
             share_cores(options, world)
+        keep_freed_memory(world)
         torch.manual_seed(options.seed)
         folder = OutputFolder(options, world)
         watchdog.record = folder.report_failure

@@ -75,7 +75,7 @@ class Signals:
     received: int = 0
 
     def agree(self, wants_save: bool, world: World) -> tuple[int, bool]:
-        """Return the signal that any rank has received, or 0, and whether any wants a save. Every rank must call this."""
+        """Return any rank's signal, or 0, and whether any wants a save. Every rank must call this."""
         flags = torch.tensor([self.received, wants_save])  # on the host, so the device is not waited for
         if world.size > 1:
             dist.all_reduce(flags, dist.ReduceOp.MAX, group=world.patient_group)

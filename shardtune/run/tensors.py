@@ -48,7 +48,7 @@ def write_gathered(tensors: dict[str, Tensor], folder: Path, world: World) -> No
 
 @torch.no_grad()
 def read_tensors(tensors: dict[str, Tensor], folder: Path, reader: int | None, world: World) -> None:
-    """Fill the tensors in place. `reader` is the rank that has the files, or None if all do. Every rank must call this."""
+    """Fill the tensors. `reader` is the rank with the files, or None if all have them. Every rank must call this."""
     if reader is None:
         with world.together():
             _read(tensors, folder)

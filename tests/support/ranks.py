@@ -23,11 +23,18 @@ class Ranks:
         self.folder = tempfile.TemporaryDirectory()
         addresses = [f"{self.folder.name}/{rank}" for rank in range(self.size)]
         self.process = subprocess.Popen(
-            [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={self.size}", "-m", "support.ranks",
-             self.folder.name],
+            [
+                *TORCHRUN,
+                "--standalone",
+                "--local-addr=127.0.0.1",
+                f"--nproc-per-node={self.size}",
+                "-m",
+                "support.ranks",
+                self.folder.name,
+            ],
             env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "OMP_NUM_THREADS": "1"} | self.environment,
             stdin=subprocess.DEVNULL,
-        )  # fmt: skip
+        )
         while not all(map(os.path.exists, addresses)):
             assert self.process.poll() is None, "the ranks did not start"
             time.sleep(0.1)

@@ -49,7 +49,8 @@ FAMILIES = {
     "gpt2": ("gpt2", {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "max_position_embeddings": 256,
                       "tie_word_embeddings": True}),
     "no_sdpa": ("bloom", {"tie_word_embeddings": True, "head_dim": None}),
-    "llava": ("llava", {"text_config": SIZES | {"model_type": "llama"}, "image_token_index": 3, "vision_feature_layer": -1,
+    "llava": ("llava", {"text_config": SIZES | {"model_type": "llama"}, "image_token_index": 3,
+                        "vision_feature_layer": -1,
                         "vision_config": VISION | {"model_type": "clip_vision_model"}}),
     "hybrid_with_vision": ("qwen3_5", {"text_config": SIZES | HYBRID, "vision_config": {
         "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}}),

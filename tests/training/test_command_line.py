@@ -5,6 +5,7 @@ import shutil
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pexpect
@@ -37,13 +38,23 @@ def read_wandb(path):
 
 
 def read_history(records):
-    return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
-            for record in records if record.HasField("history")]  # fmt: skip
+    return [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
 
 
 def test_wandb_records_offline_and_a_resumed_run_is_the_same_run(defaults, data, tmp_path):
-    settings = defaults | {"output_dir": tmp_path, "report_to": None, "run_name": "first try", "resume": True, "extend": True,
-                           "eval_dataset": data / "val.jsonl", "global_batch_size": 5}  # fmt: skip
+    settings = defaults | {
+        "output_dir": tmp_path,
+        "report_to": None,
+        "run_name": "first try",
+        "resume": True,
+        "extend": True,
+        "eval_dataset": data / "val.jsonl",
+        "global_batch_size": 5,
+    }
     for epochs in (1, 2):
         status, output = commands.finish(
             commands.start(None, settings | {"num_train_epochs": epochs}, WANDB_PROJECT="ferry")
@@ -81,8 +92,6 @@ def private(defaults, tmp_path):
 
 
 def list_shared_memory():
-    from pathlib import Path
-
     return set(Path("/dev/shm").glob("*"))
 
 

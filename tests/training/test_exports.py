@@ -5,8 +5,10 @@ import shutil
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from support import plain, tiny
 from support.ranks import ROOT
@@ -73,8 +75,6 @@ def test_olora_and_pissa_start_from_the_same_model(exports, models, name):
 
 @pytest.mark.parametrize("method", ["olora", "pissa"])
 def test_starting_factors_are_pefts(train, models, method):
-    import peft
-
     run = train(lora=True, lora_init=method, max_steps=1)
     start = load_file(run.folder / "step_1/state/lora_start.safetensors")
     config = peft.LoraConfig(r=3, lora_alpha=32, target_modules=["up_proj"], init_lora_weights=method)
@@ -159,7 +159,6 @@ def test_chat_tokens_are_learnt_under_lora_and_end_the_turn(train, models, tmp_p
         sample_format="fourfourml" if kind == "new" else "auto",
     )
     assert ("<|end|>" if kind == "new" else "<|im_start|> <|im_end|>") in run.output
-    import transformers
 
     final = run.folder / "final"
     tokenizer, config = (

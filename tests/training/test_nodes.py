@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 import pytest
-from support import commands, plain, tiny
+from support import commands, faults, plain, tiny
 from support.ranks import ROOT
 from support.runs import read_weights, spell
 
@@ -94,8 +94,6 @@ def test_an_elastic_launch_resumes_by_itself(defaults, expected, tmp_path):
 
 
 def test_a_restartable_launch_says_what_it_needs(train):
-    from support import faults
-
     restartable = [(faults.set_variable, "TORCHELASTIC_MAX_RESTARTS", "3")]
     train(2, faults=restartable, askpass=True, resume=True, fails="after a restart. Use --password_file")
     train(2, faults=restartable, fails="needs --resume")

@@ -77,9 +77,14 @@ def test_mistakes(words, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("seed: 1\nlora_rank: 8", "line 2: Unknown option lora_rank. Did you mean lora_r?"), ("seed: 1\nseed: 2", "set twice"),
-     ("- a", "name: value"), ("seed: [", "not valid YAML"), ("password: x", "never an option")],
-)  # fmt: skip
+    [
+        ("seed: 1\nlora_rank: 8", "line 2: Unknown option lora_rank. Did you mean lora_r?"),
+        ("seed: 1\nseed: 2", "set twice"),
+        ("- a", "name: value"),
+        ("seed: [", "not valid YAML"),
+        ("password: x", "never an option"),
+    ],
+)
 def test_mistakes_in_a_file(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(UserError) as error:

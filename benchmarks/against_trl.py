@@ -1,0 +1,210 @@
+"""Time an epoch of sft.py and of TRL's SFTTrainer, alternately, on the CPU in one process each.
+
+    make bench DATA=FOLDER
+    python -m benchmarks.against_trl FOLDER --workloads unrelated --modes lora --rows 64 --repeats 3
+
+Both get the same model, token ids, labels, rows in each step, precision (fp32), optimizer and LoRA settings.
+TRL's best settings are found first, by one step of each candidate on the model's first few layers.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import math
+import os
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import peft
+import torch
+import transformers
+from trl import SFTConfig, SFTTrainer
+
+import sft
+from benchmarks.harness import print_row, read_metrics, run_apart, spell
+from benchmarks.workloads import SAMPLE_FORMATS, read_workload, write_rows
+from mydataset import SupervisedDataset
+from shardtune.models.load import quieten_transformers
+from shardtune.models.matmul import measure_flops_per_second
+
+BATCH, RANK, LENGTH, SEED, RATE = 16, 16, 1024, 3407, 1e-5
+LEAN = {"gradient_checkpointing": False}
+CANDIDATES: dict[str, dict[str, Any]] = {
+    "batch 1": LEAN | {"per_device_train_batch_size": 1},
+    "batch 2, by length": LEAN | {"per_device_train_batch_size": 2, "by_length": True},
+    "batch 4, by length": LEAN | {"per_device_train_batch_size": 4, "by_length": True},
+    "batch 2, padding-free": LEAN | {"per_device_train_batch_size": 2, "padding_free": True, "max_length": None},
+    "packing": LEAN | {"per_device_train_batch_size": 1, "packing": True},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: str
+    rows: Path
+    sample_format: str
+    lora: bool
+    num_layers: int | None = None
+
+    @property
+    def overrides(self) -> dict[str, int]:
+        return {"num_hidden_layers": self.num_layers} if self.num_layers else {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    seconds: float
+    peak_bytes: int  # resident, the imports of both programs included
+    num_computed_tokens: int
+    largest_micro_batch: int
+    losses: list[float]
+    flops: float = 0.0
+
+
+def measure_peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def run_ours(job: Job, settings: dict[str, Any]) -> Result:
+    settings = dict(settings)
+    torch.backends.mkldnn.enabled = settings.pop("onednn", True)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as output:
+        options = {
+            "model_name_or_path": job.model, "train_dataset": job.rows, "sample_format": job.sample_format,
+            "config_overrides": job.overrides, "global_batch_size": BATCH, "lora": job.lora, "lora_r": RANK,
+            "lora_dropout": 0, "lora_init": "standard", "learning_rate": RATE, "warmup_steps": 0, "save_steps": 0,
+            "report_to": "none", "output_dir": folder, "cache_dir": job.rows.parent,
+        }  # fmt: skip
+        try:
+            sft.main(spell(options | settings))
+        except SystemExit:
+            raise RuntimeError(output.getvalue()) from None
+        rows = read_metrics(Path(folder))
+    rate = measure_flops_per_second(torch.device("cpu"), torch.float32)
+    return Result(
+        sum(row["step_seconds"] for row in rows),
+        measure_peak_bytes(),
+        sum(row["computed_tokens"] for row in rows),
+        0,
+        [row["loss"] for row in rows],
+        sum(row["utilisation"] * row["step_seconds"] * rate for row in rows),
+    )
+
+
+def run_trl(job: Job, settings: dict[str, Any]) -> Result:
+    settings = dict(settings)
+    rows = SupervisedDataset(
+        job.rows, job.model, LENGTH, sample_format=job.sample_format, cache_dir=str(job.rows.parent)
+    )
+    order = np.random.RandomState([SEED, 0]).permutation(len(rows))  # the order of sft.py's first epoch
+    items = [{name: value.tolist() for name, value in rows[int(row)].items()} for row in order]
+    if settings.pop("by_length", False):  # within each step, which groups as well as the same steps allow
+        steps = (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+        items = [item for step in steps for item in sorted(step, key=lambda item: len(item["input_ids"]))]
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, **job.overrides)
+    sizes: list[int] = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        config = SFTConfig(
+            folder, bf16=False, use_cpu=True, learning_rate=RATE, lr_scheduler_type="constant", num_train_epochs=1,
+            train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to="none",
+            disable_tqdm=True, **{"max_length": LENGTH} | settings,
+        )  # fmt: skip
+        config.gradient_accumulation_steps = BATCH // config.per_device_train_batch_size
+        adapter = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        trainer = SFTTrainer(
+            model, config, train_dataset=datasets.Dataset.from_list(items), processing_class=rows.tokenizer,
+            peft_config=adapter if job.lora else None,
+        )  # fmt: skip
+        if config.packing:  # as many steps as without it
+            trainer.args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / (len(items) / BATCH))
+        started = time.perf_counter()
+        trainer.train()
+        seconds = time.perf_counter() - started
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return Result(seconds, measure_peak_bytes(), sum(sizes), max(sizes), losses)
+
+
+def require_same_loss(ours: Result, theirs: Result, name: str, num_steps: int) -> None:
+    if not np.allclose(ours.losses[:num_steps], theirs.losses[:num_steps], rtol=2e-4):
+        raise SystemExit(f"TRL ({name}) has the losses {theirs.losses}, and sft.py {ours.losses}.")
+
+
+def find_best(job: Job) -> str:
+    ours, seconds = run_apart(run_ours, job, {}), {}
+    for name, settings in CANDIDATES.items():
+        theirs = run_apart(run_trl, job, settings)
+        require_same_loss(ours, theirs, name, 1)
+        seconds[name] = theirs.seconds
+    print(
+        f"TRL's trial seconds on {job.rows.stem}:",
+        {name: round(value, 1) for name, value in seconds.items()},
+        flush=True,
+    )
+    return min(seconds, key=seconds.__getitem__)
+
+
+def compare(job: Job, best: str, num_repeats: int, rate: float) -> None:
+    runs: dict[str, list[Result]] = {}
+    for _ in range(num_repeats):
+        ours = run_apart(run_ours, job, {})
+        tuned = run_apart(run_trl, job, CANDIDATES[best])
+        results = {"shardtune": ours, f"TRL, {best}": tuned}
+        if job.lora:  # the same library for products as TRL's, and a micro-batch as large
+            alike = {"onednn": False, "micro_batch_tokens": tuned.largest_micro_batch}
+            results[f"shardtune, MKL, {tuned.largest_micro_batch} tokens"] = run_apart(run_ours, job, alike)
+        results["TRL, defaults"] = run_apart(run_trl, job, {})
+        for name, result in results.items():
+            # Adapters start from different random numbers, and packing moves rows between steps.
+            if "packing" not in name or len(ours.losses) == 1:
+                require_same_loss(ours, result, name, 1 if job.lora else 2)
+            runs.setdefault(name, []).append(result)
+    seconds = {name: statistics.median(result.seconds for result in results) for name, results in runs.items()}
+    for name, (result, *_) in runs.items():
+        share = f"{result.flops / seconds[name] / rate:.0%}" if result.flops else ""
+        cells = [
+            f"{seconds[name]:.1f}",
+            f"{seconds[f'TRL, {best}'] / seconds[name]:.2f}",
+            f"{result.peak_bytes / 2**30:.2f}",
+        ]
+        print_row(job.rows.stem, "LoRA" if job.lora else "full", name, *cells, f"{result.num_computed_tokens:,}", share)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder with the public data")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workloads", default=",".join(SAMPLE_FORMATS))
+    parser.add_argument("--modes", default="lora,full")
+    parser.add_argument("--rows", type=int, default=32, help=f"in an epoch; a multiple of {BATCH}")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--trial_layers", type=int, default=4)
+    options = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    quieten_transformers()
+    datasets.disable_progress_bars()
+    rate = max(run_apart(measure_flops_per_second, torch.device("cpu"), torch.float32) for _ in range(5))
+    print(f"The machine multiplies matrices at {rate / 1e9:.0f} GFLOP/s.", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = []
+        for name in options.workloads.split(","):
+            rows, path = read_workload(name, options.data), Path(folder) / f"{name}.jsonl"
+            job = Job(options.model, write_rows(rows[:BATCH], path), SAMPLE_FORMATS[name], lora=True)
+            best = find_best(dataclasses.replace(job, num_layers=options.trial_layers))
+            write_rows(rows[: options.rows], path)
+            jobs += [(dataclasses.replace(job, lora=mode == "lora"), best) for mode in options.modes.split(",")]
+        titles = ("seconds an epoch", "speed against TRL's best", "peak GiB", "tokens computed", "share of that rate")
+        print_row("workload", "mode", "program", *titles, is_header=True)
+        for job, best in sorted(jobs, key=lambda pair: not pair[0].lora):
+            compare(job, best, options.repeats, rate)
+
+
+if __name__ == "__main__":
+    main()

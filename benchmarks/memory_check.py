@@ -1,0 +1,152 @@
+"""Check what the docs say about memory.
+
+    python -m benchmarks.memory_check estimate   # the estimate against PyTorch's FSDP2 memory tracker
+    python -m benchmarks.memory_check loading    # a node's memory while loading and exporting, on 1, 2 and 4 ranks
+
+The large models are simulated with fake tensors and the fake process group, so a laptop will do.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+import transformers
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.harness import LLAMA_8B, LLAMA_70B, print_row, run_apart
+from shardtune.batching.packing import pack
+from shardtune.data.sample import Sample
+from shardtune.data.tokenizer import load_chat_format
+from shardtune.models.footprint import Footprint
+from shardtune.models.load import load_model, quieten_transformers
+from shardtune.models.lora import configure_lora, inject_lora
+from shardtune.models.memory import GIB, choose_plan
+from shardtune.models.objective import FastPath, NextTokenLoss
+from shardtune.models.sharding import accumulate, checkpoint_activations, shard
+from shardtune.run.export import Exporter
+from shardtune.run.optimizer import build_optimizer
+from shardtune.run.options import TrainingOptions
+from shardtune.world import World, join_world
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+LORA = {"lora": True, "lora_r": 16, "lora_dropout": 0.0}
+LARGE = {"dtype": "bf16", "micro_batch_tokens": 4096}
+RECOMPUTED = {"activation_checkpointing": "on", "reshard": "on"}
+CASES: list[tuple[str, Any, int, dict[str, Any]]] = [
+    ("SmolLM2-135M, real, LoRA", SMALL, 1, LORA | {"micro_batch_tokens": 512}),
+    ("SmolLM2-135M, real, full", SMALL, 1, {"micro_batch_tokens": 512}),
+    ("SmolLM2-135M, real, full, recomputed", SMALL, 1, RECOMPUTED | {"micro_batch_tokens": 512}),
+    ("8B, simulated, LoRA", LLAMA_8B, 8, LARGE | LORA),
+    ("8B, simulated, full", LLAMA_8B, 8, LARGE),
+    ("70B, simulated, full", LLAMA_70B, 64, LARGE),
+]
+
+
+def track_peak(source: Any, num_ranks: int, settings: dict[str, Any]) -> tuple[float, float, str]:
+    """Return the estimated and the tracked peak of a step of two micro-batches, with Adam's state in place.
+
+    `source` is a model's name, for real tensors, or a Llama's sizes, for fake ones.
+    """
+    quieten_transformers()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=num_ranks)
+    world, is_real = World(size=num_ranks), isinstance(source, str)
+    options = TrainingOptions(model_name_or_path=str(source), **settings)
+    dtype, num_tokens = options.compute_dtype(world.device), settings["micro_batch_tokens"]
+    batch = pack([Sample(np.ones(num_tokens, dtype=np.int32), np.arange(num_tokens) > 0)], "tree")
+    mesh = dist.init_device_mesh("cpu", (num_ranks,))  # its rank numbers must be real
+    with contextlib.ExitStack() as stack:
+        if is_real:
+            model = load_model(options, World())
+        else:
+            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+            stack.enter_context(transformers.initialization.no_init_weights())
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**source))
+        if options.lora:
+            inject_lora(model, configure_lora(model, options), options.lora_dropout, [])
+        objective, footprint = NextTokenLoss(model, None, dtype, world), Footprint(model, options, dtype, "cpu")
+        plan = choose_plan(footprint, options, num_tokens, num_ranks, 79 * GIB)
+        checkpoint_activations(objective, plan)
+        shard(objective, plan, options, world, mesh)
+        objective.take_path(FastPath("tree", "blocks", "chunked", fused_linears=True))
+        optimizer = build_optimizer(objective, options)
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            optimizer.state[weight] = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        tracker = FSDPMemTracker(objective, optimizer)
+        tracker.track_inputs(tuple(weight for weight in model.parameters() if not hasattr(weight, "device_mesh")))
+        with tracker:
+            for micro_batch in accumulate(objective, [batch, batch], plan, world):
+                objective(micro_batch).total.backward()
+                tracker.reset_mod_stats()
+    tracked = sum(snapshot["Total"] for snapshot in tracker.get_tracker_snapshot("peak").values())
+    chosen = f"{len(plan.recomputed_layers)} recomputed, resharding {'on' if plan.reshard else 'off'}"
+    return footprint.count_peak_bytes(plan), tracked, chosen
+
+
+def check_estimate() -> bool:
+    print_row("model", "ranks", "plan", "estimate, GiB", "tracker, GiB", "error", is_header=True)
+    errors = []
+    for name, source, num_ranks, settings in CASES:
+        estimate, tracked, chosen = run_apart(track_peak, source, num_ranks, settings)
+        errors.append(estimate / tracked - 1)
+        print_row(name, num_ranks, chosen, f"{estimate / GIB:.2f}", f"{tracked / GIB:.2f}", f"{errors[-1]:+.0%}")
+    return max(map(abs, errors)) <= 0.15
+
+
+def load_and_export() -> None:
+    """One rank of the loading check. Proportional set size counts a page that ranks share once."""
+    quieten_transformers()
+    options = TrainingOptions(model_name_or_path=MEDIUM, reshard="on")
+    with join_world() as world, tempfile.TemporaryDirectory() as folder:
+        chat_format, process = load_chat_format(MEDIUM, options), psutil.Process()
+        transformers.LlamaForCausalLM  # noqa: B018  (its import belongs to the baseline)
+
+        def measure() -> int:
+            world.gather(None)
+            return sum(world.gather(process.memory_full_info().pss))
+
+        start = measure()
+        model = load_model(options, world)
+        for weight in model.parameters():
+            weight.detach().max()  # the files are mapped, and cost nothing until they are read
+        loaded = measure()
+        copy_bytes, exporter = model.get_memory_footprint(), Exporter(model, None, chat_format, options, world)
+        footprint = Footprint(model, options, torch.float32, "cpu")
+        plan = choose_plan(footprint, options, 512, world.size, 99 * GIB)
+        shard(NextTokenLoss(model, None, torch.float32, world), plan, options, world)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = process.memory_info().rss
+        weights = exporter.gather()
+        if world.is_main:
+            exporter.write(weights, Path(folder))
+            status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+            exporting = int(status["VmHWM"].split()[0]) * 1024 - before
+            print_row(world.size, f"{(loaded - start) / copy_bytes:.2f}", f"{exporting / copy_bytes:.2f}")
+        world.gather(None)
+
+
+def check_loading() -> bool:
+    print_row("ranks", "copies on the node, loaded", "copies added on rank 0 by the export", is_header=True)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    commands = [[*torchrun, f"--nproc-per-node={size}", "-m", "benchmarks.memory_check"] for size in (1, 2, 4)]
+    return all(
+        subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode == 0 for command in commands
+    )
+
+
+if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    checks = {"estimate": check_estimate, "loading": check_loading}
+    if "RANK" in os.environ:
+        load_and_export()
+    else:
+        sys.exit(not checks[sys.argv[1]]() if sys.argv[1:] and sys.argv[1] in checks else __doc__)
