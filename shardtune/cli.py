@@ -79,7 +79,7 @@ def parse_options(
             parser.add_argument(name, nargs="?", metavar=name.upper(), help=text)
             continue
         bare: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in _alternatives(hints[name]) else {}
-        parser.add_argument(f"--{name}", metavar=_name_type(hints[name]), help=text, **bare)
+        parser.add_argument(f"--{name}", metavar=name_type(hints[name]), help=text, **bare)
     namespace, unknown = parser.parse_known_args(_normalise_flags(argv))
     if unknown:
         flag = unknown[0].split("=")[0]  # never echo the value: it may be a password
@@ -158,7 +158,7 @@ def _alternatives(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
-def _name_type(hint: Any) -> str:
+def name_type(hint: Any) -> str:
     names = {bool: "true|false", int: "INTEGER", float: "NUMBER", str: "TEXT", tuple: "A,B,...", dict: "KEY=VALUE,..."}
     return "|".join(
         "|".join(map(str, typing.get_args(kind)))
@@ -181,7 +181,7 @@ def _convert(field: dataclasses.Field[Any], hint: Any, raw: Any) -> Any:
         if type(value) in (int, float):
             _check_bounds(field, value)
         return value
-    raise UserError(f"--{field.name} takes {_name_type(hint)}, not {raw!r}.")
+    raise UserError(f"--{field.name} takes {name_type(hint)}, not {raw!r}.")
 
 
 def _convert_to(kind: Any, raw: Any) -> Any:

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import os
+import secrets
 import sys
+import time
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -104,14 +106,34 @@ def join_world(context_size: int = 1) -> Iterator[World]:
         device, backend = torch.device("cuda", local_rank), "cpu:gloo,cuda:nccl"  # offloaded gradients need gloo
         torch.cuda.set_device(device)
     timeout = timedelta(minutes=30)  # for a rank that lives but hangs; the watchdog finds a dead one sooner
-    if "RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    store, rank, size = _meet(timeout) if "RANK" in os.environ else (dist.HashStore(), 0, 1)
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    world = World(dist.get_rank(), dist.get_world_size(), local_rank, local_size, device, patient_group)
+    world = World(rank, size, local_rank, local_size, device, patient_group)
     yield split_contexts(world, context_size)
     dist.destroy_process_group()  # not after a failure: it could wait for ranks that never come
+
+
+def _meet(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """Return a part of torchrun's store that is this attempt's alone, the rank and the number of ranks.
+
+    The store outlives a restart, and ranks would find the addresses of the dead in it. Nodes count restarts
+    differently, so rank 0 draws a name, and sends it in answer to each rank's own fresh one.
+    """
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    name = secrets.token_hex(8)
+    if rank > 0:
+        store.set(f"caller/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+    waiting, deadline = range(1, size) if rank == 0 else [], time.monotonic() + timeout.total_seconds()
+    while waiting := [other for other in waiting if not store.check([f"{name}/heard/{other}"])]:
+        if time.monotonic() > deadline:
+            raise UserError(f"Rank {waiting[0]} never started. See its node's output for the cause.")
+        for other in waiting:
+            store.set(f"answer/{store.get(f'caller/{other}').decode()}", name)
+        time.sleep(0.02)
+    return dist.PrefixStore(name, store), rank, size
 
 
 def split_contexts(world: World, context_size: int) -> World:

@@ -153,8 +153,9 @@ def _attend_by_flex(
     group_size = query.size(1) // key.size(1)
     if group_size & (group_size - 1):  # its kernel for short queries takes only powers of two
         key, value = _repeat_heads(key, query.size(1)), _repeat_heads(value, query.size(1))
+    kernel: Any = _compile_flex() if query.is_cuda else flex.flex_attention
     run = functools.partial(
-        _compile_flex() if query.is_cuda else flex.flex_attention,
+        kernel,
         query,
         key,
         value,

@@ -131,7 +131,7 @@ def _climb(
 
 def _describe(rung: Rung) -> str:
     return (
-        ", ".join(_NAMES.get(key if value is True else value, value) for key, value in rung.items() if value)
+        ", ".join(_NAMES.get(key if value is True else value, str(value)) for key, value in rung.items() if value)
         or "plain layers"
     )
 

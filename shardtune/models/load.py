@@ -175,7 +175,7 @@ def freeze_other_modalities(model: Any) -> set[nn.Parameter]:
 def find_layers(model: Any) -> list[nn.Module]:
     """Return the decoder layers: the members of the text model's largest list of modules."""
     lists = [module for module in find_text_model(model).modules() if isinstance(module, nn.ModuleList)]
-    largest = max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters()), default=[])
+    largest = max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters()), default=nn.ModuleList())
     layers = list(dict.fromkeys(largest))
     # A weight that several layers use must stay in one sharded group, so those layers go with the root.
     uses = collections.Counter(parameter for layer in layers for parameter in layer.parameters())

@@ -141,7 +141,7 @@ def describe_lora(model: Any, lora: Lora) -> str:
 @torch.no_grad()
 def factor_base(lora: Lora, method: str, world: World) -> dict[str, Tensor]:
     """Return each linear layer's leading factors by OLoRA or PiSSA. Every rank must call this; they share the work."""
-    start = {}
+    start: dict[str, Tensor] = {}
     with world.together():
         for name, layer in list(lora.linear_layers.items())[world.rank :: world.size]:
             weight = layer.base_layer.weight.to(world.device, torch.float32)

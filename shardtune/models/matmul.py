@@ -21,7 +21,12 @@ def _is_amd_with_avx512() -> bool:
 
 def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     """`@` goes to MKL, which leaves AVX-512 unused on AMD's processors. Timing both would make runs unrepeatable."""
-    return device.type == "cpu" and dtype == torch.float32 and _is_amd_with_avx512() and torch.backends.mkldnn.enabled
+    return (
+        device.type == "cpu"
+        and dtype == torch.float32
+        and _is_amd_with_avx512()
+        and bool(torch.backends.mkldnn.enabled)
+    )
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:

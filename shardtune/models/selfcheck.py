@@ -49,11 +49,10 @@ class SelfCheck:
     def __init__(self, objective: Objective, dtype: torch.dtype, world: World) -> None:
         self.objective, self.dtype, self.world = objective, dtype, world
         self.weights = {name: weight for name, weight in objective.named_parameters() if weight.requires_grad}
-        num_tokens = len(objective.model.get_input_embeddings().weight)
-        self.draw = functools.partial(np.random.RandomState(0).randint, min(16, num_tokens // 4), min(num_tokens, 2000))
+        self._random = np.random.RandomState(0)
         self.samples = self._make_samples()
         # Each row is one sample run alone. What follows a sample's end cannot reach it in a causal model.
-        batch = pack(self.samples, "padded", pad_token_id=int(self.draw())).to(world.device)
+        batch = pack(self.samples, "padded", pad_token_id=int(self._draw(1)[0])).to(world.device)
         with torch.compiler.set_stance("force_eager"):
             with self._in_lockstep():
                 objective.take_path(FastPath())
@@ -70,7 +69,7 @@ class SelfCheck:
             self.objective.take_path(path)
         trials: list[tuple[list[Sample], Batching]] = [(self.samples, path.batching)]
         if path.attention in ("auto", "flex_attention"):  # a second length compiles the kernel that training will use
-            unlabelled = Sample(self.draw(200).astype(np.int32), np.zeros(200, dtype=np.bool_))
+            unlabelled = Sample(self._draw(200), np.zeros(200, dtype=np.bool_))
             trials.append(([*self.samples, unlabelled], path.batching))
         if path.attention == "auto" and path.batching == "tree":  # a step that shares little runs another kernel
             trials.append((self.samples, "packed"))
@@ -86,16 +85,21 @@ class SelfCheck:
                 if not found <= 0.5 + 4 * _NOISE_FACTOR * noise:
                     raise Mismatch(f"the gradient of {name} is off by {found:.1e} of the plain forward's")
 
+    def _draw(self, count: int) -> np.ndarray:
+        """Return ordinary tokens: special ones gather at both ends of a vocabulary."""
+        size = len(self.objective.model.get_input_embeddings().weight)
+        return self._random.randint(min(16, size // 4), min(size, 2000), count).astype(np.int32)
+
     def _make_samples(self) -> list[Sample]:
         """Two that begin alike and one apart, of three lengths, in the order that a tree gives them."""
-        prefix = self.draw(6)
-        rows = [np.concatenate([prefix, self.draw(10)]), np.concatenate([prefix, self.draw(7)]), self.draw(11)]
-        return [Sample(row, np.arange(len(row)) >= 4) for row in sorted((r.astype(np.int32) for r in rows), key=bytes)]
+        prefix = self._draw(6)
+        rows = [np.concatenate([prefix, self._draw(10)]), np.concatenate([prefix, self._draw(7)]), self._draw(11)]
+        return [Sample(row, np.arange(len(row)) >= 4) for row in sorted(rows, key=bytes)]
 
     def _verify_apart(self, batching: Batching) -> None:
         first, *others = self.samples
         input_ids = first.input_ids.copy()
-        input_ids[-4:] = self.draw(4)
+        input_ids[-4:] = self._draw(4)
         with torch.no_grad():
             before, after = (
                 self._run(self._pack([sample, *others], batching))[0][first.num_labels :]

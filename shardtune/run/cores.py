@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ def _find_near_cores(world: World) -> set[int]:
     """Return the cores of the GPU's NUMA node. Ranks without a GPU are spread over the nodes."""
     try:
         if world.device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(world.device)
+            gpu: Any = torch.cuda.get_device_properties(world.device)
             address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
             listing = Path(f"/sys/bus/pci/devices/{address}/local_cpulist").read_text()
         else:

@@ -82,7 +82,9 @@ class Resume:
     @property
     def memory(self) -> MemoryPlan | None:
         saved = self._recall("memory", _MEMORY_OPTIONS)
-        return MemoryPlan(**saved | {"recomputed_layers": tuple(saved["recomputed_layers"])}) if saved else None
+        if saved is None:
+            return None
+        return dataclasses.replace(MemoryPlan(**saved), recomputed_layers=tuple(saved["recomputed_layers"]))
 
     @property
     def path(self) -> FastPath | None:

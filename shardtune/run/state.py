@@ -51,7 +51,8 @@ class RunState:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "RunState":
         fields = {name: value for name, value in values.items() if name != "format_version"}
-        return cls(**fields | {"loss_scale": LossScale(**values["loss_scale"]), "best": Best(**values["best"])})
+        fields.update(loss_scale=LossScale(**values["loss_scale"]), best=Best(**values["best"]))
+        return cls(**fields)
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

@@ -18,7 +18,7 @@ def start_wandb(options: TrainingOptions, state: RunState, folder: Path, world: 
     except ImportError:
         raise UserError("--report_to wandb needs the wandb package. Install it, or use --report_to none.") from None
 
-    def start(mode: str) -> Any:
+    def start(mode: Any) -> Any:
         # The console stays out of wandb, like everything else that could quote private data.
         settings = wandb.Settings(console="off", silent=True, save_code=False, init_timeout=_CONNECT_SECONDS)
         return wandb.init(

@@ -3,6 +3,7 @@
 import pytest
 from support.ranks import ROOT
 
+from docs import write_options
 from shardtune.cli import option_values, parse_options
 from shardtune.errors import UserError
 from shardtune.run.options import TrainingOptions
@@ -103,3 +104,7 @@ def test_each_preset_trains_a_tiny_model(train, data, name):
     run = train(2, lora=name == "classic" or None, **settings)
     assert run.column("step")[-2:] == [1, 2] and run.weights()
     assert ("k_proj" not in run.output and "olora" in run.output and "<|says|>" in run.output) == (name == "classic")
+
+
+def test_the_option_reference_is_up_to_date():
+    assert write_options.PAGE.read_text() == write_options.render(), "run `make docs`"
