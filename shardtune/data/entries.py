@@ -8,6 +8,7 @@ from shardtune.data.prepare import prepare_store
 from shardtune.data.store import Store
 from shardtune.data.tokenizer import ChatFormat, hash_json
 from shardtune.errors import UserError
+from shardtune.files.faults import notify
 from shardtune.files.sources import Source, find_sources, hash_source, name_sources
 from shardtune.world import World
 
@@ -109,6 +110,9 @@ def _hash_entry(entry: Entry, options: DataOptions, chat_format: ChatFormat) -> 
 
 
 def _report(entry: Entry, store: Store, cached: bool, world: World) -> None:
+    store.tally.rename_files([source.path for source in entry.sources])
+    for note in store.tally.notes:
+        notify(note)
     losses = store.tally.describe()
     if not len(store):
         fix = "Raise --max_length, or fix the rows." if losses else "Name a file that has rows."

@@ -30,6 +30,7 @@ from shardtune.data.store import VERSION, Store, StoreWriter
 from shardtune.data.tally import Tally
 from shardtune.data.tokenizer import ChatFormat, hash_json
 from shardtune.errors import UserError
+from shardtune.files.faults import collect_notes, notify
 from shardtune.files.rows import read_rows
 from shardtune.files.sources import Source
 from shardtune.world import World
@@ -124,14 +125,20 @@ def _replace_atomically(path: Path) -> Iterator[IO[bytes]]:
 def _write_store(
     file: IO[bytes], sources: list[Source], encoder: RowEncoder, password: str | None, num_proc: int, show_bar: bool
 ) -> None:
-    writer, tally = StoreWriter(file), Tally()
+    writer, tally = StoreWriter(file), Tally(paths=[source.path for source in sources])
     chunks = _read_chunks(sources, encoder.options, password)
     hidden = not (show_bar and sys.stderr.isatty())
-    with tqdm(desc=f"tokenising {sources[0].name}", unit=" rows", leave=False, disable=hidden) as bar:
-        for words, lengths, origins, counted in _encode_chunks(chunks, encoder, num_proc):
-            writer.add(words, lengths, origins)
-            tally.add(counted)
-            bar.update(counted.counts["read"])
+    bar = tqdm(desc=f"tokenising {sources[0].name}", unit=" rows", leave=False, disable=hidden)
+    try:
+        with bar, collect_notes(tally.notes):
+            for words, lengths, origins, counted in _encode_chunks(chunks, encoder, num_proc):
+                writer.add(words, lengths, origins)
+                tally.add(counted)
+                bar.update(counted.counts["read"])
+    except UserError:
+        for note in tally.notes:  # a wrong guess may be the cause
+            notify(note)
+        raise
     writer.finish(tally)
 
 
@@ -155,7 +162,7 @@ def _encode_chunks(chunks: Iterator[_Chunk], encoder: RowEncoder, num_proc: int)
     if num_proc < 2 or len(head) < _MIN_PARALLEL_CHUNKS or multiprocessing.current_process().daemon:
         yield from (_encode_chunk(chunk, encoder) for chunk in chunks)
         return
-    yield _encode_chunk(next(chunks), encoder)  # so that notes on the layout are printed once, not by each worker
+    yield _encode_chunk(next(chunks), encoder)  # a file of the wrong layout fails before any worker starts
     # Forked workers inherit the encoder and start at once. Rows reach them through pipes, never through files.
     pool = ProcessPoolExecutor(num_proc, multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
     pending: collections.deque[Future[_Encoded]] = collections.deque()
@@ -189,9 +196,10 @@ def _encode_chunk(chunk: _Chunk, encoder: RowEncoder | None = None) -> _Encoded:
     encoder, tally = encoder or _worker_encoder[0], Tally()
     words: list[int] = []
     lengths, origins = [], []
-    for origin, row in enumerate(chunk[1], chunk[0]):
-        for piece in encoder.encode_row(pickle.loads(row), tally):
-            words += piece
-            lengths.append(len(piece))
-            origins.append(origin)
+    with collect_notes(tally.notes):
+        for origin, row in enumerate(chunk[1], chunk[0]):
+            for piece in encoder.encode_row(pickle.loads(row), tally):
+                words += piece
+                lengths.append(len(piece))
+                origins.append(origin)
     return np.array(words, dtype=np.uint32), lengths, origins, tally

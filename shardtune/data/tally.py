@@ -25,6 +25,8 @@ class Tally:
 
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     examples: list[str] = dataclasses.field(default_factory=list)  # where the first bad rows are, and why
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)  # the readers' guesses, in order
+    paths: list[str] = dataclasses.field(default_factory=list)  # what the examples and notes call the files
 
     def add_bad(self, message: str) -> None:
         self.add(Tally(collections.Counter(bad=1), [message]))
@@ -32,13 +34,27 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.examples = (self.examples + other.examples)[:_MAX_EXAMPLES]
+        self.notes |= other.notes
+
+    def rename_files(self, paths: list[str]) -> None:
+        """The cache is keyed by content, so a tally may have been made from the same files under other names."""
+        names = dict(zip(self.paths, paths, strict=False))
+
+        def rename(message: str) -> str:
+            old = max(filter(message.startswith, names), key=len, default="")
+            return names.get(old, "") + message[len(old) :]
+
+        self.examples, self.notes = list(map(rename, self.examples)), dict.fromkeys(map(rename, self.notes))
+        self.paths = paths
 
     def to_json(self) -> dict[str, Any]:
-        return {"counts": dict(self.counts), "examples": list(self.examples)}
+        optional = {key: list(value) for key, value in (("notes", self.notes), ("paths", self.paths)) if value}
+        return {"counts": dict(self.counts), "examples": list(self.examples)} | optional
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Tally":
-        return cls(collections.Counter(value["counts"]), list(value["examples"]))
+        notes, paths = dict.fromkeys(value.get("notes", ())), list(value.get("paths", ()))
+        return cls(collections.Counter(value["counts"]), list(value["examples"]), notes, paths)
 
     def describe(self) -> str | None:
         """Say what was cut or dropped, if anything was."""

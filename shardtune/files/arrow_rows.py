@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardtune.errors import UserError
@@ -13,6 +15,7 @@ from shardtune.files.json_rows import parse_json
 from shardtune.files.text import Entry
 
 _BATCH_ROWS = 64
+_MAX_EXPANDED_BYTES = 8 * MAX_ROW_CHARS  # a row is not even built past this, so it cannot be skipped
 
 
 def read_arrow(stream: IO[bytes], container: str, head: bytes, where: str, skip: int) -> Iterator[Entry]:
@@ -38,7 +41,10 @@ def read_arrow(stream: IO[bytes], container: str, head: bytes, where: str, skip:
 
 def _read_parquet(stream: IO[bytes], where: str, skip: int) -> Iterator[Any]:
     """Yield batches, or just the row count of a group that lies wholly before `skip`."""
-    file = pq.ParquetFile(stream, buffer_size=HEAD_BYTES, pre_buffer=False, page_checksum_verification=True)
+    settings = {"buffer_size": HEAD_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+    file = pq.ParquetFile(stream, **settings)
+    strings = [index for index in range(len(file.schema)) if file.schema.column(index).physical_type == "BYTE_ARRAY"]
+    unexpanded = pq.ParquetFile(stream, metadata=file.metadata, read_dictionary=strings, **settings)
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         if group.total_byte_size > min(MAX_MEMORY_BYTES, 4 * MAX_ROW_CHARS * max(group.num_rows, 1)):
@@ -48,8 +54,41 @@ def _read_parquet(stream: IO[bytes], where: str, skip: int) -> Iterator[Any]:
         else:
             rows_per_megabyte = 2**20 * group.num_rows // max(group.total_byte_size, 1)
             num_rows = min(max(rows_per_megabyte, 1), _BATCH_ROWS)
+            sizes = [_bound_row_bytes(unexpanded, index, column, num_rows) for column in strings]
+            if max(sizes, default=0) > _MAX_EXPANDED_BYTES:
+                raise UserError(f"{where}, row group {index + 1}: {ROW_TOO_LARGE}")
+            num_rows = min(max(MAX_ROW_CHARS // max(sum(sizes), 1), 1), num_rows)
             yield from file.iter_batches(num_rows, row_groups=[index], use_threads=False)
         skip -= group.num_rows
+
+
+def _bound_row_bytes(file: Any, group: int, column: int, batch_rows: int) -> int:
+    """Bound what a row takes from a column's dictionary. The group's size counts a repeated value only once."""
+    chunk, largest, num_entries = file.metadata.row_group(group).column(column), 0, 0
+    if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
+        return 0
+    try:
+        for batch in file.reader.iter_batches(batch_rows, [group], [column], use_threads=False):
+            values, rows = batch.column(0), np.arange(batch.num_rows)
+            while pa.types.is_nested(values.type):
+                if pa.types.is_struct(values.type):
+                    values = values.field(0)
+                else:
+                    rows, values = np.repeat(rows, values.value_lengths().fill_null(0)), values.flatten()
+            if not pa.types.is_dictionary(values.type) or not len(values.dictionary):
+                largest = max(largest, values.nbytes // batch.num_rows)
+                continue
+            lengths = pc.binary_length(values.dictionary)
+            if not file.schema.column(column).max_repetition_level:
+                return int(pc.max(lengths).as_py())
+            sizes = np.bincount(rows, lengths.take(values.indices).fill_null(0).to_numpy())
+            largest = max(largest, int(sizes.max(initial=0)))
+            if 0 < num_entries < len(lengths):  # the writer gave up its dictionary, and the rest is stored in full
+                break
+            num_entries = len(lengths)
+    except pa.ArrowNotImplementedError:  # some nested types cannot be read as dictionaries
+        pass
+    return largest
 
 
 def _convert(batch: Any, where: str) -> Iterator[dict[str, Any] | BadRow]:

@@ -1,7 +1,11 @@
 """What can be wrong with a row, the limits on input, and how a reader tells the user of a guess."""
 
+import contextlib
+import contextvars
+import functools
 import os
 import sys
+from collections.abc import Iterator
 
 MAX_ROW_CHARS = 32 * 2**20
 MAX_NESTING = 100  # lists and objects inside a row
@@ -20,7 +24,29 @@ ROW_TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characte
 ROW_TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
 
 
+_collected: contextvars.ContextVar[dict[str, None]] = contextvars.ContextVar("notes")
+
+
 def notify(message: str) -> None:
-    """Print a note on rank 0. Readers run without a process group, so the rank comes from the launcher."""
+    """Tell the user of a guess, once however many rows or epochs repeat it. It must quote no row."""
+    if (notes := _collected.get(None)) is None:
+        _print_once(message)
+    else:
+        notes[message] = None
+
+
+@contextlib.contextmanager
+def collect_notes(notes: dict[str, None]) -> Iterator[None]:
+    """Put notes into the keys of `notes` instead of printing them."""
+    token = _collected.set(notes)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
+
+
+@functools.cache
+def _print_once(message: str) -> None:
+    """Readers run without a process group, so the rank comes from the launcher."""
     if os.environ.get("RANK", "0") == "0":
         print(f"note: {message}", file=sys.stderr, flush=True)

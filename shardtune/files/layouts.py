@@ -35,7 +35,9 @@ class PlainText(NamedTuple):
 def to_record(fields: dict[str, Any], options: FileOptions, protected: bool = True) -> Conversation | PlainText:
     """Raises BadRow. Its message names a file's own columns and roles only if `protected` is False."""
     filled = tuple([key for key, value in fields.items() if value or (value == 0 and value is not None)])
-    plan = _plan_layout(tuple(fields), filled, tuple(options.columns.items()), protected)
+    plan, ignored, note = _plan_layout(tuple(fields), filled, tuple(options.columns.items()), protected)
+    if note:
+        notify(note)
     parts = {part: fields[key] for part, key in plan}
     if "text" in parts:
         text = _require_text(parts.pop("text"), "the text")
@@ -61,14 +63,23 @@ def to_record(fields: dict[str, Any], options: FileOptions, protected: bool = Tr
     tools = normalise_tools(parts["tools"]) if "tools" in parts else None
     if tools:
         drop_merged_arguments(messages, tools)
+    if not options.columns:
+        _mention_ignored(fields, ignored, messages)
     return Conversation(messages, tools)
+
+
+class _Plan(NamedTuple):
+    parts: tuple[tuple[str, str], ...]  # (part, key)
+    ignored: tuple[str, ...]  # keys that sound like content, but play no part
+    note: str | None
 
 
 @functools.lru_cache(maxsize=256)
 def _plan_layout(
     keys: tuple[str, ...], filled: tuple[str, ...], mapping: tuple[tuple[str, Any], ...], protected: bool
-) -> tuple[tuple[str, str], ...]:
-    """Return (part, key) pairs. They follow from which keys hold something, so a file needs only a few plans."""
+) -> _Plan:
+    """A plan follows from which keys hold something, so a file needs only a few."""
+    note = None
     mapped = _apply_mapping(keys, mapping, protected)
     chosen_by_user = any(part in mapped for part in _MAIN_PARTS)
     names = {key: normalise_name(key) for key in filled if key not in mapped.values()}
@@ -92,7 +103,7 @@ def _plan_layout(
     elif "text" in found and "completion" not in found and ("prompt" not in found or "completion" not in declared):
         unused = () if "prompt" in found else tuple(part for part in found if part != "text")
         if "prompt" not in found and not chosen_by_user:
-            _mention_unused([name for name in names.values() if name in LABEL_COLUMNS or name in PART_OF_COLUMN])
+            note = _mention_unused([name for name in names.values() if name in (*LABEL_COLUMNS, *PART_OF_COLUMN)])
     else:
         raise BadRow(_explain_no_layout(keys, set(names.values()), set(found), declared, protected))
     plan = {part: candidates for part, candidates in found.items() if part not in unused}
@@ -100,7 +111,9 @@ def _plan_layout(
         if len(candidates) > 1:
             both = " and ".join(normalise_name(key) for key in candidates)  # known names, so safe to show
             raise BadRow(f"both {both} could be the {part}. Choose one with --columns {part}=COLUMN.")
-    return tuple((part, candidates[0]) for part, candidates in plan.items())
+    ignored = [key for part in unused for key in found.get(part, ())]
+    ignored += [key for key, name in names.items() if name in ("passage", "article", "document")]
+    return _Plan(tuple((part, candidates[0]) for part, candidates in plan.items()), tuple(ignored), note)
 
 
 def _is_complete(mapped: dict[str, str]) -> bool:
@@ -119,12 +132,29 @@ def _apply_mapping(keys: tuple[str, ...], mapping: tuple[tuple[str, Any], ...], 
     return {part: key for part, key in found.items() if key is not None}
 
 
-def _mention_unused(names: list[str]) -> None:
+def _mention_unused(names: list[str]) -> str | None:
     if unused := [name for name in names if PART_OF_COLUMN.get(name) != "text"]:
-        notify(
+        return (
             f"rows with the columns text and {unused[0]} are trained as plain text, without {unused[0]}. "
             f"To use both, map them, as in --columns prompt=text,completion={unused[0]}."
         )
+    return None
+
+
+def _mention_ignored(fields: dict[str, Any], ignored: tuple[str, ...], messages: list[Message]) -> None:
+    """Columns that only repeat the conversation need no note. The names shown are known ones, so they are safe."""
+    if fields.get("label") is False or fields.get("weight") == 0:  # unpaired preference data marks bad replies so
+        mark = "label is false" if fields.get("label") is False else "weight is 0"
+        notify(f"rows whose {mark} are trained like the others. If that marks a bad reply, remove those rows.")
+    for key in ignored:
+        if isinstance(text := fields[key], str) and not any(text.strip() in m["content"] for m in messages):
+            if all(m["content"].strip() in text for m in messages if m["role"] != "system"):
+                continue
+            name = normalise_name(key)
+            notify(
+                f"the column {name} is not trained, though it holds other text than the conversation. To use it, "
+                f"put it in the messages, or after a prompt with --columns input={name}."
+            )
 
 
 def _explain_no_layout(
@@ -143,6 +173,8 @@ def _explain_no_layout(
 
 
 def _require_text(value: Any, what: str) -> str:
+    if isinstance(value, dict) and all(str(key).isdigit() for key in value):
+        raise BadRow(f'{what} is a whole column, as pandas writes it. Save it with to_json(orient="records").')
     text = to_text(value, what)
     if text.isspace():
         raise BadRow(f"{what} is only white space. Fill it in, or remove the row.")

@@ -51,6 +51,7 @@ def find_sources(spec: str) -> list[Source]:
     if path.endswith("**"):  # this matches a folder and then all that is in it
         matches = [match for match in matches if os.path.isdir(match)][:1]
     matches = [match for match in matches if not is_paperwork(match)] or matches
+    _refuse_twins(matches, spec)
     return list(dict.fromkeys(source for match in matches for source in _expand(match)))
 
 
@@ -99,10 +100,16 @@ def _expand(path: str) -> list[Source]:
                 raise UserError(f"{os.path.join(folder, name)} links to a folder above it. Remove it, or use a glob.")
         found += [os.path.relpath(os.path.join(folder, name), path) for name in names]
     picked = pick_data_files(found, path)
-    for name in picked:
-        if name.lower().endswith((".age", ".enc")) and name[:-4] in picked:
-            raise UserError(f"{path} holds both {name[:-4]} and {name}, so rows would count twice. Remove one.")
+    _refuse_twins(picked, path)
     return [source for name in picked for source in _expand(os.path.join(path, name))]
+
+
+def _refuse_twins(names: list[str], where: str) -> None:
+    """`encrypt` leaves the original beside its result."""
+    present = set(names)
+    for name in names:
+        if name.lower().endswith((".age", ".enc")) and name[:-4] in present:
+            raise UserError(f"{where} holds both {name[:-4]} and {name}, so rows would count twice. Remove one.")
 
 
 def _refuse_folder(error: OSError) -> None:
@@ -143,9 +150,7 @@ def _fetch_from_hub(spec: str, name: str, config: str | None, split: str | None)
     try:
         import datasets
     except ImportError:
-        raise UserError(
-            f"{spec} is no local file. To read it from the Hub, run: pip install 'shardtune[datasets]'"
-        ) from None
+        raise UserError(f"{spec} is no local file. To read it from the Hub, run: pip install datasets") from None
     try:
         splits = datasets.load_dataset(name, config, keep_in_memory=False)
     except Exception as error:

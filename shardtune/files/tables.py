@@ -44,6 +44,8 @@ def read_table(lines: Iterator[str], kind: str, mapped: Iterable[Any], where: st
     names = [name or f"column {index + 1}" for index, name in enumerate(header)]
     used = [name for name in names if normalise_name(name) in known]
     for number, cells in records:
+        if dialect["delimiter"] == "\t" and isinstance(cells, list) and any("\t" in c and "\n" in c for c in cells):
+            notify(f"{where} has a quoted cell with tabs and line ends. If those are several rows, save it as CSV.")
         yield number, cells if isinstance(cells, BadRow) else _build_row(cells, header, names, used)
 
 

@@ -107,5 +107,5 @@ def test_hub_names(tmp_path, monkeypatch):
 
 def test_a_hub_name_without_the_extra_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(UserError, match=r"shardtune\[datasets\]"):
+    with pytest.raises(UserError, match="pip install datasets"):
         find_sources("owner/set")
