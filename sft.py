@@ -6,7 +6,6 @@
 docs/options.md explains the options.
 """
 
-import dataclasses
 import time
 from collections.abc import Sequence
 
@@ -35,7 +34,7 @@ from shardtune.run.evaluate import evaluate
 from shardtune.run.export import Exporter
 from shardtune.run.finish import report_done, restore_best, stop_for_signal
 from shardtune.run.folder import OutputFolder
-from shardtune.run.inputs import ask_password, fingerprint_data, measure_longest
+from shardtune.run.inputs import ask_password, fingerprint_inputs, measure_longest
 from shardtune.run.log import RunLog
 from shardtune.run.optimizer import build_optimizer, clip_gradients
 from shardtune.run.options import TrainingOptions
@@ -64,11 +63,8 @@ def train(options: TrainingOptions, world: World, folder: OutputFolder) -> None:
         load_config(options)
         chat_format = load_chat_format(options.tokenizer_path or options.model_name_or_path, options)
     train_set, eval_sets = load_datasets(options, chat_format, password, world)
-    fingerprint, longest = (
-        fingerprint_data(train_set, eval_sets),
-        measure_longest(train_set, eval_sets, options.max_length),
-    )
-    require_same_everywhere(fingerprint, world)
+    fingerprint = fingerprint_inputs(options, train_set, eval_sets, world)
+    longest = measure_longest(train_set, eval_sets, options.max_length)
 
     # The plan, which does not depend on the hardware, and where in it the run stands.
     metric = choose_metric(options, [f"eval_{name}_loss" for name in eval_sets])
@@ -102,7 +98,7 @@ def train(options: TrainingOptions, world: World, folder: OutputFolder) -> None:
 
     # The self-check: the fast path must equal the plain forward, or it steps down.
     layout = prove_fast_path(objective, options, memory, world, resume.path)
-    state.choices = {"memory": dataclasses.asdict(memory), "path": dataclasses.asdict(objective.path)}
+    state.note_choices(memory, objective.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
 
     optimizer = build_optimizer(objective, options)
     if resume.checkpoint:

@@ -8,6 +8,7 @@ It is offline, with random weights, on one GPU. The timing needs 40 GB; the chec
 
 import argparse
 import contextlib
+import copy
 import gc
 import importlib.util
 import io
@@ -27,6 +28,7 @@ import transformers
 import sft
 from benchmarks.harness import LLAMA_8B, print_row, read_metrics, spell, write_byte_tokenizer
 from benchmarks.workloads import write_rows
+from shardtune.models.kernels import apply_liger
 from shardtune.models.load import quieten_transformers
 
 PUBLISHED_TOKENS_PER_SECOND = 12_473  # NeMo Automodel: Llama 3 8B, LoRA rank 16, 4,096-token rows, one H100
@@ -85,12 +87,20 @@ CHECKS: list[tuple[str, str, dict[str, Any], dict[str, Any], bool]] = [
 def train(folder: Path, options: dict[str, Any]) -> tuple[list[dict[str, Any]], Path]:
     output = Path(tempfile.mkdtemp(dir=folder))
     common = {"output_dir": output, "cache_dir": folder, "report_to": "none", "save_steps": 0, "warmup_steps": 0}
-    with contextlib.redirect_stderr(io.StringIO()) as messages:
+    patches = []
+
+    def note_liger(*arguments: Any) -> Any:
+        patches.append(apply_liger(*arguments))
+        return patches[-1]
+
+    with contextlib.redirect_stderr(io.StringIO()) as messages, mock.patch.object(sft, "apply_liger", note_liger):
         try:
             sft.main(spell(common | options))
         except SystemExit:
             raise RuntimeError(messages.getvalue().strip().splitlines()[-1]) from None
         finally:
+            for patch in filter(None, patches):
+                patch.switch(False)  # its RoPE is a global of the modelling file, and would reach the plain runs
             torch.use_deterministic_algorithms(False)
             if torch.distributed.is_initialized():
                 torch.distributed.destroy_process_group()
@@ -178,7 +188,7 @@ def time_lora(folder: Path, is_small: bool) -> None:
         gc.collect()
         with device:  # drawing 8 billion numbers on the host would take minutes
             return transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32 if is_small else torch.bfloat16
+                copy.deepcopy(config), dtype=torch.float32 if is_small else torch.bfloat16
             )
 
     def load(*_: Any) -> Any:

@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ def track_peak(source: Any, num_ranks: int, settings: dict[str, Any]) -> tuple[f
     `source` is a model's name, for real tensors, or a Llama's sizes, for fake ones.
     """
     quieten_transformers()
+    warnings.simplefilter("ignore")  # the tracker warns of its own bookkeeping
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=num_ranks)
     world, is_real = World(size=num_ranks), isinstance(source, str)
     options = TrainingOptions(model_name_or_path=str(source), **settings)
@@ -65,14 +67,21 @@ def track_peak(source: Any, num_ranks: int, settings: dict[str, Any]) -> tuple[f
     batch = pack([Sample(np.ones(num_tokens, dtype=np.int32), np.arange(num_tokens) > 0)], "tree")
     mesh = dist.init_device_mesh("cpu", (num_ranks,))  # its rank numbers must be real
     with contextlib.ExitStack() as stack:
-        if is_real:
-            model = load_model(options, World())
-        else:
+        with torch.device("cpu" if is_real else "meta"):
+            model = (
+                load_model(options, World())
+                if is_real
+                else transformers.LlamaForCausalLM(transformers.LlamaConfig(**source))
+            )
+            if options.lora:
+                inject_lora(model, configure_lora(model, options), options.lora_dropout, [])
+        if not is_real:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-            stack.enter_context(transformers.initialization.no_init_weights())
-            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**source))
-        if options.lora:
-            inject_lora(model, configure_lora(model, options), options.lora_dropout, [])
+            for module in model.modules():
+                for name, weight in module.named_parameters(recurse=False):
+                    setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
+                for name, buffer in module.named_buffers(recurse=False):
+                    setattr(module, name, torch.empty(buffer.shape))
         objective, footprint = NextTokenLoss(model, None, dtype, world), Footprint(model, options, dtype, "cpu")
         plan = choose_plan(footprint, options, num_tokens, num_ranks, 79 * GIB)
         checkpoint_activations(objective, plan)

@@ -9,4 +9,4 @@ exec "$(dirname "$0")/torchrun.sh" \
     --rdzv-endpoint "${MASTER_ADDR:?set it to the address of a node that stays up}:${MASTER_PORT:-29500}" \
     --rdzv-id "${JOB_ID:-shardtune}" \
     --max-restarts "${MAX_RESTARTS:-10}" \
-    "$@" --resume
+    "$1" --resume "${@:2}"

@@ -19,8 +19,11 @@ out_of_time=false
 trap 'out_of_time=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 # reaches the step, not this shell
 trap : TERM # on preemption the step gets it too; stay until it has saved, and Slurm does the requeue
 
+# The first start may name a checkpoint of its own. A requeued one takes the newest.
+if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then set -- "$@" --resume; else set -- "$1" --resume "${@:2}"; fi
+
 # shellcheck disable=SC2016 # SLURM_NODEID is each node's own
-srun --kill-on-bad-exit=0 bash -c 'NODE_RANK=$SLURM_NODEID exec launch/multi_node.sh "$@"' - "$@" --resume &
+srun --kill-on-bad-exit=0 bash -c 'NODE_RANK=$SLURM_NODEID exec launch/multi_node.sh "$@"' - "$@" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap interrupts wait
 wait "$step"

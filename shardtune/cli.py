@@ -37,6 +37,7 @@ class Options:
     """The base of every group of options. A script's options inherit from the groups that it uses."""
 
     given: frozenset[str] = frozenset()  # the names that the user set, in the config file or on the command line
+    notes: list[str] = dataclasses.field(default_factory=list)  # from check: what the user set to no effect
 
     def check(self) -> None:
         """Refuse combinations that make no sense. An override calls super().check() first."""
@@ -150,8 +151,19 @@ def _read_config(path: str, fields: dict[str, Any]) -> dict[str, Any]:
             value = ",".join(str(item) for item in value)
         elif value is not None and isinstance(node, yaml.ScalarNode):
             value = node.value
+        elif isinstance(node, yaml.MappingNode):
+            value = _read_mapping(node, value)
         raw[name] = value
     return raw
+
+
+def _read_mapping(node: yaml.MappingNode, values: dict[Any, Any]) -> dict[Any, Any]:
+    for key, child in node.value:
+        if isinstance(child, yaml.MappingNode) and key.value in values:
+            _read_mapping(child, values[key.value])
+        elif isinstance(values.get(key.value), str) and not child.style:  # unquoted, so 1e-2 is a number
+            values[key.value] = _parse_scalar(child.value)
+    return values
 
 
 def _alternatives(hint: Any) -> tuple[Any, ...]:

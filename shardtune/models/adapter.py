@@ -44,8 +44,7 @@ def add_lora(
         else:
             lora = inject_lora(model, configure_lora(model, options), options.lora_dropout, token_ids, has_head)
     world.say(describe_lora(model, lora))
-    method = {"auto": "standard" if options.load_in_4bit else "olora"}.get(options.lora_init, options.lora_init)
-    if method != "standard" and not options.init_adapter and lora.linear_layers:
+    if (method := options.lora_init) != "standard" and lora.linear_layers:
         start_from_factors(lora, saved_start or factor_base(lora, method, world))
         world.say(f"It starts by {method}, so it is exported at rank {2 * lora.config.r}, for the untouched base.")
     return lora

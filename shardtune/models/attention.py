@@ -53,8 +53,11 @@ def attend(
     tree_attention: TreeAttention,
     softcap: float | None = None,
     s_aux: Tensor | None = None,  # [heads]: a sink's logit, which takes probability but adds no value
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    for name in ("position_bias", "sinks", "indices", "block_indices"):
+        if others.get(name) is not None:
+            raise NotImplementedError(f"the model's attention takes {name}")
     if not isinstance(attention_mask, Reach):
         raise TypeError("the model builds an attention mask of its own")
     num_rows, num_heads, num_tokens, head_size = query.shape
@@ -149,7 +152,10 @@ def _attend_by_flex(
     query: Tensor, key: Tensor, value: Tensor, attention: TreeAttention, reach: Reach, scores: _Scores
 ) -> Tensor:
     num_tokens, softcap = query.size(2), scores.softcap
-    query, key, value = (F.pad(states, (0, 0, 0, -num_tokens % FLEX_BLOCK)) for states in (query, key, value))
+    # Contiguous even where nothing is padded: other strides would compile again.
+    query, key, value = (
+        F.pad(states, (0, 0, 0, -num_tokens % FLEX_BLOCK)).contiguous() for states in (query, key, value)
+    )
     group_size = query.size(1) // key.size(1)
     if group_size & (group_size - 1):  # its kernel for short queries takes only powers of two
         key, value = _repeat_heads(key, query.size(1)), _repeat_heads(value, query.size(1))

@@ -58,8 +58,6 @@ def prove_fast_path(
 def _list_layouts(objective: Objective, options: ModelOptions, world: World) -> list[Rung]:
     """Return the ways to batch and attend that the options allow, fastest first."""
     on_gpu, kernel = world.device.type == "cuda", options.attn_impl
-    if kernel in ("flash_attention_2", "flex_attention") and not on_gpu:
-        raise UserError(f"--attn_impl {kernel} needs a GPU to train. Use --attn_impl auto.")
     pairs: list[tuple[str, str]]
     if kernel == "auto":
         pairs = [("tree", "auto"), ("tree", "flex_attention"), ("packed", "auto")] if on_gpu else []
@@ -69,18 +67,28 @@ def _list_layouts(objective: Objective, options: ModelOptions, world: World) -> 
         pairs += [("packed", kernel), ("padded", "model" if kernel in ("sdpa", "eager") else kernel)]
     wanted = options.batching
     if world.context_size > 1:
-        if wanted not in ("auto", "packed") or objective.solo_length is not None:
-            raise UserError("--cp_size needs --batching packed, and a RoPE that does not depend on the length.")
+        if objective.solo_length is not None:
+            raise UserError("This model's RoPE depends on the length, which --cp_size hides from it. Drop --cp_size.")
         wanted = "packed"
-    # Short samples cannot reveal this one: it scales queries by their place in the row, from 8,192 on.
-    if getattr(objective.config, "attn_temperature_tuning", False):
-        if wanted not in ("auto", "padded"):
+    if obstacle := _find_hidden_obstacle(objective):
+        allowed = ("packed", "padded") if objective.is_hybrid and objective.has_hybrid_kernels else ("padded",)
+        if wanted not in ("auto", *allowed):
             raise UserError(
-                f"This model's attention depends on the place in the row, so {wanted} batches would be wrong."
+                f"{wanted.capitalize()} batches would be wrong: {obstacle}. Use --batching auto, without --cp_size."
             )
-        world.say("Shared prefixes and packed rows are off: this model's attention depends on the place in the row.")
-        wanted = "padded"
+        world.say(f"Using {' or '.join(allowed)} rows: {obstacle}.")
+        pairs = [pair for pair in pairs if pair[0] in allowed]
     return [{"batching": batching, "attention": name} for batching, name in pairs if wanted in ("auto", batching)]
+
+
+def _find_hidden_obstacle(objective: Objective) -> str | None:
+    """Return a reason against sharing a row that the self-check could miss."""
+    if getattr(objective.config, "attn_temperature_tuning", False):  # from the 8,192nd token on
+        return "this model's attention depends on the place in the row"
+    kinds = set(getattr(objective.config, "layer_types", None) or ()) & {"linear_attention", "mamba", "conv", "hybrid"}
+    if kinds and objective.has_experts:  # in 16 bits, a small leak could hide among tokens that change experts
+        return f"this model's {min(kinds)} layers carry state along the row"
+    return None
 
 
 def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Rung]]:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
 from shardtune.models.load import find_layers, find_other_modalities
@@ -74,6 +75,11 @@ class Footprint:
         self.vocabulary_size = len(head.weight) if head is not None else 0
         self.head_trains = head is not None and head.weight.requires_grad
         self.token_bytes = [self._count_saved_elements(layer, config, options) * item for layer in layers]
+        # peft adds its change to a whole copy of the fused experts, which the backward pass needs, for any batch.
+        self.merged_bytes = [
+            sum(module.get_param().numel() * item for module in layer.modules() if isinstance(module, ParamWrapper))
+            for layer in layers
+        ]
         self._token_flops = sum(
             (6 if weight.requires_grad else 4) * weight.numel() * _share_in_use(name, weight, config)
             for layer in layers
@@ -104,6 +110,8 @@ class Footprint:
         recomputed = set(plan.recomputed_layers)
         kept = [self.width * item if index in recomputed else full for index, full in enumerate(self.token_bytes)]
         activations, widest = num_tokens * sum(kept), num_tokens * max(self.token_bytes, default=0)
+        activations += sum(copy for index, copy in enumerate(self.merged_bytes) if index not in recomputed)
+        gathered += 2 * max(self.merged_bytes, default=0)  # a recomputed copy, and its gradient
         head = self.vocabulary_size * self.width * self.head_trains
         chunk = min(num_tokens, count_chunk_rows(self.vocabulary_size or 1, self.device_type)) * self.vocabulary_size
         logits = chunk * (item if self.uses_liger or item == 4 else 2 * item + 4)
@@ -112,7 +120,8 @@ class Footprint:
         )
         in_layer = activations + widest * (1.3 if recomputed else 0.3) + gathered + head * item
         in_layer += layer.num_trainable * (item + 4)
-        at_end = root.num_trainable * (item * plan.reshard + 4 + 4 / size) + layer.num_trainable * 4
+        # The root's gradients are reduced last, through an fp32 copy, once its gathered weights are freed.
+        at_end = root.num_trainable * (4 if plan.reshard else 4 - item)
         return held + max(in_head, in_layer, at_end)
 
     def _count_sharded_bytes(self, plan: MemoryPlan) -> float:

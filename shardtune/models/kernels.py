@@ -68,6 +68,10 @@ def patch_layers(model: nn.Module) -> Patch:
     namespaces = [vars(module) for module in model.modules()] + [vars(sys.modules[name]) for name in sources]
     before = [dict(namespace) for namespace in namespaces]
 
+    has_experts = any("expert" in name for name, _ in model.named_parameters())
+    # Its experts add with atomics, which torch's switch does not reach.
+    skipped = {"swiglu": False} if has_experts and torch.are_deterministic_algorithms_enabled() else {}
+
     def record() -> Patch:
         return Patch([
             (namespace, name, old.get(name, _ABSENT), value)
@@ -77,7 +81,7 @@ def patch_layers(model: nn.Module) -> Patch:
         ])  # fmt: skip
 
     try:
-        _apply_liger_kernel_to_instance(model, cross_entropy=False, fused_linear_cross_entropy=False)
+        _apply_liger_kernel_to_instance(model, cross_entropy=False, fused_linear_cross_entropy=False, **skipped)
     except Exception:
         record().switch(False)
         raise

@@ -182,12 +182,16 @@ def find_layers(model: Any) -> list[nn.Module]:
     return [layer for layer in layers if all(uses[parameter] == 1 for parameter in layer.parameters())]
 
 
-def check_positions(model: Any, longest: int) -> None:
-    """Refuse sequences longer than a learned table of positions."""
+def count_positions(model: Any) -> int | None:
+    """Return the size of a learned table of positions, which no sequence can exceed, if the model has one."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     tables = [module for module in find_text_model(model).modules() if isinstance(module, nn.Embedding)]
-    tables = [table for table in tables if table is not model.get_input_embeddings()]
-    if limit and longest > limit and any(0 <= table.num_embeddings - limit <= 2 for table in tables):
+    tables = [table for table in tables if table not in set(model.get_input_embeddings().modules())]
+    return limit if limit and any(0 <= table.num_embeddings - limit <= 2 for table in tables) else None
+
+
+def check_positions(model: Any, longest: int) -> None:
+    if (limit := count_positions(model)) and longest > limit:
         raise UserError(f"The model has only {limit} positions, fewer than {longest}. Set --max_length {limit}.")
 
 

@@ -80,9 +80,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad += (logits_grad * factors).sum(0)
             through_rows: Tensor | float = 0.0
-            if rows is not None:
+            if rows is not None and head.row_ids is not None:
                 columns = logits_grad[:, head.row_ids]
-                logits_grad[:, head.row_ids] = 0
+                logits_grad.index_fill_(1, head.row_ids, 0)
                 through_rows = columns @ rows
                 if rows_grad is not None:
                     _add_product(rows_grad, columns.T, weighted)

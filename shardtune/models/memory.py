@@ -50,8 +50,6 @@ def choose_plan(
     footprint: Footprint, options: ModelOptions, longest: int, num_ranks: int, free_bytes: float
 ) -> MemoryPlan:
     """Return the first candidate that fits, or else the leanest. Then let the micro-batch grow into what is left."""
-    if num_ranks % (options.shard_size or num_ranks):
-        raise UserError(f"--shard_size {options.shard_size} must divide the number of ranks, {num_ranks}.")
     room, longest = free_bytes * USABLE, -(-longest // options.cp_size)
 
     def count_peak(plan: MemoryPlan) -> float:
@@ -66,7 +64,7 @@ def choose_plan(
         if count_peak(larger) > room:
             break
         plan = larger
-    if options.activation_checkpointing == "auto" and plan.recomputed_layers:
+    if options.activation_checkpointing == "auto" and plan.recomputed_layers and not any(footprint.merged_bytes):
         kept = (len(footprint.layers) - len(plan.recomputed_layers)) * max(plan.micro_batch_tokens, longest)
         spare = max(0.0, room - count_peak(plan)) + max(plan.micro_batch_tokens, longest) * max(footprint.token_bytes)
         plan = dataclasses.replace(plan, room_token_layers=kept + int(spare / max(footprint.token_bytes)))

@@ -43,9 +43,8 @@ class Objective(nn.Module):
         self.model, self.liger, self.world, self.path = model, liger, world, FastPath()
         self.config = model.config.get_text_config()
         self.own_attention = self.config._attn_implementation
-        self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0)
-        if not any("expert" in name for name, _ in model.named_parameters()):
-            self.balancing_weight = 0.0
+        self.has_experts = any("expert" in name for name, _ in model.named_parameters())
+        self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0) * self.has_experts
         self.fused_linears = fuse_linears(find_layers(model), world.device, dtype)
         self.is_hybrid = "linear_attention" in (getattr(self.config, "layer_types", None) or ())
         self.has_hybrid_kernels = world.device.type == "cuda" and importlib.util.find_spec("fla") is not None

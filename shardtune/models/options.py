@@ -94,9 +94,26 @@ class ModelOptions(SourceOptions):
         if self.cpu_offload == "on" and self.reshard == "off":
             raise UserError("--reshard off would hold on the GPU what --cpu_offload on moves off it. Drop one of them.")
         if self.init_adapter:
-            self.lora = True
+            for name in sorted({"lora_target_modules", "lora_target_parameters"} & self.given):
+                self.notes.append(f"--{name} has no effect: --init_adapter brings its own targets.")
+            if self.lora_init in ("olora", "pissa"):
+                self.notes.append(f"--lora_init {self.lora_init} has no effect: --init_adapter is the start.")
+            self.lora, self.lora_init = True, "standard"
+        if self.lora_init == "auto":
+            self.lora_init = "standard" if self.load_in_4bit else "olora"
+        if not self.lora and (unused := sorted(name for name in self.given if name.startswith("lora_"))):
+            self.notes.append(f"Without --lora this is a full fine-tune, and --{unused[0]} has no effect.")
+        if self.cp_size > 1 and self.batching not in ("auto", "packed"):
+            raise UserError(f"--cp_size splits packed rows, so it cannot take --batching {self.batching}.")
         if self.load_in_4bit and (not self.lora or self.lora_init in ("olora", "pissa")):
             raise UserError("A 4-bit base cannot change, so --load_in_4bit needs --lora and --lora_init standard.")
         for flag, is_used in (("--load_in_4bit", self.load_in_4bit), ("--optim adamw_8bit", self.optim != "adamw")):
             if is_used:
                 import_bitsandbytes(flag)
+
+    def check_hardware(self, device_type: str, num_ranks: int) -> None:
+        if self.attn_impl in ("flash_attention_2", "flex_attention") and device_type != "cuda":
+            raise UserError(f"--attn_impl {self.attn_impl} needs a GPU to train. Use --attn_impl auto.")
+        for name, size in (("shard_size", self.shard_size), ("cp_size", self.cp_size)):
+            if num_ranks % (size or 1):
+                raise UserError(f"--{name} {size} must divide the number of ranks, {num_ranks}.")

@@ -21,6 +21,7 @@ from shardtune.world import World
 
 _NOISE_FACTOR = 4
 _FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
+_CEILING = 0.5  # however noisy the model
 _COLLECTIVES = (
     "all_gather_single", "all_gather_into_tensor", "reduce_scatter_single", "reduce_scatter_tensor",
     "all_to_all_single", "all_reduce",
@@ -77,12 +78,15 @@ class SelfCheck:
         for samples, batching in trials:
             distance = self._measure(*self._run(self._pack(samples, batching)))
             for name in ("losses", "gradient"):
-                found, allowed = getattr(distance, name), _NOISE_FACTOR * getattr(self.noise, name) + _FLOOR
+                found, allowed = (
+                    getattr(distance, name),
+                    min(_NOISE_FACTOR * getattr(self.noise, name) + _FLOOR, _CEILING),
+                )
                 if not found <= allowed:
                     raise Mismatch(f"{name} off by {found:.1e} of the plain forward's; rounding explains {allowed:.1e}")
             # A small tensor's lost gradient would hide in the total.
             for name, found, noise in zip(self.weights, distance.per_weight, self.noise.per_weight, strict=True):
-                if not found <= 0.5 + 4 * _NOISE_FACTOR * noise:
+                if not found <= _CEILING + 4 * _NOISE_FACTOR * noise:
                     raise Mismatch(f"the gradient of {name} is off by {found:.1e} of the plain forward's")
 
     def _draw(self, count: int) -> np.ndarray:
@@ -107,8 +111,7 @@ class SelfCheck:
             )
         moved = float((after - before).norm() / before.norm())
         # The shapes are the same, so the neighbours' rounding is too, unless they share experts with the change.
-        has_experts = any("expert" in name for name, _ in self.objective.named_parameters())
-        allowed = _NOISE_FACTOR * self.noise.losses + _FLOOR if has_experts else 0.1 * self.noise.losses
+        allowed = _NOISE_FACTOR * self.noise.losses + _FLOOR if self.objective.has_experts else 0.1 * self.noise.losses
         if any(self.world.gather(not moved <= allowed)):
             raise Mismatch("one sample changes its neighbours' loss, as with recurrent or convolutional layers")
 

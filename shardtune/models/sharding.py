@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from shardtune.batching.packing import Batch
@@ -60,11 +61,22 @@ def shard(
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if memory.cpu_offload else OffloadPolicy()
     unsharded = find_other_modalities(objective.model)  # these stay where they were loaded
+    if options.load_in_4bit and any(
+        weight.ndim == 3 and "expert" in name for name, weight in objective.named_parameters()
+    ):
+        world.say("--load_in_4bit leaves fused experts, which are most of this model, in the compute type.")
+    wide = getattr(objective.model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in objective.named_parameters():
+        if not parameter.requires_grad and parameter not in unsharded and any(part in name for part in wide):
+            parameter.data = parameter.data.to(
+                world.device, torch.float32
+            )  # such as a router's bias; FSDP would round it
+            unsharded.add(parameter)
     for module in [*find_layers(objective.model), objective]:
         if options.load_in_4bit and module is not objective:
             quantize_layer(module, world.device)
         for parameter in module.parameters():
-            if type(parameter) is nn.Parameter and parameter not in unsharded:  # else a layer has taken it
+            if not isinstance(parameter, DTensor) and parameter not in unsharded:  # else a layer has taken it
                 if parameter.is_floating_point():
                     parameter.data = parameter.data.to(
                         world.device, torch.float32 if parameter.requires_grad else dtype

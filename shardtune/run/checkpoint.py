@@ -42,6 +42,11 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted(found.items(), reverse=True))
 
 
+def is_resumable(folder: Path) -> bool:
+    """The loadable model beside the state may have been edited or removed."""
+    return is_whole(folder, "state/")
+
+
 def name_trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
@@ -159,7 +164,7 @@ class Checkpoints:
         num_kept = 0
         for step, path in list_checkpoints(self.folder.path).items():
             if step != best_step and is_ours(path):
-                if num_kept < self.options.save_total_limit and is_whole(path):
+                if num_kept < self.options.save_total_limit and is_resumable(path):
                     num_kept += 1
                 else:
                     remove_folder(path)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from shardtune.errors import UserError
 from shardtune.models.footprint import Footprint
 from shardtune.models.load import choose_auto_class, freeze_other_modalities, load_config, quieten_transformers
 from shardtune.models.lora import configure_lora, inject_lora
@@ -29,8 +28,7 @@ def build_weightless(options: ModelOptions) -> Any:
 
 
 def print_estimate(options: TrainingOptions) -> None:
-    if options.num_gpus % options.cp_size:
-        raise UserError(f"--cp_size {options.cp_size} must divide --num_gpus {options.num_gpus}.")
+    options.check_hardware("cuda", options.num_gpus)
     model, dtype = build_weightless(options), DTYPES.get(options.dtype, torch.bfloat16)
     footprint = Footprint(model, options, dtype, "cuda")
     free_bytes = options.gpu_memory_gib * GIB - _CUDA_CONTEXT_BYTES

@@ -28,8 +28,7 @@ class Exporter:
         self, model: Any, lora: Lora | None, chat_format: ChatFormat, options: TrainingOptions, world: World
     ) -> None:
         self.model, self.lora, self.options, self.world = model, lora, options, world
-        self._model_class = type(model)
-        self.tokenizer, self.config = copy.deepcopy(chat_format.tokenizer), copy.deepcopy(model.config)
+        self.tokenizer = copy.deepcopy(chat_format.tokenizer)  # a stream's thread is using the original
         source_dtype = model.get_input_embeddings().weight.dtype
         self.dtype = DTYPES.get(options.save_dtype, source_dtype)
         self.generation_config = repair_generation_config(model, chat_format.stop_token_ids, world)
@@ -50,6 +49,11 @@ class Exporter:
                 world.say(
                     "An adapter cannot hold --config_overrides. Give them again to load it, or use --save_merged."
                 )
+        else:  # built now, since building it changes torch's default type for every thread
+            with torch.device("meta"):
+                self._skeleton = type(model)._from_config(copy.deepcopy(model.config), dtype=self.dtype)
+            self._skeleton._weight_conversions = getattr(model, "_weight_conversions", None)  # the source's key names
+            self._skeleton.generation_config = self.generation_config
 
     def gather(self) -> dict[str, Tensor]:
         """Return the full state dict on rank 0, of only the adapter under LoRA. Every rank must call this."""
@@ -65,17 +69,13 @@ class Exporter:
         if self.lora:
             write_adapter(weights, self._adapter_config, self.lora, self.dtype, folder)
         else:
-            with torch.device("meta"):
-                skeleton = self._model_class._from_config(copy.deepcopy(self.config), dtype=self.dtype)
-            skeleton._weight_conversions = getattr(self.model, "_weight_conversions", None)  # the source's key names
-            skeleton.generation_config = self.generation_config
-            skeleton.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
+            self._skeleton.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
         self._write_companions(folder)
 
     def _write_companions(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         self.generation_config.save_pretrained(folder)
-        if self.config.get_text_config() is not self.config:
+        if self.model.config.get_text_config() is not self.model.config:
             _copy_processor_files(self.options.model_name_or_path, folder)
 
     def save(self, weights: dict[str, Tensor], folder: OutputFolder, name: str) -> Path:

@@ -51,7 +51,9 @@ class OutputFolder:
         if world.is_main:
             probe.unlink()
         if not self.is_shared:
-            world.say(f"The nodes do not share {self.path}, so checkpoints are gathered on this one.")
+            world.say(
+                f"The nodes do not share {self.path}, so checkpoints are gathered on this one, and are lost with it."
+            )
 
     def close(self) -> None:
         self._resources.close()
@@ -75,24 +77,30 @@ class OutputFolder:
     def _check_contents(self) -> None:
         options, names = self.options, {path.name for path in self.path.iterdir()}
         names = {name for name in names if name != _LOCK and not name.endswith(".partial")}
-        if names and not options.resume and not options.overwrite_output_dir:
+        final = self.path / options.save_path  # an absolute one lies elsewhere
+        if (names or final.exists()) and not options.resume and not options.overwrite_output_dir:
             raise UserError(
-                f"--output_dir {self.path} is not empty. Add --resume to go on with the run in it, "
+                f"{self.path if names else final} is not empty. Add --resume to go on with the run in it, "
                 "--overwrite_output_dir to replace it, or choose another folder."
             )
         foreign = [] if self.read_run_id() else sorted(names.intersection(_FILES))
-        targets = [self.path / options.save_path, *([self.path / "merged"] if options.save_merged else [])]
+        targets = [final, *([self.path / "merged"] if options.save_merged else [])]
         foreign += [path.name for path in targets if path.exists() and not is_ours(path)]
         if foreign:
             raise UserError(f"{self.path / foreign[0]} was not written by shardtune. Move it, or change --output_dir.")
+        doomed = [path.resolve() for path in (self._list_published() if options.overwrite_output_dir else targets)]
         for name in ("model_name_or_path", "tokenizer_path", "init_adapter", "resume"):
-            value = getattr(options, name)
-            is_input = isinstance(value, str) and Path(value).resolve() in map(Path.resolve, self._list_published())
-            if is_input and options.overwrite_output_dir:
-                raise UserError(f"--overwrite_output_dir would remove --{name} {value}. Choose another --output_dir.")
+            if isinstance(value := getattr(options, name), str) and Path(value).expanduser().resolve() in doomed:
+                raise UserError(f"This run would remove --{name} {value}. Choose another --output_dir.")
 
     def _list_published(self) -> list[Path]:
         return list(filter(is_ours, {*self.path.iterdir(), self.path / self.options.save_path}))
+
+    def holds_result(self) -> bool:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            is_finished = json.loads((self.path / "progress.json").read_text())["status"] == "finished"
+            return is_finished and is_ours(self.path / self.options.save_path)
+        return False
 
     def read_run_id(self) -> str | None:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

@@ -1,6 +1,8 @@
 """What a run needs to know about its data before the model loads."""
 
+import hashlib
 import os
+from pathlib import Path
 
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import list_sources
@@ -8,6 +10,7 @@ from shardtune.data.stream import RowStream
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password, will_prompt
 from shardtune.run.options import TrainingOptions
+from shardtune.run.start import require_same_everywhere
 from shardtune.world import World
 
 
@@ -18,18 +21,33 @@ def ask_password(options: TrainingOptions, world: World) -> str | None:
         if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
             if world.is_main and will_prompt(options, sources):
                 raise UserError("Nobody would be there to type the password after a restart. Use --password_file.")
-            if not options.resume:
-                raise UserError("torchrun's --max-restarts needs --resume, or a restart could not go on with the run.")
+            if options.resume is not True:
+                raise UserError(
+                    "torchrun's --max-restarts needs --resume without a folder, so that a restart goes on from the "
+                    "newest checkpoint. To start from an older one, copy it into a new --output_dir."
+                )
     return obtain_password(options, sources, world)
 
 
-def fingerprint_data(
-    train_set: SupervisedDataset | RowStream, eval_sets: dict[str, SupervisedDataset]
+def fingerprint_inputs(
+    options: TrainingOptions,
+    train_set: SupervisedDataset | RowStream,
+    eval_sets: dict[str, SupervisedDataset],
+    world: World,
 ) -> dict[str, str]:
-    evaluation = {
-        f"the eval set {name}": rows.fingerprint.get("--eval_dataset", "") for name, rows in eval_sets.items()
-    }
-    return train_set.fingerprint | evaluation
+    """Return what nodes, and a resumed run, must agree on. Every rank must call this."""
+    fingerprint = dict(train_set.fingerprint)
+    for number, (name, rows) in enumerate(eval_sets.items(), start=1):
+        fingerprint[f"eval set {number}"] = f"{name}:{rows.fingerprint.get('--eval_dataset', '')}"
+    with world.together():
+        if options.init_adapter:
+            try:
+                with (Path(options.init_adapter) / "adapter_model.safetensors").open("rb") as file:
+                    fingerprint["--init_adapter"] = hashlib.file_digest(file, "sha256").hexdigest()
+            except OSError:
+                raise UserError(f"--init_adapter {options.init_adapter} is not the folder of a peft adapter.") from None
+    require_same_everywhere(fingerprint, world)
+    return fingerprint
 
 
 def measure_longest(

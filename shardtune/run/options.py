@@ -120,6 +120,13 @@ class TrainingOptions(DatasetOptions, ModelOptions):
             raise UserError(f"--lr_scheduler_type {self.lr_scheduler_type} is none of: {', '.join(names)}.{hint}")
         if self.warmup_ratio is not None and "warmup_steps" in self.given:
             raise UserError("--warmup_ratio and --warmup_steps both set the warm-up. Give one of them.")
+        if self.lr_scheduler_type in ("constant", "reduce_lr_on_plateau", "greedy"):
+            for name in sorted(name for name in {"warmup_steps", "warmup_ratio"} & self.given if getattr(self, name)):
+                self.notes.append(
+                    f"--{name} has no effect: --lr_scheduler_type {self.lr_scheduler_type} has no warm-up."
+                )
+        if self.early_stopping_patience is None and {"early_stopping_delta", "early_stopping_relative"} & self.given:
+            raise UserError("--early_stopping_delta and --early_stopping_relative need --early_stopping_patience.")
         if self.streaming and (self.max_steps is None or self.num_train_epochs % 1):
             raise UserError("A stream's length is unknown, so --streaming needs --max_steps and whole epochs.")
         if self.save_merged and not self.lora:

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 MANIFEST = ".shardtune"
 
@@ -32,13 +33,16 @@ def publish(target: Path) -> None:
     """Flush the draft to the disk and rename it. Files in an older `target` that are not ours are kept."""
     draft = name_draft(target)
     sizes = {str(path.relative_to(draft)): path.stat().st_size for path in draft.rglob("*") if path.is_file()}
-    (draft / MANIFEST).write_text(json.dumps({"format_version": 1, "files": sizes}, indent=1, sort_keys=True))
+    (draft / MANIFEST).write_text(
+        json.dumps({"format_version": 1, "name": target.name, "files": sizes}, indent=1, sort_keys=True)
+    )
     for path in [*draft.rglob("*"), draft]:
         _flush(path)
+    was_ours = is_ours(target)
     older = set_aside(target, "replaced") if target.exists() else None
     draft.rename(target)
     _flush(target.parent)
-    if older is not None and is_ours(older):
+    if older is not None and was_ours:
         remove_folder(older)
         with contextlib.suppress(OSError):  # it is gone, or keeps a file whose name is now taken
             for path in older.iterdir():
@@ -54,20 +58,22 @@ def set_aside(folder: Path, reason: str) -> Path:
 
 
 def is_ours(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
+    """A link, or a copy under another name, is the user's."""
+    return not folder.is_symlink() and _read_manifest(folder).get("name") == folder.name
 
 
-def is_whole(folder: Path) -> bool:
+def is_whole(folder: Path, part: str) -> bool:
+    """Return whether the files below `part` are there, in their published sizes."""
+    sizes = {name: size for name, size in _read_manifest(folder).get("files", {}).items() if name.startswith(part)}
     try:
-        sizes = _read_manifest(folder)
         return bool(sizes) and all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except OSError:
+    except FileNotFoundError:
         return False
 
 
 def remove_folder(folder: Path) -> None:
     """Remove the files that the folder was published with, and the folder if nobody has added others."""
-    for name in _read_manifest(folder):
+    for name in _read_manifest(folder)["files"]:
         if not Path(name).is_absolute() and ".." not in Path(name).parts:
             (folder / name).unlink(missing_ok=True)
     for path in sorted(folder.rglob("*/"), reverse=True):
@@ -78,10 +84,10 @@ def remove_folder(folder: Path) -> None:
         folder.rmdir()
 
 
-def _read_manifest(folder: Path) -> dict[str, int]:
+def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        return json.loads((folder / MANIFEST).read_text())["files"]
-    except (OSError, ValueError, KeyError):
+        return json.loads((folder / MANIFEST).read_text())
+    except (OSError, ValueError):
         return {}
 
 

@@ -15,10 +15,10 @@ from shardtune.errors import UserError
 from shardtune.models.footprint import MemoryPlan
 from shardtune.models.objective import FastPath
 from shardtune.run.adam import expect_state
-from shardtune.run.checkpoint import LORA_START, METRICS, STATE, TENSORS, list_checkpoints, name_trainable
+from shardtune.run.checkpoint import LORA_START, METRICS, STATE, TENSORS, is_resumable, list_checkpoints, name_trainable
 from shardtune.run.folder import OutputFolder, explain_write_failure
 from shardtune.run.options import TrainingOptions
-from shardtune.run.publish import begin_folder, is_whole, publish, set_aside
+from shardtune.run.publish import begin_folder, publish, set_aside
 from shardtune.run.state import FORMAT_VERSION, RunState
 from shardtune.run.tensors import read_tensors
 from shardtune.world import World
@@ -104,16 +104,17 @@ class Resume:
         """Make the folder that of a run which has just reached the checkpoint. Every rank must call this."""
         checkpoint, world = self.checkpoint, folder.world
         folder.begin(self.state.describe(), (checkpoint.read(METRICS) if checkpoint else None) or b"")
+        with world.together(), explain_write_failure(folder.path):
+            for step, path in list_checkpoints(folder.path).items() if world.is_main else ():
+                if step > self.state.step and folder.options.resume:
+                    world.say(f"{path} is in the way of this run, so it is now {set_aside(path, 'superseded').name}.")
         if checkpoint is None:
             return
         world.say(f"Resuming from {checkpoint.path}, after step {self.state.step}.")
         best = f"step_{self.state.best.step}"
         with world.together(), explain_write_failure(folder.path):
-            for step, path in list_checkpoints(folder.path).items() if world.is_main else ():
-                if step > self.state.step:
-                    world.say(f"{path} is from a later step, so it is now {set_aside(path, 'superseded').name}.")
             source, target = checkpoint.path.parent / best, folder.path / best
-            if world.is_main and folder.options.keep_best and is_whole(source) and not target.exists():
+            if world.is_main and folder.options.keep_best and is_resumable(source) and not target.exists():
                 shutil.copytree(
                     source, begin_folder(target), dirs_exist_ok=True, ignore=shutil.ignore_patterns(".shardtune")
                 )
@@ -131,6 +132,11 @@ def find_resume(fresh: RunState, folder: OutputFolder) -> Resume:
     if options.resume is True:
         checkpoint = locate(list(list_checkpoints(folder.path).values()), world)
         if checkpoint is None:
+            if world.broadcast(folder.holds_result()):
+                raise UserError(
+                    f"{folder.path} holds a finished run, but no checkpoint to resume. "
+                    "Use --overwrite_output_dir to replace it, or choose another folder."
+                )
             world.say(f"{folder.path} holds no checkpoint, so the run starts from the beginning.")
             return Resume(fresh)
     else:
@@ -146,9 +152,10 @@ def find_resume(fresh: RunState, folder: OutputFolder) -> Resume:
     if saved.global_batch_size != fresh.global_batch_size:
         world.say(f"Keeping the checkpoint's global batch of {saved.global_batch_size} rows.")
     best = dataclasses.replace(saved.best) if saved.best.metric == fresh.best.metric else fresh.best
-    if options.extend and any(
-        saved.options[name] != fresh.options[name] for name in _LENGTH_OPTIONS if best.stop_reason
-    ):
+    if saved.best.metric != best.metric:
+        world.say(f"The best step was judged by {saved.best.metric}. It is sought anew, by {best.metric}.")
+    settings = [name for name in saved.options if name in _LENGTH_OPTIONS or name.startswith("early_stopping")]
+    if options.extend and best.stop_reason and any(saved.options[name] != fresh.options[name] for name in settings):
         best.stop_reason, best.num_stale_evaluations = None, 0
     state = dataclasses.replace(
         saved,
@@ -170,7 +177,7 @@ def locate(paths: list[Path], world: World) -> Checkpoint | None:
     found = None
     with world.together():
         for path in paths:
-            if is_whole(path) and (path / STATE).exists():
+            if is_resumable(path):
                 found = path, _read_state(path)
                 break
             if path.exists():

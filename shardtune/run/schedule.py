@@ -30,6 +30,8 @@ class Schedule:
         self._stand_in = torch.optim.SGD([torch.zeros(1)], lr=self._peak)  # a scheduler insists on an optimizer
         try:
             self._scheduler = transformers.get_scheduler(name, self._stand_in, warmup_steps, num_steps, arguments)
+            for factor in getattr(self._scheduler, "lr_lambdas", ()):
+                factor(num_steps - 1)  # a wrong argument may matter only after the warm-up
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"--lr_scheduler_type {name} fails ({summarise(error)}). See --lr_scheduler_kwargs."

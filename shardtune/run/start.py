@@ -45,6 +45,9 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
         }
         values |= {"shardtune's version": __version__, "the kind of device": world.device.type}
         require_same_everywhere(values, world)
+        options.check_hardware(world.device.type, world.size)
+        for note in options.notes:
+            world.say(note)
         with world.together():
             share_cores(options, world)
         keep_freed_memory(world)

@@ -12,6 +12,8 @@ import torch
 
 from shardtune import __version__
 from shardtune.cli import option_values
+from shardtune.models.footprint import MemoryPlan
+from shardtune.models.objective import FastPath
 from shardtune.run.optimizer import LossScale
 from shardtune.run.options import TrainingOptions
 from shardtune.run.stopping import Best
@@ -56,6 +58,12 @@ class RunState:
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    def note_choices(self, memory: MemoryPlan, path: FastPath, **others: Any) -> None:
+        self.choices = {"memory": dataclasses.asdict(memory), "path": dataclasses.asdict(path)} | {
+            name: str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+            for name, value in others.items()
+        }
 
     def describe(self) -> dict[str, Any]:
         """Return the content of run_config.json."""

@@ -14,7 +14,7 @@ from shardtune.errors import UserError, suggest
 from shardtune.run.options import TrainingOptions
 from shardtune.world import World
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclasses.dataclass
@@ -86,7 +86,8 @@ class Signals:
 def defer_signals() -> Iterator[Signals]:
     """Note a request to stop, for the next step boundary. Repeats change nothing: schedulers and torchrun both send."""
     signals = Signals()
-    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers: tuple[signal.Signals, ...] = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = tuple(n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)  # under nohup
     previous = {number: signal.signal(number, lambda got, _: setattr(signals, "received", got)) for number in numbers}
     try:
         yield signals

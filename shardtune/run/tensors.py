@@ -4,6 +4,7 @@ A tensor folder holds one or more parts, each a checkpoint of some of the tensor
 to which every rank writes its shards. Without, rank 0 gathers and writes a bounded part at a time.
 """
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from shardtune.errors import UserError, summarise
 from shardtune.models.shards import gather_to_main, local_part, take_local_rows
@@ -32,7 +34,11 @@ def write_shards(
 ) -> Future[Any] | None:
     """Every rank must call this. In the background, the tensors are copied first, and `group` is busy until the end."""
     if in_background:
-        return dcp.async_save(tensors, checkpoint_id=folder / "0", process_group=group)  # type: ignore[return-value]
+        # Copying ahead would make the writer's thread open and wait for GPU 0, though the copy is on the host.
+        writer = dcp.FileSystemWriter(folder / "0", per_thread_copy_ahead=0)
+        with contextlib.closing(DefaultStager(StagingOptions(False, False, False, False))) as stager:
+            future: Any = dcp.async_save(tensors, storage_writer=writer, process_group=group, async_stager=stager)
+        return future
     dcp.save(tensors, checkpoint_id=folder / "0", process_group=group)
     return None
 

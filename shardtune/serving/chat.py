@@ -13,6 +13,7 @@ from shardtune.data.template import TemplateFailure
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
+from shardtune.models.load import count_positions
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -36,6 +37,9 @@ def stream_reply(model: Any, chat_format: ChatFormat, messages: list[dict[str, s
         prompt_ids = chat_format.text.encode(chat_format.template.render(as_text, prompt=True))
     except TemplateFailure as error:
         raise UserError(f"The chat template refuses this conversation ({error}).") from None
+    room = (count_positions(model) or sys.maxsize) - len(prompt_ids)
+    if room < 1:
+        raise UserError(f"The conversation fills the model's {count_positions(model)} positions. Start a shorter one.")
     inherited = model.generation_config.eos_token_id
     stop_ids = [*chat_format.stop_token_ids, *([inherited] if isinstance(inherited, int) else inherited or [])]
     sampling = {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0} if options.temperature else {}
@@ -45,7 +49,7 @@ def stream_reply(model: Any, chat_format: ChatFormat, messages: list[dict[str, s
     reply_ids = model.generate(
         input_ids=input_ids,
         attention_mask=torch.ones_like(input_ids),
-        max_new_tokens=options.max_new_tokens,
+        max_new_tokens=min(options.max_new_tokens, room),
         do_sample=bool(sampling),
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
@@ -54,5 +58,5 @@ def stream_reply(model: Any, chat_format: ChatFormat, messages: list[dict[str, s
         **sampling,
     )[0, len(prompt_ids) :]
     if int(reply_ids[-1]) not in stop_ids:
-        print(f"(cut at --max_new_tokens {options.max_new_tokens})", file=sys.stderr)
+        print(f"(cut after {len(reply_ids)} tokens; see --max_new_tokens)", file=sys.stderr)
     return tokenizer.decode(reply_ids, skip_special_tokens=True)

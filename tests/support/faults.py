@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import filesystem
 
 from shardtune.models import attention, fastpath, loss
 from shardtune.models.shards import gather_to_main, local_part
-from shardtune.run import checkpoint
+from shardtune.run import checkpoint, log
 
 
 @contextlib.contextmanager
@@ -148,12 +148,12 @@ def make_saves_overdue(world, run, script, rank):
 
 
 @contextlib.contextmanager
-def hold_publication(world, run, script):
-    """Publish step_1 only once step 2 has begun, which needs a save in the background."""
+def hold_writing(world, run, script):
+    """Write step_1 only once step 2 has changed the weights, which needs a save in the background."""
     begun = threading.Event()
     with (
-        before(script, "seed_step", lambda _, step, __: step == 2 and begun.set()),
-        before(checkpoint, "publish", lambda target: run.notes.setdefault("overlapped", begun.wait(20))),
+        before(log.RunLog, "record", lambda _, step, *__: step == 2 and begun.set()),
+        before(filesystem.FileSystem, "create_stream", lambda *_: run.notes.setdefault("overlapped", begun.wait(20))),
     ):
         yield
 

@@ -46,6 +46,7 @@ FAMILIES = {
                                "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}}),
     "long_rope": ("phi3", {"original_max_position_embeddings": 80, "rope_parameters": {
         "rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 100.0}}),
+    "wide_router": ("ernie4_5_moe", {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}),
     "gpt2": ("gpt2", {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "max_position_embeddings": 256,
                       "tie_word_embeddings": True}),
     "no_sdpa": ("bloom", {"tie_word_embeddings": True, "head_dim": None}),

@@ -1,6 +1,7 @@
 """The output folder, failures during a run, early stopping, and the best checkpoint."""
 
 import fcntl
+import shutil
 import signal
 
 import pytest
@@ -106,7 +107,7 @@ def test_too_little_disk_is_found_before_training(train):
 
 def test_a_background_save_holds_its_own_step_while_training_goes_on(train):
     settings = {"global_batch_size": 5, "save_steps": 1}
-    run = train(2, faults=[(faults.hold_publication,)], **settings)
+    run = train(2, faults=[(faults.hold_writing,)], **settings)
     assert run.notes["overlapped"]
     plain.assert_close(run.weights("step_1"), train(2, max_steps=1, **settings).weights(), tolerance=0)
 
@@ -174,3 +175,25 @@ def test_nodes_that_differ_are_refused_at_start(train, models, data):
     train(2, per_rank={1: {"learning_rate": 0.5}}, fails="Rank 1 differs from rank 0 in --learning_rate")
     train(2, per_rank={1: {"model_name_or_path": models("llama_tied")}}, fails="differs from rank 0 in the model")
     train(2, per_rank={1: {"train_dataset": data / "missing.jsonl"}}, fails="On rank 1: ")
+
+
+def test_copies_and_links_are_the_users(train, tmp_path):
+    other = train(max_steps=1).folder / "step_1"
+    train(output_dir=tmp_path, max_steps=1)
+    shutil.copytree(tmp_path / "final", tmp_path / "backup")
+    (tmp_path / "linked").symlink_to(other)
+    train(output_dir=tmp_path, overwrite_output_dir=True, max_steps=1)
+    assert read_weights(tmp_path / "backup") and read_weights(other)
+    train(save_path=tmp_path / "final", fails="final is not empty")
+
+
+def test_resume_does_not_start_afresh_over_a_result(train, tmp_path):
+    settings = {"output_dir": tmp_path, "resume": True, "save_steps": 0, "max_steps": 1}
+    train(dry_run=True, **settings)
+    train(**settings)
+    train(dry_run=True, fails="holds a finished run", **settings)
+
+
+def test_options_without_effect_are_named(train):
+    output = train(lr_scheduler_type="constant", warmup_steps=3, max_steps=1).output
+    assert "Without --lora this is a full fine-tune" in output and "--warmup_steps has no effect" in output

@@ -23,7 +23,7 @@ def test_released_names_keep_their_defaults():
         "warmup_steps": 15, "seed": 3407, "eval_steps": None, "save_steps": None, "sample_format": "auto",
         "no_mask": False, "attn_impl": "auto", "report_to": "wandb", "fp16": False, "lora": False, "lora_r": 128,
         "lora_alpha": 32, "lora_dropout": 0.05, "askpass": False, "output_dir": "outputs", "save_path": "final",
-        "batching": "auto", "liger": "auto", "dtype": "auto", "cpu_offload": "auto", "lora_init": "auto",
+        "batching": "auto", "liger": "auto", "dtype": "auto", "cpu_offload": "auto", "lora_init": "olora",
         "activation_checkpointing": "auto", "save_merged": False, "save_total_limit": 2, "mask_mode": 0,
         "logging_steps": 1, "trust_remote_code": False, "resume": False, "train_dataset": ["a.jsonl", "b/*.jsonl"],
     }  # fmt: skip
@@ -35,7 +35,7 @@ def test_the_command_line_wins_over_the_file_over_the_default(tmp_path):
     path = tmp_path / "run.yaml"
     path.write_text(
         "learning-rate: 3e-4\nlora: yes\nseed: 1\ncpu_offload: on\nrun_name: 007\nmax_steps:\n"
-        "eval_dataset: [x.jsonl, y.jsonl]\nconfig_overrides: {sliding_window: 9}\n"
+        "eval_dataset: [x.jsonl, y.jsonl]\nconfig_overrides: {a: 1e6, b: '1e6'}\n"
     )
     options = parse(
         "--config", path, "--seed=2", "--lora", "false", "--lora-r", 4, "--activation_checkpointing", 1, "--resume"
@@ -47,7 +47,7 @@ def test_the_command_line_wins_over_the_file_over_the_default(tmp_path):
         1,
         True,
     )
-    assert (options.eval_dataset, options.config_overrides) == (("x.jsonl", "y.jsonl"), {"sliding_window": 9})
+    assert (options.eval_dataset, options.config_overrides) == (("x.jsonl", "y.jsonl"), {"a": 1e6, "b": "1e6"})
     assert parse("--config_overrides", "a=1e-3,b=gelu,c=false").config_overrides == {"a": 1e-3, "b": "gelu", "c": False}
 
 
@@ -103,7 +103,7 @@ def test_each_preset_trains_a_tiny_model(train, data, name):
     }
     run = train(2, lora=name == "classic" or None, **settings)
     assert run.column("step")[-2:] == [1, 2] and run.weights()
-    assert ("k_proj" not in run.output and "olora" in run.output and "<|says|>" in run.output) == (name == "classic")
+    assert ("k_proj" not in run.output and "by olora" in run.output and "<|says|>" in run.output) == (name == "classic")
 
 
 def test_the_option_reference_is_up_to_date():

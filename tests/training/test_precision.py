@@ -234,3 +234,10 @@ def test_shared_labels_count_once_for_each_sample(train, models, tmp_path):
     )
     plain.assert_close(run.gradients[0], plain.compute_gradients(models("head_bias"), tiny.make_tokenizer(), rows)[1])
     assert (run.metrics[0]["tokens"], run.metrics[0]["computed_tokens"]) == (62, 25)
+
+
+def test_a_frozen_weight_that_the_model_keeps_in_fp32_is_not_rounded(train, models):
+    source = models("wide_router")
+    run = train(2, model_name_or_path=source, dtype="bf16", max_steps=1)
+    biases = {name: value for name, value in read_weights(source).items() if "e_score_correction_bias" in name}
+    plain.assert_close({name: run.weights()[name] for name in biases}, biases, tolerance=0)

@@ -86,7 +86,9 @@ def test_a_checkpoint_is_a_loadable_model(unbroken, kind):
     assert loss.item() == pytest.approx(run.metrics[3]["eval_val_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize(("number", "rank"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 0), (signal.SIGINT, 1)])
+@pytest.mark.parametrize(
+    ("number", "rank"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 0), (signal.SIGINT, 1), (signal.SIGHUP, 0)]
+)
 def test_a_signal_on_any_rank_saves_and_stops_all(train, unbroken, tmp_path, number, rank):
     settings, expected = unbroken("lora", 2, dropout=True)
     settings = settings | {"save_steps": None, "output_dir": tmp_path, "resume": True}
@@ -107,6 +109,7 @@ def test_a_half_written_checkpoint_is_passed_over(train, unbroken, tmp_path):
     run = train(2, resume=True, output_dir=folder, **settings)
     assert f"Resuming from {folder / 'step_4'}" in run.output and "Passing over" in run.output
     assert without_times(run) == without_times(expected) and not list(folder.glob(".*partial"))
+    assert (folder / "step_6.superseded").exists()
     train(resume=folder / "final", fails="not a complete checkpoint", **settings)
 
 
@@ -202,3 +205,15 @@ def test_a_newer_format_is_refused(train, tmp_path):
     path = shutil.copytree(FIXTURE / "full", tmp_path / "step_2") / "state/state.json"
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 9'))
     train(resume=tmp_path / "step_2", fails="Upgrade shardtune")
+
+
+def test_a_checkpoint_resumes_without_its_loadable_model(train):
+    folder = train(max_steps=1).folder
+    (folder / "step_1/model.safetensors").unlink()
+    assert "after step 1" in train(max_steps=1, resume=True, output_dir=folder).output
+
+
+def test_the_starting_adapter_is_part_of_the_run(train):
+    settings = {"lora": True, "lora_init": "standard", "max_steps": 1}
+    run = train(init_adapter=train(**settings).folder / "final", **settings)
+    train(resume=run.folder / "step_1", fails="--init_adapter changed", **settings)

@@ -73,6 +73,7 @@ def test_compiled_layers_serve_every_shape(train):
         "global_batch_size": 3,
         "num_train_epochs": 2,
         "lora": True,
+        "lora_target_modules": "up_proj",
         "activation_checkpointing": 1,
         "save_steps": 0,
     }
