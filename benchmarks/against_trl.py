@@ -11,10 +11,12 @@ import argparse
 import contextlib
 import dataclasses
 import io
+import itertools
 import math
 import os
 import resource
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -146,7 +148,7 @@ def find_best(job: Job) -> str:
     print(
         f"TRL's trial seconds on {job.rows.stem}:",
         {name: round(value, 1) for name, value in seconds.items()},
-        flush=True,
+        file=sys.stderr,
     )
     return min(seconds, key=seconds.__getitem__)
 
@@ -183,7 +185,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", default=",".join(SAMPLE_FORMATS))
     parser.add_argument("--modes", default="lora,full")
-    parser.add_argument("--rows", type=int, default=32, help=f"in an epoch; a multiple of {BATCH}")
+    parser.add_argument("--rows", type=int, default=32, help=f"in an epoch of LoRA; a multiple of {BATCH}")
+    parser.add_argument("--full_rows", type=int, default=16, help="in an epoch of full fine-tuning")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--trial_layers", type=int, default=4)
     options = parser.parse_args()
@@ -193,17 +196,15 @@ def main() -> None:
     rate = max(run_apart(measure_flops_per_second, torch.device("cpu"), torch.float32) for _ in range(5))
     print(f"The machine multiplies matrices at {rate / 1e9:.0f} GFLOP/s.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        jobs = []
-        for name in options.workloads.split(","):
-            rows, path = read_workload(name, options.data), Path(folder) / f"{name}.jsonl"
-            job = Job(options.model, write_rows(rows[:BATCH], path), SAMPLE_FORMATS[name], lora=True)
-            best = find_best(dataclasses.replace(job, num_layers=options.trial_layers))
-            write_rows(rows[: options.rows], path)
-            jobs += [(dataclasses.replace(job, lora=mode == "lora"), best) for mode in options.modes.split(",")]
         titles = ("seconds an epoch", "speed against TRL's best", "peak GiB", "tokens computed", "share of that rate")
         print_row("workload", "mode", "program", *titles, is_header=True)
-        for job, best in sorted(jobs, key=lambda pair: not pair[0].lora):
-            compare(job, best, options.repeats, rate)
+        best: dict[str, str] = {}
+        for mode, name in itertools.product(options.modes.split(","), options.workloads.split(",")):
+            rows, path = read_workload(name, options.data), Path(folder) / f"{name}.jsonl"
+            job = Job(options.model, write_rows(rows[:BATCH], path), SAMPLE_FORMATS[name], lora=mode == "lora")
+            best[name] = best.get(name) or find_best(dataclasses.replace(job, num_layers=options.trial_layers))
+            write_rows(rows[: options.rows if job.lora else options.full_rows], path)
+            compare(job, best[name], options.repeats, rate)
 
 
 if __name__ == "__main__":

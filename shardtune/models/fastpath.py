@@ -98,7 +98,7 @@ def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Rung
         losses = ["liger"] if is_named else ["liger", *losses]
         if objective.liger.changes:
             layers = [True] if is_named else [True, False]
-    fused = [True, False] if objective.fused_linears.changes else [False]
+    fused = [True, False] if objective.fused_linears.swaps else [False]
     choices: dict[str, list[Any]] = {"loss": losses, "liger_layers": layers, "fused_linears": fused}
     return [[{key: value} for value in values] for key, values in choices.items()]
 

@@ -22,10 +22,6 @@ class Patch:
 
     changes: list[tuple[dict[str, Any], str, Any, Any]]  # namespace, name, plain value, replacement
 
-    @classmethod
-    def of_attribute(cls, name: str, values: dict[nn.Module, Any]) -> "Patch":
-        return cls([(vars(owner), name, vars(owner).get(name, _ABSENT), value) for owner, value in values.items()])
-
     def switch(self, on: bool) -> None:
         for namespace, name, plain, patched in self.changes:
             value = patched if on else plain

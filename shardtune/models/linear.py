@@ -4,7 +4,6 @@ The low-rank products accumulate straight into the wide result, and the scale go
 are no separate passes over the activations to scale and add. A 4-bit weight is expanded again in the backward pass.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -12,30 +11,47 @@ from peft.tuners import lora as peft_lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.models.kernels import Patch
 from shardtune.models.matmul import multiply, prefers_onednn
 from shardtune.models.quantize import Packed, list_quantizable, pack_weight
 
 
-def fuse_linears(layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> Patch:
-    """Return, switched off, the replacement of each linear layer that gains by it."""
-    forwards: dict[nn.Module, Any] = {}
-    for layer in layers:
-        for name, module in layer.named_modules():
-            if isinstance(module, peft_lora.Linear) and type(module.base_layer) in (nn.Linear, Conv1D):
-                forwards[module] = functools.partial(_forward_adapted, module)
+class FusedLinears:
+    """Switches each linear layer that gains by it to the fused forward, and back.
+
+    It swaps classes: torch.compile would compile a forward that is set on the instance anew for each layer.
+    """
+
+    def __init__(self, layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
+        self.swaps: list[tuple[nn.Module, type, type]] = []
+        for name, module in (pair for layer in layers for pair in layer.named_modules()):
+            if type(module) is peft_lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D):
+                self.swaps.append((module, peft_lora.Linear, _FusedLoraLinear))
             elif type(module) is nn.Linear and "lora_" not in name and prefers_onednn(device, dtype):
-                forwards[module] = functools.partial(_forward, module)
-    return Patch.of_attribute("forward", forwards)
+                self.swaps.append((module, nn.Linear, _FusedLinear))
+
+    def switch(self, on: bool) -> None:
+        for module, plain, fused in self.swaps:
+            if type(module) in (plain, fused):  # else it has been quantised since
+                module.__class__ = fused if on else plain
 
 
-class Linear4bit(nn.Linear):
+class _FusedLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _forward(self, inputs)
+
+
+class _FusedLoraLinear(peft_lora.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        dropout = self.lora_dropout["default"]
+        dropped = dropout(inputs).flatten(0, -2) if isinstance(dropout, nn.Dropout) and self.training else None
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        return _forward(self.base_layer, inputs, (dropped, down, up, self.scaling["default"]))
+
+
+class Linear4bit(_FusedLinear):
     """`weight` holds two codes a byte."""
 
     scales: nn.Parameter
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return _forward(self, inputs)
 
 
 @torch.no_grad()
@@ -44,14 +60,7 @@ def quantize_layer(layer: nn.Module, device: torch.device) -> None:
         codes, packed = pack_weight(linear.weight.to(device))
         linear.weight = nn.Parameter(codes, requires_grad=False)
         linear.scales = nn.Parameter(packed.scales, requires_grad=False)
-        linear.__class__ = Linear4bit  # in place, since peft's layer and the fused forward hold this very module
-
-
-def _forward_adapted(layer: Any, inputs: Tensor) -> Tensor:
-    dropout = layer.lora_dropout["default"]
-    dropped = dropout(inputs).flatten(0, -2) if isinstance(dropout, nn.Dropout) and layer.training else None
-    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return _forward(layer.base_layer, inputs, (dropped, down, up, layer.scaling["default"]))
+        linear.__class__ = Linear4bit  # in place, since peft's layer holds this very module
 
 
 def _forward(linear: Any, inputs: Tensor, branch: tuple[Any, ...] = (None, None, None, 1.0)) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardtune.batching.packing import Batch, Batching
 from shardtune.models.attention import NAME, register_tree_attention
 from shardtune.models.kernels import Patch
-from shardtune.models.linear import fuse_linears
+from shardtune.models.linear import FusedLinears
 from shardtune.models.load import find_layers, find_text_model
 from shardtune.models.loss import Head, fused_cross_entropy
 from shardtune.models.masks import Kernel, TreeAttention
@@ -45,7 +45,7 @@ class Objective(nn.Module):
         self.own_attention = self.config._attn_implementation
         self.has_experts = any("expert" in name for name, _ in model.named_parameters())
         self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0) * self.has_experts
-        self.fused_linears = fuse_linears(find_layers(model), world.device, dtype)
+        self.fused_linears = FusedLinears(find_layers(model), world.device, dtype)
         self.is_hybrid = "linear_attention" in (getattr(self.config, "layer_types", None) or ())
         self.has_hybrid_kernels = world.device.type == "cuda" and importlib.util.find_spec("fla") is not None
         register_tree_attention()

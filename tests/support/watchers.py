@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardtune.models import matmul, objective
-from shardtune.models.kernels import Patch
+from shardtune.models.linear import FusedLinears
 from shardtune.run.stopping import Signals
 from support import tiny
 from support.faults import before
@@ -99,12 +99,17 @@ def count_saved_bytes(world, run, script):
     return during_step(script, 1, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor))
 
 
+@functools.cache
+def _make_counter():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    return CompileCounterWithBackend("eager")
+
+
 @contextlib.contextmanager
 def count_graphs(world, run, script):
     """Trace as usual, but skip generating C++, which takes minutes. Note the number of graphs before each step."""
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    counter, graphs = CompileCounterWithBackend("aot_eager"), run.notes.setdefault("graphs", [])
+    counter, graphs = _make_counter(), run.notes.setdefault("graphs", [])
     with (
         mock.patch.object(torch, "compile", functools.partial(torch.compile, backend=counter)),
         before(script, "seed_step", lambda *_: graphs.append(counter.frame_count)),
@@ -117,4 +122,4 @@ def use_onednn(world, run, script, on):
 
 
 def leave_linears_unfused(world, run, script):
-    return mock.patch.object(objective, "fuse_linears", lambda *_: Patch([]))
+    return mock.patch.object(objective, "FusedLinears", lambda _, *rest: FusedLinears([], *rest))

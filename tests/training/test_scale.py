@@ -68,7 +68,7 @@ def test_recomputing_saves_memory_by_count_or_by_layer_type(train, models):
     train(activation_checkpointing=3, fails="more than the model's 2 layers")
 
 
-def test_compiled_layers_serve_every_shape(train):
+def test_compiled_layers_serve_every_shape_and_layer(train, models):
     settings = {
         "global_batch_size": 3,
         "num_train_epochs": 2,
@@ -80,6 +80,10 @@ def test_compiled_layers_serve_every_shape(train):
     run = train(compile=True, faults=[(watchers.count_graphs,)], **settings)
     assert len(set(run.column("computed_tokens"))) > 4
     assert run.notes["graphs"][1] > 0 and len(set(run.notes["graphs"][1:])) == 1, "nothing compiles after step 1"
+    deeper = train(
+        compile=True, model_name_or_path=models(num_hidden_layers=4), faults=[(watchers.count_graphs,)], **settings
+    )
+    assert set(deeper.notes["graphs"]) == {run.notes["graphs"][-1]}
     assert run.column("loss") == pytest.approx(train(**settings).column("loss"), rel=1e-4)
 
 
