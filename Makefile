@@ -9,7 +9,7 @@ demo: .venv/requirements.txt
 	examples/demo.sh
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .

@@ -37,7 +37,7 @@ from shardtune.models.load import quieten_transformers
 from shardtune.models.matmul import measure_flops_per_second
 
 BATCH, RANK, LENGTH, SEED, RATE = 16, 16, 1024, 3407, 1e-5
-LEAN = {"gradient_checkpointing": False}
+LEAN = {"activation_checkpointing": False}
 CANDIDATES: dict[str, dict[str, Any]] = {
     "batch 1": LEAN | {"per_device_train_batch_size": 1},
     "batch 2, by length": LEAN | {"per_device_train_batch_size": 2, "by_length": True},
@@ -102,9 +102,10 @@ def run_ours(job: Job, settings: dict[str, Any]) -> Result:
 
 def run_trl(job: Job, settings: dict[str, Any]) -> Result:
     settings = dict(settings)
-    rows = SupervisedDataset(
-        job.rows, job.model, LENGTH, sample_format=job.sample_format, cache_dir=str(job.rows.parent)
-    )
+    with contextlib.redirect_stderr(io.StringIO()):
+        rows = SupervisedDataset(
+            job.rows, job.model, LENGTH, sample_format=job.sample_format, cache_dir=str(job.rows.parent)
+        )
     order = np.random.RandomState([SEED, 0]).permutation(len(rows))  # the order of sft.py's first epoch
     items = [{name: value.tolist() for name, value in rows[int(row)].items()} for row in order]
     if settings.pop("by_length", False):  # within each step, which groups as well as the same steps allow
@@ -153,7 +154,7 @@ def find_best(job: Job) -> str:
     return min(seconds, key=seconds.__getitem__)
 
 
-def compare(job: Job, best: str, num_repeats: int, rate: float) -> None:
+def compare(job: Job, best: str, num_repeats: int, rate: float, skips_defaults: bool) -> None:
     runs: dict[str, list[Result]] = {}
     for _ in range(num_repeats):
         ours = run_apart(run_ours, job, {})
@@ -162,7 +163,8 @@ def compare(job: Job, best: str, num_repeats: int, rate: float) -> None:
         if job.lora:  # the same library for products as TRL's, and a micro-batch as large
             alike = {"onednn": False, "micro_batch_tokens": tuned.largest_micro_batch}
             results[f"shardtune, MKL, {tuned.largest_micro_batch} tokens"] = run_apart(run_ours, job, alike)
-        results["TRL, defaults"] = run_apart(run_trl, job, {})
+        if not skips_defaults:
+            results["TRL, defaults"] = run_apart(run_trl, job, {})
         for name, result in results.items():
             # Adapters start from different random numbers, and packing moves rows between steps.
             if "packing" not in name or len(ours.losses) == 1:
@@ -189,6 +191,8 @@ def main() -> None:
     parser.add_argument("--full_rows", type=int, default=16, help="in an epoch of full fine-tuning")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--trial_layers", type=int, default=4)
+    parser.add_argument("--best", choices=CANDIDATES, help="TRL's best settings, if an earlier run has found them")
+    parser.add_argument("--skip_defaults", action="store_true", help="leave out TRL's defaults, the slowest runs")
     options = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     quieten_transformers()
@@ -202,9 +206,11 @@ def main() -> None:
         for mode, name in itertools.product(options.modes.split(","), options.workloads.split(",")):
             rows, path = read_workload(name, options.data), Path(folder) / f"{name}.jsonl"
             job = Job(options.model, write_rows(rows[:BATCH], path), SAMPLE_FORMATS[name], lora=mode == "lora")
-            best[name] = best.get(name) or find_best(dataclasses.replace(job, num_layers=options.trial_layers))
+            best[name] = (
+                best.get(name) or options.best or find_best(dataclasses.replace(job, num_layers=options.trial_layers))
+            )
             write_rows(rows[: options.rows if job.lora else options.full_rows], path)
-            compare(job, best[name], options.repeats, rate)
+            compare(job, best[name], options.repeats, rate, options.skip_defaults)
 
 
 if __name__ == "__main__":

@@ -39,11 +39,11 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
 
 @functools.cache
 def measure_flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the best rate of a few square products, in a fraction of a second."""
-    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
+    """Return the best rate of square products, in a fraction of a second."""
+    size = 8192 if device.type == "cuda" else 960 if dtype == torch.float32 else 256
     matrix = torch.randn(size, size, generator=torch.Generator(device).manual_seed(0), device=device).to(dtype)
-    seconds = []
-    for _ in range(5):
+    seconds: list[float] = []
+    while sum(seconds) < 0.3 or len(seconds) < 3:  # the first ones wake threads and fault pages in
         started = time.perf_counter()
         multiply(matrix, matrix.T)[0, 0].item()
         seconds.append(time.perf_counter() - started)

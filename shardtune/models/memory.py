@@ -59,7 +59,9 @@ def choose_plan(
 
     candidates = list(_list_candidates(footprint, options, longest, num_ranks))
     plan = next((plan for plan in candidates if count_peak(plan) <= room), None) or min(candidates, key=count_peak)
-    while options.micro_batch_tokens is None and plan.micro_batch_tokens < _TOKEN_RANGE[footprint.device_type][1]:
+    least, most = _TOKEN_RANGE[footprint.device_type]
+    most = max(most, longest + least)  # a long shared prefix must leave room for its branches
+    while options.micro_batch_tokens is None and plan.micro_batch_tokens < most:
         larger = dataclasses.replace(plan, micro_batch_tokens=plan.micro_batch_tokens + 512)
         if count_peak(larger) > room:
             break

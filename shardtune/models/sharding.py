@@ -61,28 +61,26 @@ def shard(
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if memory.cpu_offload else OffloadPolicy()
     unsharded = find_other_modalities(objective.model)  # these stay where they were loaded
-    if options.load_in_4bit and any(
-        weight.ndim == 3 and "expert" in name for name, weight in objective.named_parameters()
-    ):
-        world.say("--load_in_4bit leaves fused experts, which are most of this model, in the compute type.")
-    wide = getattr(objective.model, "_keep_in_fp32_modules_strict", None) or ()
-    for name, parameter in objective.named_parameters():
-        if not parameter.requires_grad and parameter not in unsharded and any(part in name for part in wide):
-            parameter.data = parameter.data.to(
-                world.device, torch.float32
-            )  # such as a router's bias; FSDP would round it
-            unsharded.add(parameter)
+    if options.load_in_4bit and objective.has_experts:
+        world.say("--load_in_4bit reaches only linear layers. Fused experts stay in the compute type.")
+    wide_names = getattr(objective.model, "_keep_in_fp32_modules_strict", None) or ()  # such as a router's bias
+    wide = {
+        weight
+        for name, weight in objective.named_parameters()
+        if not weight.requires_grad and any(part in name for part in wide_names)
+    }
     for module in [*find_layers(objective.model), objective]:
         if options.load_in_4bit and module is not objective:
             quantize_layer(module, world.device)
-        for parameter in module.parameters():
-            if not isinstance(parameter, DTensor) and parameter not in unsharded:  # else a layer has taken it
-                if parameter.is_floating_point():
-                    parameter.data = parameter.data.to(
-                        world.device, torch.float32 if parameter.requires_grad else dtype
-                    )
-                if parameter.ndim == 0 or not (parameter.requires_grad or memory.reshard):
-                    unsharded.add(parameter)  # a frozen base that stays gathered may as well never be cut up
+        for weight in module.parameters():
+            if isinstance(weight, DTensor) or weight in unsharded:  # a layer has dealt with it
+                continue
+            if weight.is_floating_point():
+                is_wide = weight.requires_grad or weight in wide
+                weight.data = weight.data.to(world.device, torch.float32 if is_wide else dtype)
+            # A frozen base that stays gathered may as well never be cut up, and FSDP would round a wide weight.
+            if weight.ndim == 0 or weight in wide or not (weight.requires_grad or memory.reshard):
+                unsharded.add(weight)
         if module is not objective and _has_separate_experts(module):
             module.register_forward_hook(_touch_every_weight)
         fully_shard(

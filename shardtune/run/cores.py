@@ -22,7 +22,8 @@ def share_cores(options: TrainingOptions, world: World) -> None:
         cores = _find_near_cores(world)
         for thread in os.listdir("/proc/self/task"):
             os.sched_setaffinity(int(thread), cores)
-    if options.cpu_threads or os.environ.get("OMP_NUM_THREADS", "1") == "1":
+    asked = os.environ.get("OMP_NUM_THREADS")
+    if options.cpu_threads or asked is None or (asked == "1" and "RANK" in os.environ):
         torch.set_num_threads(options.cpu_threads or max(1, num_cores // world.local_size))
 
 

@@ -77,6 +77,10 @@ class OutputFolder:
     def _check_contents(self) -> None:
         options, names = self.options, {path.name for path in self.path.iterdir()}
         names = {name for name in names if name != _LOCK and not name.endswith(".partial")}
+        if "run_config.json" not in names and self._read_progress().get("status") == "failed":
+            names.discard("progress.json")  # all that a run leaves when it cannot start
+        if not names:
+            self._progress = {}  # no earlier run's is at stake, so even a failure to start is recorded
         final = self.path / options.save_path  # an absolute one lies elsewhere
         if (names or final.exists()) and not options.resume and not options.overwrite_output_dir:
             raise UserError(
@@ -97,10 +101,12 @@ class OutputFolder:
         return list(filter(is_ours, {*self.path.iterdir(), self.path / self.options.save_path}))
 
     def holds_result(self) -> bool:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            is_finished = json.loads((self.path / "progress.json").read_text())["status"] == "finished"
-            return is_finished and is_ours(self.path / self.options.save_path)
-        return False
+        return self._read_progress().get("status") == "finished" and is_ours(self.path / self.options.save_path)
+
+    def _read_progress(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / "progress.json").read_text()))
+        return {}
 
     def read_run_id(self) -> str | None:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -128,7 +134,7 @@ class OutputFolder:
             write_atomically(self.path / name, content)
 
     def report(self, **fields: Any) -> None:
-        """Update progress.json, once the run has begun."""
+        """Update progress.json, unless it is still an earlier run's."""
         with self._progress_lock:
             if self._progress is not None and self._progress.get("status") != "failed":
                 self._progress |= fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import threading
+import weakref
 from unittest import mock
 
 import torch
@@ -123,3 +124,14 @@ def use_onednn(world, run, script, on):
 
 def leave_linears_unfused(world, run, script):
     return mock.patch.object(objective, "FusedLinears", lambda _, *rest: FusedLinears([], *rest))
+
+
+@contextlib.contextmanager
+def note_whole_weights(world, run, script):
+    """Count the unsharded weights that are still alive when the self-check begins."""
+    weights = []
+    with (
+        before(script, "shard", lambda objective, *_: weights.extend(map(weakref.ref, objective.parameters()))),
+        before(script, "prove_fast_path", lambda *_: run.notes.update(alive=sum(ref() is not None for ref in weights))),
+    ):
+        yield

@@ -210,3 +210,8 @@ def test_the_gpu_check_runs_small():
         [sys.executable, "-m", "benchmarks.gpu_check", "--small"], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0 and result.stdout.count("| ok |") == 2 and "the plain loop" in result.stdout, result
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": True, "sample_format": "fourfourml"}])
+def test_nothing_keeps_whole_weights_alive_after_sharding(train, settings):
+    assert train(2, reshard="on", max_steps=1, faults=[(watchers.note_whole_weights,)], **settings).notes["alive"] == 0
