@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from tqdm import tqdm
+
 
 class UserError(Exception):
     """Something the user can fix. The message names the cause and the fix, and holds no protected text."""
@@ -72,7 +74,8 @@ def print_once(message: str) -> None:
                 if report.stat().st_size:
                     return
                 file.write(b"1")
-        print(message, file=sys.stderr, flush=True)
+        tqdm.write(message, file=sys.stderr)  # on a line of its own, even if a bar is open
+        sys.stderr.flush()
 
 
 def _exit(status: int) -> None:

@@ -50,11 +50,13 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
-    tree_attention: TreeAttention,
+    tree_attention: TreeAttention | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,  # [heads]: a sink's logit, which takes probability but adds no value
     **others: Any,
 ) -> tuple[Tensor, None]:
+    if tree_attention is None:
+        raise NotImplementedError("the model does not pass its arguments on to its attention")
     for name in ("position_bias", "sinks", "indices", "block_indices"):
         if others.get(name) is not None:
             raise NotImplementedError(f"the model's attention takes {name}")
