@@ -2,8 +2,10 @@
 
     python infer.py chat --model_name_or_path outputs/final
     python infer.py chat --model_name_or_path outputs/final --prompt "Where is the station?"
+    python infer.py score --model_name_or_path outputs/final --dataset decisions.jsonl
 
 `python infer.py COMMAND --help` lists a command's options.
+To score in your own program: `from infer import load_scorer`.
 """
 
 import dataclasses
@@ -14,9 +16,13 @@ from typing import Any
 from shardtune.cli import option, parse_options
 from shardtune.data.options import DataOptions
 from shardtune.data.tokenizer import load_chat_format
+from shardtune.decisions.commands import run_score
+from shardtune.decisions.scorer import load_scorer
 from shardtune.errors import UserError, exit_on_user_error, suggest
 from shardtune.serving.chat import SamplingOptions, stream_reply
 from shardtune.serving.load import ServingOptions, load_trained
+
+__all__ = ["load_scorer", "main"]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -61,7 +67,7 @@ def chat(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = {"chat": chat}
+    commands = {"chat": chat, "score": run_score}
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     with exit_on_user_error():
         if name in ("-h", "--help"):

@@ -5,7 +5,8 @@
     python mydataset.py encrypt train.jsonl
     python mydataset.py decrypt train.jsonl.age
 
-Each command takes --help. For your own training loop: `from mydataset import SupervisedDataset`.
+Each command takes --help. With --decisions, inspect and freeze take the rows of decide.py.
+For your own training loop: `from mydataset import SupervisedDataset`.
 """
 
 import sys
@@ -26,6 +27,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
         if command in ("-h", "--help"):
             print(__doc__)
+        elif command in ("inspect", "freeze") and "--decisions" in arguments:
+            from shardtune.decisions import commands  # it brings transformers' models, which take seconds to import
+
+            arguments.remove("--decisions")
+            (commands.run_inspect if command == "inspect" else commands.run_freeze)(arguments)
         elif command in COMMANDS:
             COMMANDS[command](arguments)
         else:

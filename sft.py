@@ -31,7 +31,7 @@ from shardtune.models.vocabulary import fit_vocabulary
 from shardtune.run.checkpoint import Checkpoints
 from shardtune.run.estimate import print_estimate
 from shardtune.run.evaluate import evaluate
-from shardtune.run.export import Exporter
+from shardtune.run.export import ModelExporter
 from shardtune.run.finish import report_done, restore_best, stop_for_signal
 from shardtune.run.folder import OutputFolder
 from shardtune.run.inputs import ask_password, fingerprint_inputs, measure_longest
@@ -82,7 +82,7 @@ def train(options: TrainingOptions, world: World, folder: OutputFolder) -> None:
     token_ids = fit_vocabulary(model, chat_format, world)
     liger = apply_liger(model, options.liger, world)
     lora = add_lora(model, options, token_ids, chat_format, world, resume.read_lora_start()) if options.lora else None
-    exporter = Exporter(model, lora, chat_format, options, world)
+    exporter = ModelExporter(model, lora, chat_format, options, world)
 
     # Activation checkpointing, then FSDP on each decoder layer, with CPU offload if the plan says so.
     dtype = options.compute_dtype(world.device)

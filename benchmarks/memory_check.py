@@ -34,7 +34,7 @@ from shardtune.models.lora import configure_lora, inject_lora
 from shardtune.models.memory import GIB, choose_plan
 from shardtune.models.objective import FastPath, NextTokenLoss
 from shardtune.models.sharding import accumulate, checkpoint_activations, shard
-from shardtune.run.export import Exporter
+from shardtune.run.export import ModelExporter
 from shardtune.run.optimizer import build_optimizer
 from shardtune.run.options import TrainingOptions
 from shardtune.world import World, join_world
@@ -128,7 +128,7 @@ def load_and_export() -> None:
         for weight in model.parameters():
             weight.detach().max()  # the files are mapped, and cost nothing until they are read
         loaded = measure()
-        copy_bytes, exporter = model.get_memory_footprint(), Exporter(model, None, chat_format, options, world)
+        copy_bytes, exporter = model.get_memory_footprint(), ModelExporter(model, None, chat_format, options, world)
         footprint = Footprint(model, options, torch.float32, "cpu")
         plan = choose_plan(footprint, options, 512, world.size, 99 * GIB)
         shard(NextTokenLoss(model, None, torch.float32, world), plan, options, world)

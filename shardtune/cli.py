@@ -9,7 +9,7 @@ import types
 import typing
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, ClassVar, Literal, NoReturn, TypeVar
 
 import yaml
 
@@ -36,6 +36,8 @@ def option(
 class Options:
     """The base of every group of options. A script's options inherit from the groups that it uses."""
 
+    omitted: ClassVar[tuple[str, ...]] = ()  # inherited options that make no sense here, and keep their defaults
+
     given: frozenset[str] = frozenset()  # the names that the user set, in the config file or on the command line
     notes: list[str] = dataclasses.field(default_factory=list)  # from check: what the user set to no effect
 
@@ -47,7 +49,8 @@ O = TypeVar("O", bound=Options)  # noqa: E741
 
 
 def declared_fields(cls: type[Options]) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(cls) if "help" in field.metadata}
+    fields = (field for field in dataclasses.fields(cls) if "help" in field.metadata)
+    return {field.name: field for field in fields if field.name not in cls.omitted}
 
 
 def option_values(options: Options) -> dict[str, Any]:
@@ -96,6 +99,12 @@ def parse_options(
     options = cls(given=frozenset(raw), **{name: _convert(fields[name], hints[name], raw[name]) for name in raw})
     options.check()
     return options
+
+
+def spell_options(values: dict[str, Any]) -> list[str]:
+    """Return keyword arguments as a command line, so that a Python caller gets the same checks."""
+    given = {name: value for name, value in values.items() if value is not None}
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}" for name, value in given.items()]
 
 
 class _Parser(argparse.ArgumentParser):

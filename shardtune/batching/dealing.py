@@ -85,6 +85,10 @@ def assign(samples: Sequence[Sample], layout: Layout, num_ranks: int) -> tuple[B
     ]
 
 
+def pads_too_much(size: int, num_real_tokens: int) -> bool:
+    return size - num_real_tokens > _MOST_PADDING * size + _FREE_PADDING_TOKENS
+
+
 @dataclasses.dataclass(frozen=True)
 class _Costs:
     """Samples in depth-first order. A set of them is a sorted array of places in that order."""
@@ -117,7 +121,7 @@ class _Costs:
                 is_solo
                 or was_solo
                 or size > layout.micro_batch_tokens
-                or size - num_tokens > _MOST_PADDING * size + _FREE_PADDING_TOKENS
+                or pads_too_much(size, num_tokens)
                 or num_samples > (layout.max_samples or num_samples)
             ):
                 starts.append(number)

@@ -40,6 +40,7 @@ class Batch:
     targets: torch.Tensor  # [labels]
     weights: torch.Tensor  # [labels]: how many samples hold this label; 0 in a filler
     label_order: Integers  # for each label of each sample, in the order given, its index in the three above
+    last_positions: Integers  # of each sample's last token, in the order given
     tree: Tree
     share_of_step: float = 0.0  # this batch's share of the step's tokens, times the step's label count
 
@@ -83,7 +84,7 @@ def pack(samples: Sequence[Sample], batching: Batching, pad_token_id: int = 0) -
     input_ids = np.full(starts[-1], pad_token_id, dtype=np.int64)
     is_real = np.zeros(starts[-1], dtype=np.bool_)
     depths, ends = np.empty_like(input_ids), np.empty_like(input_ids)
-    labels = {}
+    labels, last_positions = {}, np.empty_like(lengths)
     path = np.empty(0, dtype=np.int64)  # the place of each token of the current sample
     for index, num_shared, start, end in zip(order, shared, starts[:-1], starts[1:], strict=True):
         sample = samples[index]
@@ -91,7 +92,7 @@ def pack(samples: Sequence[Sample], batching: Batching, pad_token_id: int = 0) -
         input_ids[path[: len(sample)]] = sample.input_ids
         is_real[path[: len(sample)]] = True
         depths[path] = np.arange(len(path))
-        ends[path] = end
+        ends[path], last_positions[index] = end, path[len(sample) - 1]
         trained = np.flatnonzero(sample.trained)
         labels[index] = path[trained - 1] << 32 | sample.input_ids[trained]  # (position, target) as one sortable key
     keys, label_order, counts = np.unique(
@@ -106,6 +107,7 @@ def pack(samples: Sequence[Sample], batching: Batching, pad_token_id: int = 0) -
         targets=torch.from_numpy(keys & 0xFFFFFFFF),
         weights=torch.from_numpy(counts).float(),
         label_order=label_order,
+        last_positions=last_positions,
         tree=Tree(depths, ends, np.unique(starts)),
     )
 

@@ -56,13 +56,17 @@ class StepPlan:
                 coming = pool.submit(next, steps, None)
                 yield step
 
+    def deal_step(self, rows: list[list[Sample]], number: int, layout: Layout, world: World) -> Work:
+        """Other objectives override this. Their random choices must follow from the seed, the step and the rows."""
+        return deal([sample for row in rows for sample in row], layout, world)
+
     def _prepare(self, num_done: int, layout: Layout, world: World) -> Iterator[Step]:
         if isinstance(self.rows, RowStream):
             drawn = self._draw_from_stream(self.rows)
         else:
             drawn = self._draw_from_index(self.rows, num_done)
         for number, (rows, finished_epoch) in zip(range(num_done + 1, self.num_steps + 1), drawn, strict=False):
-            work = deal([sample for row in rows for sample in row], layout, world)
+            work = self.deal_step(rows, number, layout, world)
             is_last, state = number == self.num_steps, None
             if isinstance(self.rows, RowStream):
                 is_last, state = is_last or self.rows.epoch >= self.num_epochs, self.rows.state()
@@ -86,9 +90,13 @@ class StepPlan:
             yield drawn, rows.epoch if rows.epoch > epoch else None
 
 
-def plan_evaluation(rows: SupervisedDataset, layout: Layout, world: World) -> Iterator[Work]:
-    """Yield work that covers each row exactly once."""
+def chunk_rows(rows: SupervisedDataset, world: World) -> Iterator[list[list[Sample]]]:
+    """Yield each row exactly once, in as many at a time as are worth dealing for evaluation."""
     size = _EVAL_ROWS_PER_RANK * world.data_size
     for start in range(0, len(rows), size):
-        samples = [sample for row in range(start, min(start + size, len(rows))) for sample in rows.samples(row)]
-        yield deal(samples, layout, world)
+        yield [rows.samples(row) for row in range(start, min(start + size, len(rows)))]
+
+
+def plan_evaluation(rows: SupervisedDataset, layout: Layout, world: World) -> Iterator[Work]:
+    for chunk in chunk_rows(rows, world):
+        yield deal([sample for row in chunk for sample in row], layout, world)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from shardtune.data.packed import Words
 from shardtune.data.sample import Sample
 from shardtune.data.store import Store
 from shardtune.data.text import count_common
-from shardtune.data.tokenizer import ChatFormat, load_chat_format
+from shardtune.data.tokenizer import ChatFormat, RowFormat, load_chat_format
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password
 from shardtune.world import World
@@ -39,6 +39,11 @@ class InspectOptions(DataOptions):
     num_shown: int = option(3, "how many rows to print with their labels marked", at_least=0)
     global_batch_size: int = option(8, "the rows of one step, among which shared tokens are counted", at_least=1)
 
+    def check(self) -> None:
+        super().check()
+        if not self.file:
+            raise UserError("FILE is empty. Name the data to inspect.")
+
 
 @dataclasses.dataclass(kw_only=True)
 class FreezeOptions(DatasetOptions):
@@ -49,20 +54,29 @@ class FreezeOptions(DatasetOptions):
         if self.streaming or self.mask_mode:
             name = "--streaming" if self.streaming else "--mask_mode"
             raise UserError(f"{name} acts during training, and is not part of frozen data. Remove it here.")
+        if not {"eval_dataset", "eval_fraction"} & self.given:
+            self.eval_fraction = _DEFAULT_EVAL_FRACTION
+        check_destination(self.folder)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir).expanduser().absolute()
 
 
 def run_inspect(argv: Sequence[str]) -> None:
     """Show what training would see: counts, lengths, the share of shared tokens, and the labels."""
     options = parse_options(InspectOptions, argv, run_inspect.__doc__, ["file"], "inspect")
-    if not options.file:
-        raise UserError("FILE is empty. Name the data to inspect.")
     world, entries = World(), [find_entry(item) for item in options.file]
-    chat_format = _load_named_format(options)
+    chat_format = load_chat_format(require_tokenizer(options), options)
     password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
     stores = [part.store for part in open_entries(entries, options, chat_format, password, world)]
     dataset = SupervisedDataset.from_stores(stores, None, bool(options.mask_mode), {})
+    print_lines(_dump(dataset) if options.json else _summarise(dataset, stores, chat_format, options))
+
+
+def print_lines(lines: Iterable[str]) -> None:
     try:
-        for line in _dump(dataset) if options.json else _summarise(dataset, stores, chat_format, options):
+        for line in lines:
             print(line)
         sys.stdout.flush()
     except BrokenPipeError:  # `| head` has seen enough
@@ -74,30 +88,34 @@ def run_freeze(argv: Sequence[str]) -> None:
 
     Without --eval_dataset or --eval_fraction, 5% of the rows become the validation split.
     """
-    flagged = any(word.replace("-", "_").startswith("__train_dataset") for word in argv)
-    options = parse_options(FreezeOptions, argv, run_freeze.__doc__, [] if flagged else ["train_dataset"], "freeze")
-    if not {"eval_dataset", "eval_fraction"} & options.given:
-        options.eval_fraction = _DEFAULT_EVAL_FRACTION
-    world, folder = World(), Path(options.output_dir).expanduser().absolute()
-    check_destination(folder)
-    sources, chat_format = list_sources(options), _load_named_format(options)
-    password = obtain_password(options, sources, world)
-    train, eval_sets = load_datasets(options, chat_format, password, world)
+    options = parse_options(FreezeOptions, argv, run_freeze.__doc__, find_positional(argv), "freeze")
+    chat_format = load_chat_format(require_tokenizer(options), options)
+    freeze(options, chat_format, obtain_password(options, list_sources(options), World()))
+
+
+def find_positional(argv: Sequence[str]) -> list[str]:
+    """The data to freeze may be given with its flag or without."""
+    return [] if any(word.replace("-", "_").startswith("__train_dataset") for word in argv) else ["train_dataset"]
+
+
+def freeze(options: FreezeOptions, row_format: RowFormat, password: str | None) -> None:
+    world, sources = World(), list_sources(options)
+    train, eval_sets = load_datasets(options, row_format, password, world)
     assert isinstance(train, SupervisedDataset)
     splits = [("train", train), *eval_sets.items()]
-    signature = describe_encoding(options, chat_format)
+    signature = describe_encoding(options, row_format)
     made_from = [{key: value for key, value in data.fingerprint.items() if key not in signature} for _, data in splits]
     protected = any(source.protected for source in sources)
     rows = [(name, _list_rows(dataset)) for name, dataset in splits]
-    write_frozen(folder, rows, signature, made_from, password if protected else None)
+    write_frozen(options.folder, rows, signature, made_from, password if protected else None)
     sizes = ", ".join(f"{name} {len(dataset):,} rows" for name, dataset in splits)
     world.say(f"froze {sizes}{', encrypted' if protected else ''}. Train with --train_dataset {options.output_dir}")
 
 
-def _load_named_format(options: DataOptions) -> ChatFormat:
+def require_tokenizer(options: DataOptions) -> str:
     if options.tokenizer_path is None:
         raise UserError("--tokenizer_path is required: the folder or Hub name of the model that you will train.")
-    return load_chat_format(options.tokenizer_path, options)
+    return options.tokenizer_path
 
 
 def _list_rows(dataset: SupervisedDataset) -> Iterator[tuple[Words, int]]:
@@ -149,7 +167,11 @@ def _measure_sharing(dataset: SupervisedDataset, batch_size: int, seed: int) -> 
 def _mark_labels(sample: Sample, tokenizer: Any, marks: tuple[str, str]) -> str:
     parts = []
     for trained, run in itertools.groupby(zip(sample.input_ids.tolist(), sample.trained, strict=True), lambda t: t[1]):
-        text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
-        text = _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)  # data must not steer the terminal
+        text = show_tokens([token for token, _ in run], tokenizer)
         parts.append(marks[0] + text + marks[1] if trained else text)
     return "".join(parts)
+
+
+def show_tokens(token_ids: list[int], tokenizer: Any) -> str:
+    text = tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)  # data must not steer the terminal

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import json
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shardtune.cli import parse_options
+from shardtune.cli import parse_options, spell_options
 from shardtune.data.entries import describe_entries, find_entry, open_entries
 from shardtune.data.options import DataOptions
 from shardtune.data.packed import Words, unpack
@@ -43,9 +42,7 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         password: str | None = None,
         **options: Any,
     ) -> None:
-        given = {name: value for name, value in (options | {"max_length": max_length}).items() if value is not None}
-        flags = [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}" for name, value in given.items()]
-        chosen = parse_options(DataOptions, flags)  # for its checks
+        chosen = parse_options(DataOptions, spell_options(options | {"max_length": max_length}))
         if isinstance(tokenizer, str | os.PathLike):
             chat_format = load_chat_format(str(tokenizer), chosen)
         else:

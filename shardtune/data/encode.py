@@ -3,29 +3,30 @@
 import collections
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from shardtune.data.options import DataOptions
 from shardtune.data.packed import LABEL, REPLY, START, TOKEN
 from shardtune.data.tally import Tally
 from shardtune.data.text import count_common
-from shardtune.data.tokenizer import ChatFormat
 from shardtune.data.turns import TurnCutter, cut_preformatted
 from shardtune.errors import UserError
 from shardtune.files.layouts import Conversation, to_record
 from shardtune.files.rows import BadRow, Row
 
+if TYPE_CHECKING:
+    from shardtune.data.tokenizer import ChatFormat
+
 Counts = collections.Counter[str]
 
 
-class RowEncoder:
+class Encoder:
     """Sequences are lists of the words that `packed` describes."""
 
-    def __init__(self, chat_format: ChatFormat, options: DataOptions, protected: bool) -> None:
-        self._protected = protected
-        self.text, self.template, self.options = chat_format.text, chat_format.template, options
-        self.cutter = TurnCutter(chat_format, options)
-        self._bos: str | None = chat_format.tokenizer.bos_token
-        self._eos_id: int = chat_format.tokenizer.eos_token_id
+    key = ""  # whatever decides the words besides the file, the row format and the options
+
+    def __init__(self, options: DataOptions, protected: bool) -> None:
+        self.options, self.protected = options, protected
 
     def encode_row(self, row: Row, tally: Tally) -> list[list[int]]:
         """Return the training rows that `row` gives: one, several pieces of a long text, or none if dropped."""
@@ -33,18 +34,36 @@ class RowEncoder:
         try:
             if row.error is not None:
                 raise BadRow(row.error)
-            record = to_record(row.fields, self.options, self._protected)
-            if isinstance(record, Conversation):
-                return self._encode_conversation(record, tally.counts)
-            if self.options.preformatted:
-                return self._encode_preformatted(record.text, tally.counts)
-            return self._encode_text(record.text, tally.counts)
+            return self.encode(row, tally.counts)
         except BadRow as error:
             message = f"{row.where}: {str(error).rstrip('.')}."
         if not self.options.skip_bad_rows:
             raise UserError(f"{message} To leave out such rows, pass --skip_bad_rows.")
         tally.add_bad(message)
         return []
+
+    def encode(self, row: Row, counts: Counts) -> list[list[int]]:
+        """Raises BadRow."""
+        raise NotImplementedError
+
+
+class RowEncoder(Encoder):
+    """For chats and plain text."""
+
+    def __init__(self, chat_format: "ChatFormat", options: DataOptions, protected: bool) -> None:
+        super().__init__(options, protected)
+        self.text, self.template = chat_format.text, chat_format.template
+        self.cutter = TurnCutter(chat_format, options)
+        self._bos: str | None = chat_format.tokenizer.bos_token
+        self._eos_id: int = chat_format.tokenizer.eos_token_id
+
+    def encode(self, row: Row, counts: Counts) -> list[list[int]]:
+        record = to_record(row.fields, self.options, self.protected)
+        if isinstance(record, Conversation):
+            return self._encode_conversation(record, counts)
+        if self.options.preformatted:
+            return self._encode_preformatted(record.text, counts)
+        return self._encode_text(record.text, counts)
 
     def _encode_text(self, text: str, counts: Counts) -> list[list[int]]:
         """Each token is a label exactly once: a later piece starts with BOS, or else with the token before it."""

@@ -6,7 +6,7 @@ from shardtune.data.frozen import Split, describe_encoding, find_splits
 from shardtune.data.options import DataOptions, DatasetOptions
 from shardtune.data.prepare import prepare_store
 from shardtune.data.store import Store
-from shardtune.data.tokenizer import ChatFormat, hash_json
+from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError
 from shardtune.files.faults import notify
 from shardtune.files.sources import Source, find_sources, hash_source, name_sources
@@ -69,7 +69,7 @@ def _from_split(name: str, split: Split) -> Entry:
 
 
 def open_entries(
-    entries: list[Entry], options: DataOptions, chat_format: ChatFormat, password: str | None, world: World
+    entries: list[Entry], options: DataOptions, row_format: RowFormat, password: str | None, world: World
 ) -> list[Opened]:
     """Every rank must call this. A node's first rank hashes and tokenises; the others map its files."""
     hashes: list[list[str]] = []
@@ -79,13 +79,13 @@ def open_entries(
         entry = entries[number]
         if entry.split is not None:
             return entry.split.open(password), False
-        return prepare_store(entry.sources, hashes[number], options, chat_format, password, world)
+        return prepare_store(entry.sources, hashes[number], options, row_format, password, world)
 
-    if chat_format.warning:
-        world.say(chat_format.warning)
+    if row_format.warning:
+        world.say(row_format.warning)
     with world.together():
         if world.local_rank == 0:
-            hashes = [_hash_entry(entry, options, chat_format) for entry in entries]
+            hashes = [_hash_entry(entry, options, row_format) for entry in entries]
     hashes = world.gather(hashes)[world.rank - world.local_rank]
     with world.together():
         for number, entry in enumerate(entries):
@@ -94,7 +94,7 @@ def open_entries(
                 _report(entry, *opened[number], world)
     with world.together():
         stores = [(opened.get(number) or open_store(number))[0] for number in range(len(entries))]
-    encoding = describe_encoding(options, chat_format)
+    encoding = describe_encoding(options, row_format)
     _check_same_tokens(hashes, stores, encoding, world)
     return [
         Opened(store, hash_json(hashed), entry.split.signature if entry.split else encoding)
@@ -102,10 +102,10 @@ def open_entries(
     ]
 
 
-def _hash_entry(entry: Entry, options: DataOptions, chat_format: ChatFormat) -> list[str]:
+def _hash_entry(entry: Entry, options: DataOptions, row_format: RowFormat) -> list[str]:
     if entry.split is None:
         return [hash_source(source) for source in entry.sources]
-    entry.split.verify(options, chat_format)
+    entry.split.verify(options, row_format)
     return [entry.split.sha256]
 
 

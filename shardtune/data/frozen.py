@@ -16,13 +16,13 @@ from shardtune.data.options import DataOptions, describe_options
 from shardtune.data.packed import Words
 from shardtune.data.store import Store, StoreWriter
 from shardtune.data.tally import Tally
-from shardtune.data.tokenizer import ChatFormat
+from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError
 from shardtune.files.encryption import encrypt_bytes, unlock
 
 VERSION = 1
 _MANIFEST = "manifest.json"
-_ALWAYS_COMPARED = ("tokenizer", "chat template", "--max_length")
+_ALWAYS_COMPARED = ("tokenizer", "--max_length")
 _AGAIN = "Restore it, or freeze the data again."
 
 
@@ -34,9 +34,12 @@ class Split:
     protected: bool
     signature: dict[str, str] = dataclasses.field(hash=False)
 
-    def verify(self, options: DataOptions, chat_format: ChatFormat) -> None:
+    def verify(self, options: DataOptions, row_format: RowFormat) -> None:
         """Refuse a changed file or encoding. Options that only steered the freezing need not be repeated."""
-        for key, value in describe_encoding(options, chat_format).items():
+        encoding = describe_encoding(options, row_format)
+        if (kind := self.signature.get("rows", "chats")) != encoding.get("rows", "chats"):
+            raise UserError(f"{self.path.parent} holds {kind}, which this script does not train on. Name other data.")
+        for key, value in encoding.items():
             if (frozen := self.signature.get(key, "its default")) != value:
                 change = f"{key} {frozen}, not {value}" if key.startswith("--") else f"another {key}"
                 raise UserError(
@@ -56,8 +59,8 @@ class Split:
         return Store(unlock(str(self.path), password)[0][1])
 
 
-def describe_encoding(options: DataOptions, chat_format: ChatFormat) -> dict[str, str]:
-    return chat_format.fingerprint | describe_options(options)
+def describe_encoding(options: DataOptions, row_format: RowFormat) -> dict[str, str]:
+    return row_format.fingerprint | describe_options(options)
 
 
 def find_splits(item: str) -> list[Split] | None:

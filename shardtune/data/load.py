@@ -5,7 +5,7 @@ from shardtune.data.entries import describe_entries, find_entry, find_eval_entri
 from shardtune.data.mixing import select_rows
 from shardtune.data.options import DatasetOptions, describe_selection
 from shardtune.data.stream import RowStream, check_streamable
-from shardtune.data.tokenizer import ChatFormat
+from shardtune.data.tokenizer import RowFormat
 from shardtune.files.sources import Source
 from shardtune.world import World
 
@@ -19,7 +19,7 @@ def list_sources(options: DatasetOptions) -> list[Source]:
 
 
 def load_datasets(
-    options: DatasetOptions, chat_format: ChatFormat, password: str | None, world: World
+    options: DatasetOptions, row_format: RowFormat, password: str | None, world: World
 ) -> tuple[SupervisedDataset | RowStream, dict[str, SupervisedDataset]]:
     """Every rank must call this."""
     stream = None
@@ -27,8 +27,8 @@ def load_datasets(
         train_entries = [find_entry(item) for item in options.train_dataset]
         eval_entries = find_eval_entries(options)
         if options.streaming:
-            stream, train_entries = RowStream(train_entries, options, chat_format), []
-    opened = open_entries(train_entries + eval_entries, options, chat_format, password, world)
+            stream, train_entries = RowStream(train_entries, options, row_format), []
+    opened = open_entries(train_entries + eval_entries, options, row_format, password, world)
     train_parts, eval_parts = opened[: len(train_entries)], opened[len(train_entries) :]
     eval_sets = {
         entry.name: SupervisedDataset.from_stores([part.store], None, False, describe_entries([part], "--eval_dataset"))

@@ -94,7 +94,8 @@ def describe_options(options: DataOptions) -> dict[str, str]:
 
     One at its default is left out, so that an option added by a later release changes no fingerprint.
     """
-    defaults, values = option_values(DataOptions()), option_values(options)
+    defaults = option_values(DataOptions())
+    values = defaults | option_values(options)
     reading = declared_fields(FileOptions).keys() - {"askpass", "password_file"}
     return {
         f"--{name}": values[name] if isinstance(values[name], str) else json.dumps(values[name], sort_keys=True)

@@ -23,12 +23,12 @@ import numpy as np
 from tqdm import tqdm
 
 from shardtune import __version__
-from shardtune.data.encode import RowEncoder
+from shardtune.data.encode import Encoder
 from shardtune.data.options import DataOptions, describe_options
 from shardtune.data.packed import Words
 from shardtune.data.store import VERSION, Store, StoreWriter
 from shardtune.data.tally import Tally
-from shardtune.data.tokenizer import ChatFormat, hash_json
+from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError
 from shardtune.files.faults import collect_notes, notify
 from shardtune.files.rows import read_rows
@@ -42,26 +42,28 @@ _ABANDONED_SECONDS = 24 * 3600
 
 _Chunk = tuple[int, list[bytes]]  # the number of its first row, and its rows, pickled so that their size is known
 _Encoded = tuple[Words, list[int], list[int], Tally]  # words, row lengths, origins
-_worker_encoder: list[RowEncoder] = []  # filled in worker processes only
+_worker_encoder: list[Encoder] = []  # filled in worker processes only
 
 
 def prepare_store(
-    sources: list[Source], hashes: list[str], options: DataOptions, chat_format: ChatFormat, password: str | None,
+    sources: list[Source], hashes: list[str], options: DataOptions, row_format: RowFormat, password: str | None,
     world: World,
 ) -> tuple[Store, bool]:  # fmt: skip
     """Return the tokenised sources, and whether the cache had them. `hashes` are of their content."""
-    protected = any(source.protected for source in sources)
+    encoder = row_format.make_encoder(options, sources)
 
     def write(file: IO[bytes], num_sharers: int) -> None:
         num_proc = options.num_proc or min(_count_cores() // num_sharers, _MAX_PROCESSES)
-        _write_store(file, sources, RowEncoder(chat_format, options, protected), password, num_proc, world.is_main)
+        _write_store(file, sources, encoder, password, num_proc, world.is_main)
 
-    if protected:
+    if encoder.protected:
         memory = io.BytesIO()
         write(memory, world.local_size)  # each rank for itself: sharing would need a file or the network
         return Store(memory.getvalue()), False
     suffixes = [Path(source.path).suffixes for source in sources]  # they can decide how the bytes are read
-    key = hash_json([VERSION, _hash_code(), chat_format.cache_key, describe_options(options), hashes, suffixes])
+    key = hash_json(
+        [VERSION, _hash_code(), row_format.cache_key, describe_options(options), encoder.key, hashes, suffixes]
+    )
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtune"
     path = Path(options.cache_dir or default).expanduser().absolute() / f"{key}.tokens"
     if (store := _open_cached(path)) is not None:
@@ -83,7 +85,7 @@ def prepare_store(
 def _hash_code() -> str:
     """Any change to the code that reads or labels rows makes a new cache entry."""
     package = Path(__file__).parent.parent
-    paths = sorted([*package.glob("data/*.py"), *package.glob("files/*.py")])
+    paths = sorted(path for part in ("data", "files", "decisions") for path in package.glob(f"{part}/*.py"))
     return hash_json([__version__, *(path.read_text(encoding="utf-8") for path in paths)])
 
 
@@ -123,7 +125,7 @@ def _replace_atomically(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _write_store(
-    file: IO[bytes], sources: list[Source], encoder: RowEncoder, password: str | None, num_proc: int, show_bar: bool
+    file: IO[bytes], sources: list[Source], encoder: Encoder, password: str | None, num_proc: int, show_bar: bool
 ) -> None:
     writer, tally = StoreWriter(file), Tally(paths=[source.path for source in sources])
     chunks = _read_chunks(sources, encoder.options, password)
@@ -155,7 +157,7 @@ def _read_chunks(sources: list[Source], options: DataOptions, password: str | No
     yield first, rows
 
 
-def _encode_chunks(chunks: Iterator[_Chunk], encoder: RowEncoder, num_proc: int) -> Iterable[_Encoded]:
+def _encode_chunks(chunks: Iterator[_Chunk], encoder: Encoder, num_proc: int) -> Iterable[_Encoded]:
     """Yield results in order, with few chunks in flight so that memory stays bounded."""
     head = list(itertools.islice(chunks, _MIN_PARALLEL_CHUNKS))
     chunks = itertools.chain(head, chunks)
@@ -179,7 +181,7 @@ def _encode_chunks(chunks: Iterator[_Chunk], encoder: RowEncoder, num_proc: int)
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(encoder: RowEncoder, parent: int) -> None:
+def _start_worker(encoder: Encoder, parent: int) -> None:
     def end_with_parent() -> None:  # an orphan would wait for work forever, holding the cache's lock
         while os.getppid() == parent:
             time.sleep(0.5)
@@ -192,7 +194,7 @@ def _start_worker(encoder: RowEncoder, parent: int) -> None:
     _worker_encoder.append(encoder)
 
 
-def _encode_chunk(chunk: _Chunk, encoder: RowEncoder | None = None) -> _Encoded:
+def _encode_chunk(chunk: _Chunk, encoder: Encoder | None = None) -> _Encoded:
     encoder, tally = encoder or _worker_encoder[0], Tally()
     words: list[int] = []
     lengths, origins = [], []

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from shardtune.data.encode import RowEncoder
 from shardtune.data.entries import Entry
 from shardtune.data.frozen import describe_encoding
 from shardtune.data.mixing import BUFFER, FILE_ORDER, WEIGHT, count_copies, draw
@@ -16,7 +15,7 @@ from shardtune.data.options import DatasetOptions, describe_selection
 from shardtune.data.packed import Words, unpack
 from shardtune.data.sample import Sample
 from shardtune.data.tally import Tally
-from shardtune.data.tokenizer import ChatFormat, hash_json
+from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError
 from shardtune.files.encryption import explain_os_errors
 from shardtune.files.rows import Row, read_rows
@@ -47,17 +46,17 @@ def check_streamable(entries: list[Entry]) -> None:
 class RowStream:
     """The same rows in the same order on every rank. It makes no collective call."""
 
-    def __init__(self, entries: list[Entry], options: DatasetOptions, chat_format: ChatFormat) -> None:
+    def __init__(self, entries: list[Entry], options: DatasetOptions, row_format: RowFormat) -> None:
         check_streamable(entries)
         self._files = [entry.sources for entry in entries]
-        self._options, self._encoder = options, RowEncoder(chat_format, options, protected=False)
+        self._options, self._encoders = options, [row_format.make_encoder(options, files) for files in self._files]
         self._sizes = [
             max(1, sum(os.path.getsize(path) for file in files for path in file.files)) for files in self._files
         ]
         hashes = ",".join(
             hash_json([_hash_sparsely(path) for file in files for path in file.files]) for files in self._files
         )
-        self.fingerprint = describe_encoding(options, chat_format) | describe_selection(options)
+        self.fingerprint = describe_encoding(options, row_format) | describe_selection(options)
         self.fingerprint["--train_dataset"] = hashes
         self.epoch = 0  # the number of finished epochs
         self._tally = Tally()
@@ -154,7 +153,7 @@ class RowStream:
             cursor.num_files_done, cursor.next_row = cursor.num_files_done + 1, 0
 
     def _encode(self, entry: int, file: int, row: Row, tally: Tally) -> list[tuple[_Key, Words]]:
-        pieces = enumerate(self._encoder.encode_row(row, tally))
+        pieces = enumerate(self._encoders[entry].encode_row(row, tally))
         return [((entry, file, row.index, piece), np.array(words, dtype=np.uint32)) for piece, words in pieces]
 
 

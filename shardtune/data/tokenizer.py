@@ -6,13 +6,16 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from shardtune.data.encode import Encoder, RowEncoder
 from shardtune.data.options import DataOptions
 from shardtune.data.template import Template, TemplateFailure
 from shardtune.data.text import TextEncoder, compile_tokens
 from shardtune.errors import UserError, suggest, summarise
+from shardtune.files.sources import Source
 
 # The built-in formats differ only in their markers. Tools, calls and reasoning are written as plain text.
 _TEMPLATE = r"""
@@ -49,11 +52,57 @@ _PROBE = " The  quick fox's 12345 jumps,\n\n\tnaïve Ｆｕｌｌ e\u0301 東京
 
 
 @dataclasses.dataclass(frozen=True)
-class ChatFormat:
+class RowFormat:
+    """How one kind of row becomes tokens. Caching, freezing, mixing and streaming work for any kind."""
+
     tokenizer: Any  # holds the template and markers that training uses
     text: TextEncoder
-    template: Template
     added_token_ids: list[int]  # the markers that the tokenizer lacked
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        return []
+
+    @property
+    def warning(self) -> str | None:
+        return None
+
+    @property
+    def template_token_ids(self) -> list[int]:
+        return []
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        raise NotImplementedError
+
+    def make_encoder(self, options: DataOptions, sources: Sequence[Source]) -> Encoder:
+        """Return the encoder of one entry of a dataset option."""
+        raise NotImplementedError
+
+    def hash_tokenizer(self) -> str:
+        """Hash what the tokenizer holds and does, not its files, which saving and upgrading rewrite."""
+        merges = json.loads(self.text.describe_backend()).get("model", {}).get("merges", [])
+        return hash_json([
+            sorted(self.tokenizer.get_vocab().items()),
+            [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+            sorted(self.text.special),
+            [self.text.prefix_ids, self.text.encode(_PROBE), self.text.suffix_ids],
+            [self.tokenizer.bos_token, self.tokenizer.eos_token],
+        ])  # fmt: skip
+
+    @property
+    def signature(self) -> str:
+        return hash_json(self.fingerprint)
+
+    @functools.cached_property
+    def cache_key(self) -> str:
+        """Stricter than the signature, since a needless miss only costs time."""
+        return hash_json([self.fingerprint, self.text.describe_backend(), str(self.tokenizer.special_tokens_map)])
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatFormat(RowFormat):
+    template: Template
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -78,25 +127,10 @@ class ChatFormat:
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
-        """Hashes of what the tokenizer holds and does, not of its files, which saving and upgrading rewrite."""
-        merges = json.loads(self.text.describe_backend()).get("model", {}).get("merges", [])
-        tokenizer = [
-            sorted(self.tokenizer.get_vocab().items()),
-            [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
-            sorted(self.text.special),
-            [self.text.prefix_ids, self.text.encode(_PROBE), self.text.suffix_ids],
-            [self.tokenizer.bos_token, self.tokenizer.eos_token],
-        ]
-        return {"tokenizer": hash_json(tokenizer), "chat template": hash_json(self.template.source)}
+        return {"tokenizer": self.hash_tokenizer(), "chat template": hash_json(self.template.source)}
 
-    @property
-    def signature(self) -> str:
-        return hash_json(self.fingerprint)
-
-    @functools.cached_property
-    def cache_key(self) -> str:
-        """Stricter than the signature, since a needless miss only costs time."""
-        return hash_json([self.fingerprint, self.text.describe_backend(), str(self.tokenizer.special_tokens_map)])
+    def make_encoder(self, options: DataOptions, sources: Sequence[Source]) -> Encoder:
+        return RowEncoder(self, options, any(source.protected for source in sources))
 
 
 def hash_json(value: Any) -> str:
@@ -104,6 +138,10 @@ def hash_json(value: Any) -> str:
 
 
 def load_chat_format(path: str, options: DataOptions) -> ChatFormat:
+    return make_chat_format(load_tokenizer(path, options.trust_remote_code), options)
+
+
+def load_tokenizer(path: str, trust_remote_code: bool) -> Any:
     """Load the tokenizer at `path`, a folder or a Hub name."""
     from transformers import AutoTokenizer  # takes seconds, which `--help` and `encrypt` need not wait
 
@@ -111,14 +149,14 @@ def load_chat_format(path: str, options: DataOptions) -> ChatFormat:
     if not Path(path).is_dir() and (path.startswith((".", "/", "~")) or path.count("/") > 1 or Path(path).exists()):
         raise UserError(f"The tokenizer path {path} is not a folder. Give a model's folder or its Hub name.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=options.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers raises many kinds, by what is missing
         needs_code = "trust_remote_code" in str(error)
         fix = "Pass --trust_remote_code if you trust it." if needs_code else "Check the name, or set --tokenizer_path."
         raise UserError(f"Cannot load a tokenizer from {path} ({summarise(error)}). {fix}") from None
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # built empty from a config.json alone
         raise UserError(f"{path} holds no tokenizer files. Set --tokenizer_path.")
-    return make_chat_format(tokenizer, options)
+    return tokenizer
 
 
 def make_chat_format(tokenizer: Any, options: DataOptions) -> ChatFormat:
@@ -143,21 +181,26 @@ def make_chat_format(tokenizer: Any, options: DataOptions) -> ChatFormat:
         if key not in (words := re.findall(r"\w+", template.source)):
             hint = suggest(key, words) or " Remove it."
             raise UserError(f"--template_kwargs sets {key}, which the chat template never reads.{hint}")
-    return ChatFormat(tokenizer, text, template, added_token_ids)
+    return ChatFormat(tokenizer, text, added_token_ids, template)
 
 
-def _install_format(tokenizer: Any, parts: dict[str, str]) -> list[int]:
-    markers = [part for part in parts.values() if part.startswith("<")]
+def add_markers(tokenizer: Any, markers: Sequence[str]) -> list[int]:
+    """Make them special tokens, and return the ids of those that are new."""
     known = tokenizer.get_vocab()
     special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
     if missing := [marker for marker in markers if marker not in special]:
         tokenizer.add_special_tokens({"extra_special_tokens": missing}, replace_extra_special_tokens=False)
+    return [tokenizer.convert_tokens_to_ids(marker) for marker in markers if marker not in known]
+
+
+def _install_format(tokenizer: Any, parts: dict[str, str]) -> list[int]:
+    added_token_ids = add_markers(tokenizer, [part for part in parts.values() if part.startswith("<")])
     if tokenizer.eos_token is None:
         tokenizer.eos_token = parts["CLOSE"]
     adds_bos = tokenizer.bos_token is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     body = re.sub("|".join(parts), lambda match: parts[match[0]], _TEMPLATE)
     tokenizer.chat_template = ("{{- bos_token }}\n" if adds_bos else "") + body
-    return [tokenizer.convert_tokens_to_ids(marker) for marker in markers if marker not in known]
+    return added_token_ids
 
 
 def _read_template(path: str) -> str:

@@ -20,6 +20,16 @@ COLUMNS = {
 }
 PART_OF_COLUMN = {column: part for part, columns in COLUMNS.items() for column in columns}
 LABEL_COLUMNS = ("label", "category", "intent", "summary")
+# The same for decision rows. Of two columns for one part, a layout's own comes first.
+DECISION_COLUMNS = {
+    "description": ("description", "question", "text", "query", "prompt", "sentence", "utterance", "input"),
+    "context": ("context", "passage", "article"),
+    "options": ("options", "choices", "candidates", "endings"),
+    "label": ("label", "answer", "answerkey", "answer_key", "intent", "category", "class"),
+    "language": ("language", "lang"),
+    "source": ("source",),
+    "cohort": ("cohort",),
+}
 ROLE_KEYS = ("role", "from", "speaker")
 
 FORMATS = {

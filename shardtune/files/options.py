@@ -22,6 +22,7 @@ class PasswordOptions(Options):
 @dataclass(kw_only=True)
 class FileOptions(PasswordOptions):
     row_parts: ClassVar[tuple[str, ...]] = tuple(COLUMNS)  # what --columns may map; other kinds of row override it
+    more_columns: ClassVar[tuple[str, ...]] = ()  # names besides a chat's by which a table's header is recognised
 
     columns: dict[str, Any] = option(
         {}, f"which columns hold a row's parts, as in prompt=Frage,completion=Antwort. Parts: {', '.join(COLUMNS)}"

@@ -118,7 +118,7 @@ def _read_entries(file: _File, options: FileOptions, skip: int) -> tuple[str, It
         raise UserError(f"{file.where} does not begin as Parquet or Arrow does. Copy it again, or correct its suffix.")
     lines = read_lines(file.stream, options.encoding, file.where)
     if kind in ("csv", "tsv"):
-        return "line", read_table(lines, kind, options.columns.values(), file.where)
+        return "line", read_table(lines, kind, [*options.columns.values(), *options.more_columns], file.where)
     opening = []
     for line in lines:
         opening.append(line)

@@ -19,10 +19,10 @@ _FORMULA_ERRORS = frozenset(("#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#
 _QUOTING = 'Put a cell in double quotes if it holds a separator, a quote or a line break, and write its quotes as "".'
 
 
-def read_table(lines: Iterator[str], kind: str, mapped: Iterable[Any], where: str) -> Iterator[Entry]:
-    """Yield each row under the header as {column: text}. `mapped` are the columns that --columns names."""
+def read_table(lines: Iterator[str], kind: str, wanted: Iterable[Any], where: str) -> Iterator[Entry]:
+    """Yield each row under the header as {column: text}. `wanted` are further columns that the caller reads."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARS))
-    known = {*PART_OF_COLUMN, *LABEL_COLUMNS, *map(normalise_name, mapped)}
+    known = {*PART_OF_COLUMN, *LABEL_COLUMNS, *map(normalise_name, wanted)}
     sample, num_chars = [], 0
     for line in lines:
         sample.append(line)

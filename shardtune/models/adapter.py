@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from shardtune.data.tokenizer import ChatFormat
+from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError, summarise
+from shardtune.models.load import SCORE
 from shardtune.models.lora import Lora, configure_lora, describe_lora, factor_base, inject_lora, start_from_factors
 from shardtune.models.options import ModelOptions
 from shardtune.world import World
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "layer_replication", "alora_invocation_tokens")
 
@@ -27,13 +28,13 @@ def add_lora(
     model: Any,
     options: ModelOptions,
     token_ids: list[int],
-    chat_format: ChatFormat,
+    row_format: RowFormat,
     world: World,
     saved_start: dict[str, Tensor] | None = None,
     has_head: bool = True,
 ) -> Lora:
     """Adapt the model before it is sharded. A resumed run passes its `saved_start`. Every rank must call this."""
-    vocabulary = chat_format.tokenizer.get_vocab()
+    vocabulary = row_format.tokenizer.get_vocab()
     for token in options.lora_tokens:
         if token not in vocabulary:
             raise UserError(f"--lora_tokens names {token}, which is not one token of this tokenizer.")
@@ -53,11 +54,11 @@ def add_lora(
 def name_adapter_weights(model: Any, lora: Lora) -> dict[str, Tensor]:
     """Return the adapter's parameters under the names that peft saves them by."""
     weights = {
-        f"{_PREFIX}{name}.{factor}.weight": getattr(layer, factor)["default"].weight
+        f"{PREFIX}{name}.{factor}.weight": getattr(layer, factor)["default"].weight
         for name, layer in lora.layers.items()
         for factor in ("lora_A", "lora_B")
     }
-    return weights | {f"{_PREFIX}{name}{_ROWS}": rows for name, rows in _name_rows(model, lora).items()}
+    return weights | {f"{PREFIX}{name}{_ROWS}": rows for name, rows in _name_rows(model, lora).items()}
 
 
 def _name_rows(model: Any, lora: Lora) -> dict[str, Tensor]:
@@ -92,7 +93,7 @@ def write_adapter(
     """Write the full fp32 `weights`, named as by name_adapter_weights."""
     weights = dict(weights)
     for name, layer in lora.layers.items() if lora.start else ():
-        down_key, up_key = f"{_PREFIX}{name}.lora_A.weight", f"{_PREFIX}{name}.lora_B.weight"
+        down_key, up_key = f"{PREFIX}{name}.lora_A.weight", f"{PREFIX}{name}.lora_B.weight"
         down, up = weights[down_key], weights[up_key]
         if f"{name}.A" in lora.start:
             # BA - B0 A0 = B (A - A0) + (B - B0) A0. Unlike the left side, this does not cancel in 16 bits.
@@ -110,14 +111,15 @@ def write_adapter(
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
-def apply_adapter(base: Any, folder: Path) -> Any:
+def apply_adapter(base: Any, folder: Path, config: Any = None) -> Any:
     """Load a saved adapter with peft, after giving its new tokens their rows."""
-    num_tokens = max(_list_trained_tokens(peft.PeftConfig.from_pretrained(str(folder))), default=-1) + 1
+    config = config or peft.PeftConfig.from_pretrained(str(folder))
+    num_tokens = max(_list_trained_tokens(config), default=-1) + 1
     with warnings.catch_warnings(action="ignore"):
         if num_tokens > len(base.get_input_embeddings().weight):
             has_bias = getattr(base.get_output_embeddings(), "bias", None) is not None  # which the adapter leaves as is
             base.resize_token_embeddings(num_tokens, mean_resizing=has_bias)
-        return peft.PeftModel.from_pretrained(base, str(folder))
+        return peft.PeftModel.from_pretrained(base, str(folder), config=config)
 
 
 def _list_trained_tokens(config: Any) -> list[int]:
@@ -133,6 +135,8 @@ def _load_adapter(model: Any, options: ModelOptions, token_ids: list[int], has_h
         config = peft.LoraConfig.from_pretrained(str(folder))
     except Exception as error:
         raise UserError(f"--init_adapter {folder} is not a peft adapter's folder ({summarise(error)}).") from None
+    if not has_head and saved.pop(PREFIX + SCORE, None) is not None:  # a scorer reads its own head
+        config.modules_to_save = config.task_type = None
     for key in _UNSUPPORTED:
         if getattr(config, key, None):
             raise UserError(f"--init_adapter {folder} uses {key}. Merge it, and start from the merged model.")

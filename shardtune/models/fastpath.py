@@ -46,7 +46,7 @@ def prove_fast_path(
     objective.take_path(path)
     objective.train()
     reshard(objective)
-    world.say(f"Self-check passed with {_describe(dataclasses.asdict(path))}.")
+    world.say(f"Self-check passed with {_describe({key: vars(path)[key] for rung, *_ in ladders for key in rung})}.")
     return Layout(
         path.batching,
         memory.micro_batch_tokens * world.context_size,
@@ -99,7 +99,8 @@ def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Rung
         if objective.liger.changes:
             layers = [True] if is_named else [True, False]
     fused = [True, False] if objective.fused_linears.swaps else [False]
-    choices: dict[str, list[Any]] = {"loss": losses, "liger_layers": layers, "fused_linears": fused}
+    choices: dict[str, list[Any]] = {"loss": losses} if objective.fuses_loss else {}
+    choices |= {"liger_layers": layers, "fused_linears": fused}
     return [[{key: value} for value in values] for key, values in choices.items()]
 
 

@@ -6,11 +6,13 @@ Sharding converts them a layer at a time.
 
 import collections
 import hashlib
+import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 from torch import nn
@@ -18,6 +20,8 @@ from torch import nn
 from shardtune.errors import UserError, suggest, summarise
 from shardtune.models.options import ModelOptions, SourceOptions
 from shardtune.world import World
+
+SCORE = "score.weight"  # what transformers' classifiers call their head
 
 
 def quieten_transformers() -> None:
@@ -81,11 +85,13 @@ def choose_auto_class(config: Any) -> Any:
 
 
 def load_pretrained(
-    options: SourceOptions, dtype: torch.dtype | str = "auto", is_eager: bool = False
+    options: SourceOptions, dtype: torch.dtype | str = "auto", is_eager: bool = False, needs_head: bool = True
 ) -> tuple[Any, list[str]]:
     """Return the model, and the names of the checkpoint's weights that it has no place for."""
     config, path = load_config(options), options.model_name_or_path
     auto_class = choose_auto_class(config)
+    if not needs_head and is_classifier(config):  # its files hold no head, and a tied one takes no room
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
     # The model's own attention is the self-check's reference, and SDPA cannot soft-cap.
     is_eager |= bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
     try:
@@ -102,6 +108,9 @@ def load_pretrained(
         raise explain_load_failure(path, error) from None
     unfilled = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
     unfilled += [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]
+    if not needs_head:
+        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        unfilled = [name for name in unfilled if not name.startswith(f"{head}.")]
     if unfilled:
         raise UserError(
             f"{path} lacks {len(unfilled)} of the model's weights, or has them in other shapes: "
@@ -109,13 +118,35 @@ def load_pretrained(
         )
     if getattr(model, "hf_quantizer", None) is not None:
         raise UserError(f"{path} is already quantised. Start from the model's 16-bit weights.")
-    return model, sorted(report["unexpected_keys"])
+    return model, sorted(name for name in report["unexpected_keys"] if needs_head or name != SCORE)
 
 
-def load_model(options: ModelOptions, world: World) -> Any:
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def read_weight(path: str, name: str) -> torch.Tensor | None:
+    """Return one tensor of a model's files, if they hold it, without loading the rest."""
+    index = find_file(path, "model.safetensors.index.json")
+    shard = json.loads(index.read_text())["weight_map"].get(name) if index else "model.safetensors"
+    if shard is None or (file := find_file(path, shard)) is None:
+        return None
+    with safetensors.safe_open(file, "pt") as tensors:
+        return tensors.get_tensor(name) if name in tensors.keys() else None  # noqa: SIM118
+
+
+def find_file(path: str, name: str) -> Path | None:
+    """Return a file of a model's folder or Hub repository, if there is one."""
+    found = transformers.utils.cached_file(
+        path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return Path(found) if found else None
+
+
+def load_model(options: ModelOptions, world: World, needs_head: bool = True) -> Any:
     """Every rank must call this."""
     with world.together():
-        model, unused = load_pretrained(options, is_eager=options.attn_impl == "eager")
+        model, unused = load_pretrained(options, is_eager=options.attn_impl == "eager", needs_head=needs_head)
         if options.attn_impl == "sdpa" and model.config.get_text_config()._attn_implementation != "sdpa":
             raise UserError(f"A {model.config.model_type} model does not support SDPA. Use --attn_impl auto.")
     if unused:

@@ -38,6 +38,8 @@ class Losses(NamedTuple):
 class Objective(nn.Module):
     """Runs the model on a micro-batch by the chosen path. A subclass says what is scored."""
 
+    fuses_loss = False  # whether `path.loss` matters
+
     def __init__(self, model: Any, liger: Patch | None, dtype: torch.dtype, world: World) -> None:
         super().__init__()
         self.model, self.liger, self.world, self.path = model, liger, world, FastPath()
@@ -89,6 +91,18 @@ class Objective(nn.Module):
         self._forget_rope_length(int(batch.tree.depths.max()) + 1)
         return self.model(**inputs)
 
+    def run_to_head(self, batch: Batch, runs_head: bool = False) -> tuple[Tensor | None, Any]:
+        """Return the head's input at the labelled positions, if the model calls its head, and the model's output."""
+        taken = []
+
+        def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            taken.append(inputs[0].flatten(0, 1).index_select(0, batch.label_positions))
+            return taken[0][None] if runs_head else taken[0].detach()[None, :0]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(select):
+            output = self.run_model(batch)
+        return next(iter(taken), None), output
+
     @property
     def solo_length(self) -> int | None:
         """The length beyond which this model's RoPE changes for everything in a batch."""
@@ -124,28 +138,25 @@ class NextTokenLoss(Objective):
     happens as usual. What it does after its head is measured, so that the fused loss can do the same.
     """
 
+    fuses_loss = True
     logit_scale: float = 1.0
     logit_softcap: float | None = None
 
     def score(self, batch: Batch) -> Losses:
-        head, is_fused, taken = self.model.get_output_embeddings(), self.path.loss != "logits", []
-
-        def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            taken.append(inputs[0].flatten(0, 1).index_select(0, batch.label_positions))
-            return taken[0].detach()[None, :0] if is_fused else taken[0][None]
-
-        with head.register_forward_pre_hook(select):
-            output = self.run_model(batch)
+        head, is_fused = self.model.get_output_embeddings(), self.path.loss != "logits"
+        hidden, output = self.run_to_head(batch, runs_head=not is_fused)
         if is_fused:
+            if hidden is None:
+                raise NotImplementedError("the model reads its head's weight directly")
             rows = getattr(find_text_model(self.model), "token_rows", None)
             row_ids, head_rows = (rows.token_ids, rows.head_rows) if rows else (None, None)
             fused = Head(head.weight, head.bias, row_ids, head_rows, self.logit_scale, self.logit_softcap)
-            hidden = taken[0].to(head.weight.dtype)
+            hidden = hidden.to(head.weight.dtype)
             loss_sum, losses = fused_cross_entropy(
                 hidden, batch.targets, batch.weights, fused, self.path.loss == "liger"
             )
         else:
-            logits = output.logits[0] if taken else output.logits.flatten(0, 1)[batch.label_positions]
+            logits = output.logits[0] if hidden is not None else output.logits.flatten(0, 1)[batch.label_positions]
             losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
             loss_sum = (losses * batch.weights).sum()
         return self.add_balancing(loss_sum, losses, output, batch)

@@ -1,7 +1,7 @@
 """Options for the model, its fast path, its memory and LoRA."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
@@ -32,6 +32,8 @@ class SourceOptions(Options):
 
 @dataclasses.dataclass(kw_only=True)
 class ModelOptions(SourceOptions):
+    default_lora_init: ClassVar[Literal["standard", "olora"]] = "olora"
+
     fp16: bool = option(False, "the same as --dtype fp16")
     attn_impl: Literal["auto", "flash_attention_2", "flex_attention", "sdpa", "eager"] = option(
         "auto", "the attention kernel; flash_attention_2 is PyTorch's own and needs no flash-attn package"
@@ -64,7 +66,8 @@ class ModelOptions(SourceOptions):
     lora_dropout: float = option(0.05, "dropout on the adapter's input", at_least=0, below=1)
     lora_init: Literal["auto", "standard", "olora", "pissa"] = option(
         "auto",
-        "how the adapter starts; auto is olora, or standard on a 4-bit base. olora and pissa export at twice the rank",
+        "how the adapter starts; auto is olora in sft.py on an unquantised base, else standard. olora and pissa "
+        "export at twice the rank",
     )
     lora_target_modules: tuple[str, ...] = option(
         (), "names of the linear layers to adapt (default: every one but the head)"
@@ -100,7 +103,7 @@ class ModelOptions(SourceOptions):
                 self.notes.append(f"--lora_init {self.lora_init} has no effect: --init_adapter is the start.")
             self.lora, self.lora_init = True, "standard"
         if self.lora_init == "auto":
-            self.lora_init = "standard" if self.load_in_4bit else "olora"
+            self.lora_init = "standard" if self.load_in_4bit else self.default_lora_init
         if not self.lora and (unused := sorted(name for name in self.given if name.startswith("lora_"))):
             self.notes.append(f"Without --lora this is a full fine-tune, and --{unused[0]} has no effect.")
         if self.cp_size > 1 and self.batching not in ("auto", "packed"):

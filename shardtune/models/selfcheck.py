@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from shardtune.batching.packing import Batch, Batching, pack, split_tokens
 from shardtune.data.sample import Sample
@@ -184,11 +185,13 @@ class SelfCheck:
             vars(dist).update(originals)
 
     def _recover(self, mismatch: Mismatch) -> None:
+        if not isinstance(self.objective, FSDPModule):
+            return self.objective.zero_grad()
         if not hasattr(self.objective, "reset_iter_state"):
             raise UserError(
                 f"The self-check failed ({mismatch}), and FSDP can only recover from that in torch 2.13 or newer. "
                 "Upgrade, or step down by hand with --liger off, --attn_impl sdpa or --batching padded."
             )
         self.objective.zero_grad()  # of the weights that were left gathered
-        self.objective.reset_iter_state()  # type: ignore[operator]
+        self.objective.reset_iter_state()
         self.objective.zero_grad()

@@ -7,20 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardtune.data.tokenizer import ChatFormat
+from shardtune.data.tokenizer import RowFormat
 from shardtune.world import World
 
 _SAMPLED_ROWS = 4096  # stand in for the whole table, which may not fit in fp32 on every rank at once
 
 
-def fit_vocabulary(model: Any, chat_format: ChatFormat, world: World) -> list[int]:
+def fit_vocabulary(model: Any, row_format: RowFormat, world: World) -> list[int]:
     """Give each new token a row. Return the tokens whose rows must train even when the tables are frozen."""
-    tokenizer, num_rows = chat_format.tokenizer, len(model.get_input_embeddings().weight)
-    new_ids = sorted({*chat_format.added_token_ids, *range(num_rows, len(tokenizer))})
+    tokenizer, num_rows = row_format.tokenizer, len(model.get_input_embeddings().weight)
+    new_ids = sorted({*row_format.added_token_ids, *range(num_rows, len(tokenizer))})
     spare_ids = sorted({*tokenizer.added_tokens_decoder, *range(len(tokenizer), num_rows)} - set(new_ids))
     untrained_ids = [
         token_id
-        for token_id in chat_format.template_token_ids
+        for token_id in row_format.template_token_ids
         if token_id not in new_ids and _looks_untrained(model, token_id, spare_ids)
     ]
     if len(tokenizer) > num_rows:

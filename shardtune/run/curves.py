@@ -3,6 +3,8 @@
 import io
 import json
 
+from shardtune.run.stopping import has_suffix
+
 
 def draw_curves(metrics_jsonl: bytes) -> bytes:
     from matplotlib.figure import Figure  # slow to import, and only rank 0 needs it
@@ -11,8 +13,9 @@ def draw_curves(metrics_jsonl: bytes) -> bytes:
     rows = [json.loads(line) for line in metrics_jsonl.splitlines()]
     names = list(dict.fromkeys(name for row in rows for name in row))
     panels = {
-        "loss": sorted((name for name in names if name.endswith("loss") and name != "balancing_loss"), key=len),
-        "accuracy": [name for name in names if name.endswith("accuracy")],
+        "loss": sorted((name for name in names if has_suffix(name, "loss") and name != "balancing_loss"), key=len),
+        "accuracy": [name for name in names if has_suffix(name, "accuracy")],
+        "acceptance": [name for name in names if has_suffix(name, "acceptance", "acceptance_length")],
         "learning rate": ["learning_rate"],
         "gradient norm": ["total_grad_norm"],
     }

@@ -27,9 +27,10 @@ def build_weightless(options: ModelOptions) -> Any:
     return model
 
 
-def print_estimate(options: TrainingOptions) -> None:
+def print_estimate(options: TrainingOptions, model: Any = None) -> None:
+    """`model` has no weights. It defaults to the language model that the options name."""
     options.check_hardware("cuda", options.num_gpus)
-    model, dtype = build_weightless(options), DTYPES.get(options.dtype, torch.bfloat16)
+    model, dtype = model or build_weightless(options), DTYPES.get(options.dtype, torch.bfloat16)
     footprint = Footprint(model, options, dtype, "cuda")
     free_bytes = options.gpu_memory_gib * GIB - _CUDA_CONTEXT_BYTES
     plan = choose_plan(footprint, options, options.max_length, options.num_gpus, free_bytes)

@@ -27,6 +27,7 @@ def restore_best(exporter: Exporter, state: RunState, folder: OutputFolder) -> N
         if checkpoint is None:
             raise UserError(f"The best checkpoint, step_{best.step}, is gone. Use --resume to export the last step.")
         checkpoint.load_weights(exporter.model)
+        state.fitted = checkpoint.state.fitted
 
 
 def report_done(state: RunState, folder: OutputFolder) -> None:

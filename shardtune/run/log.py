@@ -20,6 +20,7 @@ from shardtune.run.curves import draw_curves
 from shardtune.run.folder import OutputFolder, explain_write_failure
 from shardtune.run.options import WARM_UP_STEPS
 from shardtune.run.state import RunState
+from shardtune.run.stopping import has_suffix
 from shardtune.run.tracking import start_wandb
 from shardtune.world import World
 
@@ -106,7 +107,9 @@ class RunLog:
             if self._wandb is not None:
                 self._wandb.log(row)
         if headline := [
-            f"{name} {value:.4f}" for name, value in evaluation.items() if name.endswith(("loss", "accuracy"))
+            f"{name} {value:.4f}"
+            for name, value in evaluation.items()
+            if has_suffix(name, "loss", "accuracy", "acceptance_length")
         ]:
             self.world.say(f"step {step}: {', '.join(headline)}")
         if step == 0:

@@ -39,6 +39,7 @@ class RunState:
     schedule: dict[str, Any] | None = None
     stream: dict[str, Any] | None = None
     adam_steps: dict[str, int] = dataclasses.field(default_factory=dict)  # of each weight that has had a gradient
+    fitted: dict[str, float] = dataclasses.field(default_factory=dict)  # by the latest evaluation, for the export
 
     @classmethod
     def fresh(

@@ -17,6 +17,11 @@ from shardtune.world import World
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
+def has_suffix(metric: str, *suffixes: str) -> bool:
+    """What follows `_accuracy/` is a name from the user's data, which says nothing of the metric's kind."""
+    return metric.endswith(suffixes) and "_accuracy/" not in metric
+
+
 @dataclasses.dataclass
 class Best:
     """Follows one metric. It comes out of an all-reduce, so all ranks agree on it. Costs are better when lower."""
@@ -30,7 +35,7 @@ class Best:
 
     @property
     def sign(self) -> int:
-        return 1 if (self.metric or "").endswith(("_loss", "_error")) else -1
+        return 1 if has_suffix(self.metric or "", "_loss", "_error") else -1
 
     def observe(self, metrics: dict[str, float], step: int, options: TrainingOptions) -> float:
         """Take an evaluation, and return its cost."""

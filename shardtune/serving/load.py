@@ -32,9 +32,13 @@ class ServingOptions(SourceOptions):
         return self.tokenizer_path or (None if has_own else self.find_base()) or self.model_name_or_path
 
 
+def choose_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def load_trained(options: ServingOptions) -> Any:
     quieten_transformers()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = choose_device()
     path, base = Path(options.model_name_or_path), options.find_base()
     source = dataclasses.replace(options, model_name_or_path=base or options.model_name_or_path)
     model, _ = load_pretrained(source, options.compute_dtype(device))

@@ -9,7 +9,7 @@ from data.data_kit import CHATML, Labeller, all_rows, chat, load, make_tokenizer
 from transformers import AutoTokenizer
 
 import mydataset
-from shardtune.data.encode import RowEncoder
+from shardtune.data.encode import Encoder
 from shardtune.data.load import list_sources
 from shardtune.data.options import DatasetOptions
 from shardtune.errors import UserError
@@ -69,7 +69,7 @@ def frozen(tmp_path, run):
 
 def test_training_on_frozen_data_tokenises_nothing(tmp_path, frozen, monkeypatch):
     train, eval_sets = load(tmp_path / "a.jsonl", eval_fraction=0.05)
-    monkeypatch.delattr(RowEncoder, "encode_row")
+    monkeypatch.delattr(Encoder, "encode_row")
     thawed, thawed_evals = load(frozen, eval_dataset=(str(frozen),))
     assert (all_rows(thawed), len(thawed), list(thawed_evals)) == (all_rows(train), 38, ["validation"])
     assert all_rows(thawed_evals["validation"]) == all_rows(eval_sets["validation"])

@@ -1,0 +1,1 @@
+"""Scorers that pick one of several options: their rows, batches, model, metrics and export."""

@@ -1,0 +1,191 @@
+"""Turn decision rows into groups that fit `--max_length`. A table's rows get their options from its labels."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardtune.data.encode import Counts, Encoder
+from shardtune.data.entries import Entry, find_entry, find_eval_entries
+from shardtune.data.options import DataOptions
+from shardtune.data.text import TextEncoder, compile_tokens, quote
+from shardtune.data.tokenizer import RowFormat, add_markers, hash_json, load_tokenizer
+from shardtune.decisions.groups import MARKERS, Branching, Group, Tokens
+from shardtune.decisions.options import DecisionOptions
+from shardtune.decisions.rows import Decision, check_options, to_decision
+from shardtune.errors import UserError
+from shardtune.files.encryption import explain_os_errors
+from shardtune.files.faults import BadRow, notify
+from shardtune.files.rows import Row, read_rows
+from shardtune.files.sources import Source
+from shardtune.files.text import read_lines
+
+Labels = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class DecisionFormat(RowFormat):
+    options: DecisionOptions
+    branching: Branching
+    given_labels: Labels  # from --labels_file
+    labels: dict[tuple[str, ...], Labels]  # of each entry that is a table, by its files
+
+    @property
+    def template_token_ids(self) -> list[int]:
+        return list(self.branching.marker_ids)
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        options = self.options
+        described = {"rows": "decisions", "tokenizer": self.hash_tokenizer()}
+        described["--no_option_list"] = str(options.no_option_list).lower()
+        if options.num_options:
+            described |= {"--num_options": options.num_options, "--seed": str(options.seed)}
+        return described | ({"list of labels": hash_json(self.given_labels)} if self.given_labels else {})
+
+    def make_encoder(self, options: DataOptions, sources: Sequence[Source]) -> "GroupEncoder":
+        labels = self.given_labels or self.labels.get(tuple(source.path for source in sources), ())
+        return GroupEncoder(self, labels, any(source.protected for source in sources))
+
+    def find_labels(self, training: list[Entry], evaluation: list[Entry], password: str | None) -> None:
+        """Read each table's distinct labels. One for evaluation takes a training table's, if those include its own."""
+        known: list[Labels] = []
+        for number, entry in enumerate([] if self.given_labels else training + evaluation):
+            if entry.split is None and (labels := _collect_labels(entry, self.options, password)):
+                if number < len(training):
+                    known.append(labels)
+                else:
+                    labels = next((theirs for theirs in known if set(labels) <= set(theirs)), labels)
+                self.labels[tuple(source.path for source in entry.sources)] = labels
+        if self.options.num_options and not (self.given_labels or self.labels or any(e.split for e in training)):
+            raise UserError("--num_options samples from a text/label table, and these rows bring their own. Drop it.")
+
+
+def make_decision_format(tokenizer: Any, options: DecisionOptions) -> DecisionFormat:
+    added_token_ids = add_markers(tokenizer, MARKERS)
+    text = TextEncoder(tokenizer)
+    branching = Branching(tokenizer.convert_tokens_to_ids(MARKERS), text.encode_apart("\n"), not options.no_option_list)
+    given = _read_labels_file(options.labels_file, options.encoding) if options.labels_file else ()
+    return DecisionFormat(tokenizer, text, added_token_ids, options, branching, given, {})
+
+
+def load_decision_format(path: str, options: Any, password: str | None) -> DecisionFormat:
+    """Load the tokenizer, and the labels of a run's tables. `options` are both DecisionOptions and DatasetOptions."""
+    row_format = make_decision_format(load_tokenizer(path, options.trust_remote_code), options)
+    row_format.find_labels([find_entry(item) for item in options.train_dataset], find_eval_entries(options), password)
+    return row_format
+
+
+def _read_labels_file(path: str, encoding: str | None) -> Labels:
+    with explain_os_errors(path), Path(path).expanduser().open("rb") as file:
+        labels = tuple(line.strip() for line in read_lines(file, encoding, path) if line.strip())
+    try:
+        check_options(labels)
+    except BadRow as error:
+        raise UserError(f"--labels_file {path}: {error}") from None
+    return labels
+
+
+def _collect_labels(entry: Entry, options: DecisionOptions, password: str | None) -> Labels:
+    """A file whose first usable row has options is no table, and is not read further. Encoding reports bad rows."""
+    labels: set[str] = set()
+    for source in entry.sources:
+        decisions = filter(None, (_try_row(row, options, source) for row in read_rows(source, options, password)))
+        first = next(decisions, None)
+        if first and first.options is None:
+            labels.update(row.label for row in itertools.chain([first], decisions) if isinstance(row.label, str))
+    if labels and all(label.isdecimal() for label in labels):
+        notify(f"the labels of {entry.name} are numbers, which tell the model nothing. --labels_file can name them.")
+    if len({label.casefold() for label in labels}) < len(labels):
+        notify(f"some labels of {entry.name} differ only in letter case. They are separate options.")
+    return tuple(sorted(labels))
+
+
+def _try_row(row: Row, options: DecisionOptions, source: Source) -> Decision | None:
+    try:
+        return None if row.error else to_decision(row.fields, options.columns, source.protected)
+    except BadRow:
+        return None
+
+
+class GroupEncoder(Encoder):
+    options: DecisionOptions
+
+    def __init__(self, row_format: DecisionFormat, labels: Labels, protected: bool) -> None:
+        super().__init__(row_format.options, protected)
+        self.text, self.branching, self.labels, self.key = (
+            row_format.text,
+            row_format.branching,
+            labels,
+            hash_json(labels),
+        )
+        self._places = {label: place for place, label in enumerate(labels)}
+        self._special = compile_tokens(self.text.special)
+        self._encode_option = functools.lru_cache(maxsize=4096)(self._encode_text)
+
+    def encode(self, row: Row, counts: Counts) -> list[list[int]]:
+        group = self.to_group(row, counts)
+        if group and group.answer is None:
+            raise BadRow("the row has no label. Add one, or name its column with --columns label=COLUMN.")
+        return [group.to_words()] if group else []
+
+    def to_group(self, row: Row, counts: Counts) -> Group | None:
+        """Return None for a row that is dropped. Raises BadRow."""
+        decision = to_decision(row.fields, self.options.columns, self.protected)
+        texts, answer = decision.options, decision.label
+        if texts is None:
+            texts, answer = self._sample_options(decision.label, row.index)
+        assert not isinstance(answer, str)
+        options = [self._encode_option(text) for text in texts]
+        check_options([option.tobytes() for option in options])  # the tokenizer may erase a difference
+        begin, end = self.branching.marker_ids[:2]
+        words = self._encode_text(decision.description).tolist()
+
+        def build(words: list[int]) -> Group:
+            return Group(
+                np.array([*self.text.prefix_ids, begin, *words, end], np.int32), options, answer, decision.tags
+            )
+
+        length = self.branching.measure_longest(group := build(words))
+        if (excess := length - self.options.max_length) <= 0:
+            return group
+        if self.options.overlong == "drop":
+            counts["overlong"] += 1
+            return None
+        if excess >= len(words):
+            fix = "Raise --max_length, or use fewer options" + " or --no_option_list" * self.branching.has_list
+            raise BadRow(f"the options need {length - len(words)} tokens, and leave the description no room. {fix}.")
+        if self.options.overlong == "refuse":
+            raise BadRow(f"a branch has {length} tokens. Raise --max_length, or use --overlong truncate.")
+        counts["truncated"] += 1
+        return build(words[:-excess])
+
+    def _encode_text(self, text: str) -> Tokens:
+        return np.array(self.text.encode(quote(text, self._special)), dtype=np.int32)
+
+    def _sample_options(self, label: Any, row_index: int) -> tuple[list[str], int | None]:
+        """The options keep the labels' order, so the answer's place gives nothing away."""
+        labels, answer, wanted = self.labels, self._places.get(label), self.options.option_range
+        if len(labels) < 2:
+            raise BadRow(
+                "the row has no options, and there are not two distinct labels to take them from. "
+                "Add options, or list them in --labels_file."
+            )
+        if answer is None and label is not None:
+            if not (label.isdecimal() and int(label) < len(labels)):
+                raise BadRow(f"the label matches none of the {len(labels)} labels. Correct it, or --labels_file.")
+            answer = int(label)
+        if wanted is None or answer is None:
+            return list(labels), answer
+        if wanted[1] > len(labels):
+            raise UserError(
+                f"--num_options {self.options.num_options} is more than the {len(labels)} labels. Lower it."
+            )
+        random = np.random.RandomState([self.options.seed % 2**32, row_index])
+        others = random.permutation(len(labels) - 1)[: random.randint(wanted[0], wanted[1] + 1) - 1]
+        places = sorted([answer, *(others + (others >= answer)).tolist()])
+        return [labels[place] for place in places], places.index(answer)

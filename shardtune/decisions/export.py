@@ -1,0 +1,150 @@
+"""A scorer's saved form: a transformers classifier with one label, or peft's adapter for one, plus scorer.json."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+from shardtune.decisions.encode import DecisionFormat
+from shardtune.decisions.model import read_head, replace_head
+from shardtune.errors import UserError, summarise
+from shardtune.models.adapter import PREFIX, apply_adapter
+from shardtune.models.load import SCORE, find_file, find_layers, load_pretrained
+from shardtune.models.lora import Lora
+from shardtune.models.quantize import round_weights
+from shardtune.run.export import ModelExporter
+from shardtune.run.options import TrainingOptions
+from shardtune.run.state import RunState
+from shardtune.serving.load import ServingOptions
+from shardtune.world import World
+
+FORMAT_VERSION = 1
+_SETTINGS = "scorer.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What scoring needs besides the weights and the tokenizer."""
+
+    no_option_list: bool
+    max_length: int
+    labels: list[str]  # the options of a row that brings none
+    temperature: float = 1.0
+    # How an adapter's base was prepared.
+    load_in_4bit: bool = False
+    config_overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: str) -> "Settings":
+        try:
+            values = json.loads((find_file(path, _SETTINGS) or Path(path) / _SETTINGS).read_text())
+            if (version := values.pop("format_version")) > FORMAT_VERSION:
+                raise UserError(f"{path} has format version {version}. Upgrade shardtune to use it.")
+            return cls(**values)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{path} has no whole {_SETTINGS}. Name what decide.py saved, such as outputs/final."
+            ) from None
+
+    def write(self, folder: Path) -> None:
+        values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        (folder / _SETTINGS).write_text(json.dumps(values, indent=2) + "\n")
+
+
+class ScorerExporter(ModelExporter):
+    def __init__(
+        self,
+        model: Any,
+        lora: Lora | None,
+        row_format: DecisionFormat,
+        state: RunState,
+        is_protected: bool,
+        options: TrainingOptions,
+        world: World,
+    ) -> None:
+        super().__init__(model, lora, row_format, options, world)
+        tables = {row_format.given_labels} if row_format.given_labels else set(row_format.labels.values())
+        labels = list(tables.pop()) if len(tables) == 1 and not is_protected else []
+        self.state, self.settings = state, Settings(not row_format.branching.has_list, options.max_length, labels)
+        if lora:
+            self.adapter_config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"], "auto_mapping": None}
+
+    def name_weights(self) -> dict[str, Tensor]:
+        if self.lora:
+            return super().name_weights() | {PREFIX + SCORE: self.model.get_output_embeddings().weight}
+        return _name_as_classifier(self.model)
+
+    def gather(self) -> dict[str, Tensor]:
+        """The temperature goes with the weights, since they may be written while training goes on."""
+        temperature = torch.tensor(self.state.fitted.get("temperature", 1.0), dtype=torch.float64)
+        return super().gather() | {"temperature": temperature}
+
+    def write(self, weights: dict[str, Tensor], folder: Path) -> None:
+        weights = dict(weights)
+        settings = dataclasses.replace(self.settings, temperature=weights.pop("temperature").item())
+        super().write(weights, folder)
+        if self.lora:
+            base = {"load_in_4bit": self.options.load_in_4bit, "config_overrides": self.options.config_overrides}
+            dataclasses.replace(settings, **base).write(folder)  # type: ignore[arg-type]
+        else:
+            self._finish_classifier(settings, folder)
+
+    def _write_companions(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+
+    def _load_merged(self, adapter: Path) -> Any:
+        source = ServingOptions(model_name_or_path=str(adapter), trust_remote_code=self.options.trust_remote_code)
+        return load_scoring_model(source, len(self.tokenizer), self.dtype, self.world.device, merges=True)
+
+    def _write_merged(self, merged: Any, folder: Path) -> None:
+        merged.generation_config = self.generation_config
+        merged.save_pretrained(folder, state_dict=_name_as_classifier(merged), max_shard_size="5GB")
+        self._write_companions(folder)
+        temperature = self.state.fitted.get("temperature", 1.0)
+        self._finish_classifier(dataclasses.replace(self.settings, temperature=temperature), folder)
+
+    def _finish_classifier(self, settings: Settings, folder: Path) -> None:
+        config = json.loads((folder / "config.json").read_text())
+        fallback = type(self.model).__name__.partition("For")[0] + "ForSequenceClassification"
+        config["architectures"] = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config["model_type"], fallback)]
+        config |= {"id2label": {"0": "score"}, "label2id": {"score": 0}}
+        (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        (folder / "generation_config.json").unlink(missing_ok=True)
+        settings.write(folder)
+
+
+def _name_as_classifier(model: Any) -> dict[str, Tensor]:
+    head = model.get_output_embeddings().weight
+    return {SCORE if weight is head else name: weight for name, weight in model.state_dict(keep_vars=True).items()}
+
+
+def load_scoring_model(
+    options: ServingOptions, num_tokens: int, dtype: torch.dtype, device: torch.device, merges: bool
+) -> Any:
+    """Return an export as a model whose head is the scalar one, on the CPU."""
+    path, base = options.model_name_or_path, options.find_base()
+    settings = Settings.read(path)
+    overrides = settings.config_overrides | options.config_overrides
+    source = dataclasses.replace(options, model_name_or_path=base or path, config_overrides=overrides)
+    model, _ = load_pretrained(source, dtype, needs_head=False)
+    if (head := read_head(path)) is None:
+        raise UserError(f"{path} lacks its {SCORE}. Copy the folder again.")
+    if num_tokens > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(num_tokens, mean_resizing=False)  # the adapter holds the new rows
+    replace_head(model, head)
+    if base is None:
+        return model
+    for layer in find_layers(model) if settings.load_in_4bit else ():
+        round_weights(layer, device)
+    try:
+        config = peft.PeftConfig.from_pretrained(path)
+        config.task_type = config.modules_to_save = None
+        adapted = apply_adapter(model, Path(path), config)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(f"The adapter {path} does not fit {base} ({summarise(error)}). See --base_model.") from None
+    return adapted.merge_and_unload() if merges else adapted.get_base_model()

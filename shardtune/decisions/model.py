@@ -1,0 +1,96 @@
+"""A backbone with a scalar head, and cross-entropy over each group's scores."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from shardtune.batching.dealing import Work
+from shardtune.batching.packing import Batch
+from shardtune.decisions.batches import GroupBatch, GroupWork
+from shardtune.errors import UserError
+from shardtune.models.adapter import PREFIX
+from shardtune.models.load import SCORE, read_weight
+from shardtune.models.objective import Losses, Objective
+from shardtune.world import World
+
+
+def replace_head(model: Any, weight: Tensor | None = None) -> Any:
+    """Put the scalar head where the vocabulary's was, so that any family runs it as its own."""
+    table = model.get_input_embeddings().weight
+    width = model.get_output_embeddings().weight.size(1)
+    if weight is not None and weight.size(1) != width:
+        raise UserError(
+            f"The saved head reads {weight.size(1)} features, and this model has {width}. Use its own base."
+        )
+    if weight is None:
+        weight = torch.randn(1, width) * 0.1 / width**0.5  # small, but at 0 no gradient would reach the backbone
+    head = nn.Linear(width, 1, bias=False, device="meta")
+    head.weight = nn.Parameter(weight.to(table.device, table.dtype))
+    model.set_output_embeddings(head)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def read_head(path: str) -> Tensor | None:
+    """Return the head of an earlier scorer, whole or an adapter, if `path` is one."""
+    adapter = Path(path) / "adapter_model.safetensors"
+    weight = load_file(adapter).get(PREFIX + SCORE) if adapter.exists() else read_weight(path, SCORE)
+    if weight is not None and len(weight) != 1:
+        raise UserError(f"{path} has a head for {len(weight)} fixed classes. Start from its base model.")
+    return weight
+
+
+class GroupLoss(Objective):
+    """`per_label` holds the scores."""
+
+    def score(self, batch: Batch) -> Losses:
+        hidden, output = self.run_to_head(batch)
+        if hidden is None:
+            raise UserError(f"A {self.config.model_type} model reads its head's weight directly, so it cannot score.")
+        scores = F.linear(hidden.float(), self.model.get_output_embeddings().weight.float())[:, 0]
+        if not isinstance(batch, GroupBatch):  # the self-check's, in which each label stands against a score of 0
+            return self.add_balancing((F.softplus(scores) * batch.weights).sum(), scores, output, batch)
+        table = batch.scores.flatten().index_put((batch.targets,), scores).view_as(batch.scores)
+        losses = F.cross_entropy(table, batch.answers, reduction="none")
+        # Gradient reaches only this batch's branches. A group that is split counts in part in each of its batches.
+        counted = (losses.detach()[batch.targets // table.size(1)] * batch.weights).sum()
+        return self.add_balancing(counted + (losses - losses.detach()).sum(), scores, output, batch)
+
+    def score_plainly(self, batch: Batch) -> Losses:
+        taken: list[Tensor] = []
+        with self.model.get_output_embeddings().register_forward_hook(lambda _, __, scores: taken.append(scores)):
+            self.model(input_ids=batch.input_ids, use_cache=False)
+        scores = taken[0].flatten().float()[batch.label_positions]
+        return self.add_balancing(F.softplus(scores).sum(), scores, None, batch)
+
+
+@torch.no_grad()
+def collect_scores(objective: GroupLoss, batches: list[Batch], world: World, group: Any = None) -> Tensor:
+    """Return the scores that this rank, or all of the process `group`, found. Every rank must call this."""
+    assert isinstance(batches[0], GroupBatch)
+    blank = batches[0].to(world.device).scores  # type: ignore[attr-defined]
+    found = torch.zeros_like(blank)
+    for batch in (batch.to(world.device) for batch in batches):
+        found.view(-1)[batch.targets] = objective(batch).per_label
+    if group is not None:
+        dist.all_reduce(found, group=group)
+    return blank + found
+
+
+def preview(objective: GroupLoss, work: Work, world: World) -> list[Batch]:
+    """Return the micro-batches, knowing the scores of any group that is split among them. Every rank must call this.
+
+    Such a group costs one more forward pass, with the same dropout, and gets the gradient that it would get whole.
+    """
+    assert isinstance(work, GroupWork)
+    if not work.num_previews:
+        return work.micro_batches
+    with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
+        scores = collect_scores(objective, work.micro_batches[: work.num_previews], world, world.context_group)
+    return [dataclasses.replace(batch, scores=scores) for batch in work.micro_batches]  # type: ignore[call-arg]

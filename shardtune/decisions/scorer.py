@@ -1,0 +1,113 @@
+"""Load what decide.py saved, and score new rows with it."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from shardtune.cli import option, parse_options, spell_options
+from shardtune.data.tally import Tally
+from shardtune.data.tokenizer import load_tokenizer
+from shardtune.decisions.encode import GroupEncoder, make_decision_format
+from shardtune.decisions.export import Settings, load_scoring_model
+from shardtune.decisions.groups import Group
+from shardtune.decisions.metrics import Floats, log_softmax, score_groups
+from shardtune.decisions.model import GroupLoss
+from shardtune.decisions.options import DecisionOptions
+from shardtune.errors import UserError
+from shardtune.files.faults import BadRow
+from shardtune.files.rows import Row
+from shardtune.models.fastpath import prove_fast_path
+from shardtune.models.footprint import MemoryPlan
+from shardtune.models.load import count_positions, quieten_transformers
+from shardtune.models.options import ModelOptions
+from shardtune.serving.load import ServingOptions, choose_device
+from shardtune.world import World
+
+_ROWS_AT_A_TIME = 256
+
+
+@dataclasses.dataclass(kw_only=True)
+class ScorerOptions(DecisionOptions, ServingOptions):
+    omitted: ClassVar = (*DecisionOptions.omitted, "no_option_list", "skip_bad_rows", "cache_dir", "num_proc")
+
+    max_length: int = option(None, "the most tokens in a branch (default: as in training)", at_least=8)
+    overlong: str = option(
+        "truncate", "a longer group has the end of its description cut (truncate), or fails (refuse)"
+    )  # type: ignore[assignment]
+    micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
+
+    def check(self) -> None:
+        if self.overlong not in ("truncate", "refuse"):
+            raise UserError(f"--overlong takes truncate|refuse, not {self.overlong!r}: each row gets an answer.")
+        settings = Settings.read(self.model_name_or_path)
+        self.no_option_list, self.max_length = settings.no_option_list, self.max_length or settings.max_length
+        super().check()
+
+
+class Choice(NamedTuple):
+    selected: int
+    probabilities: list[float]
+
+
+class Scorer:
+    """Call it with decision rows. `labels` are the options of a row that brings none."""
+
+    def __init__(self, options: ScorerOptions) -> None:
+        quieten_transformers()
+        settings, self._world = Settings.read(options.model_name_or_path), World(device=choose_device())
+        self.row_format = make_decision_format(
+            load_tokenizer(options.find_tokenizer(), options.trust_remote_code), options
+        )
+        self.labels, self.temperature = self.row_format.given_labels or tuple(settings.labels), settings.temperature
+        device, num_tokens = self._world.device, len(self.row_format.tokenizer)
+        dtype = options.compute_dtype(device)
+        model = load_scoring_model(options, num_tokens, dtype, device, merges=dtype == torch.float32)
+        options.max_length = min(options.max_length, count_positions(model) or options.max_length)
+        model.requires_grad_(False).get_output_embeddings().requires_grad_(True)  # the self-check compares a gradient
+        self._objective = GroupLoss(model.to(device), None, dtype, self._world)
+        budget = options.micro_batch_tokens or 2 * options.max_length + (8192 if device.type == "cuda" else 0)
+        plain = ModelOptions(model_name_or_path=options.model_name_or_path, dtype=options.dtype)
+        self._layout = prove_fast_path(self._objective, plain, MemoryPlan(budget, (), False, False, 1), self._world)
+        self._objective.eval()
+
+    def __call__(self, rows: Iterable[Mapping[str, Any]]) -> list[Choice]:
+        numbered = (Row(index, f"Row {index}", dict(fields)) for index, fields in enumerate(rows))
+        return [self.choose(scores) for _, scores in self.score(numbered, self.labels, protected=False)]
+
+    def choose(self, scores: Floats) -> Choice:
+        return Choice(int(scores.argmax()), np.exp(log_softmax(scores / self.temperature)).tolist())
+
+    def score(self, rows: Iterable[Row], labels: tuple[str, ...], protected: bool) -> Iterator[tuple[Group, Floats]]:
+        encoder, tally = GroupEncoder(self.row_format, labels, protected), Tally()
+        groups = (_encode(row, encoder, tally) for row in rows)
+        while chunk := list(itertools.islice(groups, _ROWS_AT_A_TIME)):
+            scores = score_groups(self._objective, chunk, self.row_format.branching, self._layout, self._world)
+            yield from zip(chunk, scores, strict=True)
+        if report := tally.describe():
+            self._world.say(report)
+
+
+def _encode(row: Row, encoder: GroupEncoder, tally: Tally) -> Group:
+    tally.counts["read"] += 1
+    try:
+        if row.error is not None:
+            raise BadRow(row.error)
+        group = encoder.to_group(row, tally.counts)
+    except BadRow as error:
+        raise UserError(f"{row.where}: {error}") from None
+    assert group is not None
+    return group
+
+
+def load_scorer(path: str | os.PathLike[str], **options: Any) -> Scorer:
+    """Load an export of decide.py. The keywords are options of `infer.py score`, such as dtype or base_model.
+
+    scorer = load_scorer("outputs/final")
+    (choice,) = scorer([{"description": "My card has not come.", "options": ["card arrival", "refund"]}])
+    """
+    return Scorer(parse_options(ScorerOptions, spell_options(options | {"model_name_or_path": path})))
