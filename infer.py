@@ -3,6 +3,9 @@
     python infer.py chat --model_name_or_path outputs/final
     python infer.py chat --model_name_or_path outputs/final --prompt "Where is the station?"
     python infer.py score --model_name_or_path outputs/final --dataset decisions.jsonl
+    python infer.py regenerate --model_name_or_path TARGET --dataset chats.jsonl --output own.jsonl
+    python infer.py speculate --model_name_or_path TARGET --draft_model_path outputs/final --dataset chats.jsonl
+    python infer.py dump --model_name_or_path TARGET --train_dataset own.jsonl --method eagle3 --output_dir states
 
 `python infer.py COMMAND --help` lists a command's options.
 To score in your own program: `from infer import load_scorer`.
@@ -15,12 +18,14 @@ from typing import Any
 
 from shardtune.cli import option, parse_options
 from shardtune.data.options import DataOptions
-from shardtune.data.tokenizer import load_chat_format
 from shardtune.decisions.commands import run_score
 from shardtune.decisions.scorer import load_scorer
+from shardtune.drafts.speculate import run_speculate
+from shardtune.drafts.teachers.command import run_dump
 from shardtune.errors import UserError, exit_on_user_error, suggest
-from shardtune.serving.chat import SamplingOptions, stream_reply
+from shardtune.serving.chat import SamplingOptions, load_served_format, stream_reply
 from shardtune.serving.load import ServingOptions, load_trained
+from shardtune.serving.regenerate import run_regenerate
 
 __all__ = ["load_scorer", "main"]
 
@@ -42,9 +47,7 @@ def chat(argv: Sequence[str]) -> None:
         template_kwargs=options.template_kwargs,
         trust_remote_code=options.trust_remote_code,
     )
-    chat_format = load_chat_format(options.find_tokenizer(), data_options)
-    if chat_format.added_token_ids:
-        raise UserError(f"{options.model_name_or_path} was not trained with a chat format. Fine-tune it first.")
+    chat_format = load_served_format(options, data_options)
     opening = [{"role": "system", "content": options.system}] if options.system else []
     if options.prompt is not None:
         stream_reply(model, chat_format, [*opening, {"role": "user", "content": options.prompt}], options)
@@ -66,16 +69,24 @@ def chat(argv: Sequence[str]) -> None:
             messages.append({"role": "assistant", "content": stream_reply(model, chat_format, messages, options)})
 
 
+COMMANDS = {
+    "chat": chat,
+    "score": run_score,
+    "speculate": run_speculate,
+    "regenerate": run_regenerate,
+    "dump": run_dump,
+}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = {"chat": chat, "score": run_score}
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     with exit_on_user_error():
         if name in ("-h", "--help"):
             print(__doc__)
-        elif name not in commands:
-            raise UserError(f"{name} is none of the commands: {', '.join(commands)}.{suggest(name, commands)}")
+        elif name not in COMMANDS:
+            raise UserError(f"{name} is none of the commands: {', '.join(COMMANDS)}.{suggest(name, COMMANDS)}")
         else:
-            commands[name](arguments)
+            COMMANDS[name](arguments)
 
 
 if __name__ == "__main__":

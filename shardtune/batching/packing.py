@@ -41,6 +41,7 @@ class Batch:
     weights: torch.Tensor  # [labels]: how many samples hold this label; 0 in a filler
     label_order: Integers  # for each label of each sample, in the order given, its index in the three above
     last_positions: Integers  # of each sample's last token, in the order given
+    samples: Sequence[Sample]  # none in a filler
     tree: Tree
     share_of_step: float = 0.0  # this batch's share of the step's tokens, times the step's label count
 
@@ -108,6 +109,7 @@ def pack(samples: Sequence[Sample], batching: Batching, pad_token_id: int = 0) -
         weights=torch.from_numpy(counts).float(),
         label_order=label_order,
         last_positions=last_positions,
+        samples=samples,
         tree=Tree(depths, ends, np.unique(starts)),
     )
 
@@ -115,7 +117,7 @@ def pack(samples: Sequence[Sample], batching: Batching, pad_token_id: int = 0) -
 def pack_filler() -> Batch:
     """Return a batch that adds nothing to any loss, for a rank that must keep its neighbours company."""
     batch = pack([Sample(np.ones(2, dtype=np.int32), np.array([False, True]))], "packed")
-    return dataclasses.replace(batch, weights=torch.zeros(1))
+    return dataclasses.replace(batch, weights=torch.zeros(1), samples=())
 
 
 def split_tokens(batch: Batch, part: int, num_parts: int) -> Batch:

@@ -56,6 +56,9 @@ class FreezeOptions(DatasetOptions):
             raise UserError(f"{name} acts during training, and is not part of frozen data. Remove it here.")
         if not {"eval_dataset", "eval_fraction"} & self.given:
             self.eval_fraction = _DEFAULT_EVAL_FRACTION
+        self.check_folder()
+
+    def check_folder(self) -> None:
         check_destination(self.folder)
 
     @property

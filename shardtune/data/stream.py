@@ -77,6 +77,10 @@ class RowStream:
         self.epoch += not self._buffer
         return rows
 
+    def peek(self) -> list[list[Sample]]:
+        """Return the rows in the shuffle buffer, without taking them."""
+        return [unpack(words, False) for _, words in self._buffer]
+
     def report(self) -> str | None:
         """Say what was cut or dropped so far, over all epochs."""
         return self._tally.describe()

@@ -37,7 +37,8 @@ class TurnCutter:
         self._in_replies = compile_tokens(structural)  # a reply may spell out <think> or <tool_call> and mean them
         self._in_prompts = compile_tokens(structural | text.special)
         self._in_tool_data = compile_tokens(structural | text.special | written)
-        self._prompt_opens_reasoning = bool(_OPEN_TAG.search(self.template.generation_prompt))
+        opened = _OPEN_TAG.search(self.template.generation_prompt)
+        self.opened_reasoning = opened[0] if opened else ""  # the tag with which the generation prompt ends
         self._find_loss = functools.lru_cache(maxsize=1024)(self._find_loss_uncached)
 
     def prepare(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
@@ -90,7 +91,7 @@ class TurnCutter:
     def _split_reasoning(self, reply: Message) -> Message:
         """Move a leading <think> block to its field if the template writes those tags itself, or else hide it."""
         inline = _INLINE_REASONING.match(reply["content"])
-        own_tags = self._prompt_opens_reasoning or (self.template.shows_reasoning and "<think>" in self.template.source)
+        own_tags = self.opened_reasoning or (self.template.shows_reasoning and "<think>" in self.template.source)
         if not inline or "reasoning_content" in reply:
             return reply
         if not own_tags:  # such a template may strip the block, as it should from history

@@ -68,8 +68,7 @@ class Scorer:
         dtype = options.compute_dtype(device)
         model = load_scoring_model(options, num_tokens, dtype, device, merges=dtype == torch.float32)
         options.max_length = min(options.max_length, count_positions(model) or options.max_length)
-        model.requires_grad_(False).get_output_embeddings().requires_grad_(True)  # the self-check compares a gradient
-        self._objective = GroupLoss(model.to(device), None, dtype, self._world)
+        self._objective = GroupLoss(model.requires_grad_(False).to(device), None, dtype, self._world)
         budget = options.micro_batch_tokens or 2 * options.max_length + (8192 if device.type == "cuda" else 0)
         plain = ModelOptions(model_name_or_path=options.model_name_or_path, dtype=options.dtype)
         self._layout = prove_fast_path(self._objective, plain, MemoryPlan(budget, (), False, False, 1), self._world)

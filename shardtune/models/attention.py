@@ -50,13 +50,15 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
-    tree_attention: TreeAttention | None = None,
+    tree_attention: TreeAttention | Callable[..., Tensor] | None = None,  # or a kernel with a mask of its own
     softcap: float | None = None,
     s_aux: Tensor | None = None,  # [heads]: a sink's logit, which takes probability but adds no value
     **others: Any,
 ) -> tuple[Tensor, None]:
     if tree_attention is None:
         raise NotImplementedError("the model does not pass its arguments on to its attention")
+    if callable(tree_attention):
+        return tree_attention(*(states[0].transpose(0, 1) for states in (query, key, value)), scaling)[None], None
     for name in ("position_bias", "sinks", "indices", "block_indices"):
         if others.get(name) is not None:
             raise NotImplementedError(f"the model's attention takes {name}")
@@ -153,31 +155,42 @@ def _compile_flex() -> Callable[..., Any]:
 def _attend_by_flex(
     query: Tensor, key: Tensor, value: Tensor, attention: TreeAttention, reach: Reach, scores: _Scores
 ) -> Tensor:
-    num_tokens, softcap = query.size(2), scores.softcap
+    softcap, sinks = scores.softcap, scores.sinks
+    score_mod = None if softcap is None else lambda score, *_: softcap * torch.tanh(score / softcap)
+    output, totals = run_flex(
+        query, key, value, attention.block_mask(reach), scores.scale, sinks is not None, score_mod
+    )
+    if sinks is not None:
+        output = (output * torch.sigmoid(totals - sinks.view(1, -1, 1))[..., None]).to(query.dtype)
+    return output.transpose(1, 2)
+
+
+def run_flex(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: flex.BlockMask,
+    scale: float,
+    needs_totals: bool,
+    score_mod: Any = None,
+) -> tuple[Tensor, Any]:
+    """Return the output and, if needed, the logarithm of each softmax's denominator."""
+    num_tokens = query.size(2)
     # Contiguous even where nothing is padded: other strides would compile again.
     query, key, value = (
-        F.pad(states, (0, 0, 0, -num_tokens % FLEX_BLOCK)).contiguous() for states in (query, key, value)
+        F.pad(states, (0, 0, 0, -states.size(2) % FLEX_BLOCK)).contiguous() for states in (query, key, value)
     )
     group_size = query.size(1) // key.size(1)
     if group_size & (group_size - 1):  # its kernel for short queries takes only powers of two
         key, value = _repeat_heads(key, query.size(1)), _repeat_heads(value, query.size(1))
     kernel: Any = _compile_flex() if query.is_cuda else flex.flex_attention
     run = functools.partial(
-        kernel,
-        query,
-        key,
-        value,
-        score_mod=None if softcap is None else lambda score, *_: softcap * torch.tanh(score / softcap),
-        block_mask=attention.block_mask(reach),
-        scale=scores.scale,
-        enable_gqa=True,
+        kernel, query, key, value, score_mod=score_mod, block_mask=mask, scale=scale, enable_gqa=True
     )
-    if scores.sinks is None:
-        output = run()
-    else:
-        output, extra = run(return_aux=flex.AuxRequest(lse=True))
-        output = (output * torch.sigmoid(extra.lse - scores.sinks.view(1, -1, 1))[..., None]).to(query.dtype)
-    return output[:, :, :num_tokens].transpose(1, 2)
+    if not needs_totals:
+        return run()[:, :, :num_tokens], None
+    output, extra = run(return_aux=flex.AuxRequest(lse=True))
+    return output[:, :, :num_tokens], extra.lse[:, :, :num_tokens]
 
 
 def _attend_by_blocks(

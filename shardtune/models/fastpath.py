@@ -65,6 +65,7 @@ def _list_layouts(objective: Objective, options: ModelOptions, world: World) -> 
     else:
         pairs = [("tree", kernel)] if kernel != "flash_attention_2" else []
         pairs += [("packed", kernel), ("padded", "model" if kernel in ("sdpa", "eager") else kernel)]
+    pairs = [pair for pair in pairs if objective.shares_prefixes or pair[0] != "tree"]
     wanted = options.batching
     if world.context_size > 1:
         if objective.solo_length is not None:

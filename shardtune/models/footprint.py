@@ -39,7 +39,7 @@ class MemoryPlan:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Unit:
+class Unit:
     """The parameters that FSDP gathers together."""
 
     num_trainable: int
@@ -47,7 +47,7 @@ class _Unit:
     frozen_bytes: float
 
     @classmethod
-    def of(cls, weights: Collection[nn.Parameter], item_bytes: int, packed: Collection[Tensor] = ()) -> "_Unit":
+    def of(cls, weights: Collection[nn.Parameter], item_bytes: int, packed: Collection[Tensor] = ()) -> "Unit":
         frozen = [weight for weight in weights if not weight.requires_grad]
         return cls(
             sum(weight.numel() for weight in weights if weight.requires_grad),
@@ -59,12 +59,14 @@ class _Unit:
 class Footprint:
     """Bytes of tensors on one rank, for any plan, and a step's arithmetic. Take it before the model is sharded."""
 
+    other_token_bytes = other_bytes = 0.0  # what another objective keeps outside the layers
+
     def __init__(self, model: Any, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
         config, layers, item = model.config.get_text_config(), find_layers(model), dtype.itemsize
         packed = {linear.weight for layer in layers for linear in list_quantizable(layer) if options.load_in_4bit}
         in_layers = {parameter for layer in layers for parameter in layer.parameters()}
-        self.layers = [_Unit.of(list(layer.parameters()), item, packed) for layer in layers]
-        self.root = _Unit.of(set(model.parameters()) - in_layers - find_other_modalities(model), item)
+        self.layers = [Unit.of(list(layer.parameters()), item, packed) for layer in layers]
+        self.root = Unit.of(set(model.parameters()) - in_layers - find_other_modalities(model), item)
         self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
         self.num_frozen = sum(unit.num_frozen for unit in (self.root, *self.layers))
         self.item_bytes, self.adam_bytes, self.device_type = item, options.adam_bytes, device_type
@@ -80,7 +82,7 @@ class Footprint:
             sum(module.get_param().numel() * item for module in layer.modules() if isinstance(module, ParamWrapper))
             for layer in layers
         ]
-        self._token_flops = sum(
+        self.token_flops = sum(
             (6 if weight.requires_grad else 4) * weight.numel() * _share_in_use(name, weight, config)
             for layer in layers
             for name, weight in layer.named_parameters()
@@ -88,7 +90,7 @@ class Footprint:
 
     def count_flops(self, num_tokens: int, num_labels: int) -> float:
         """Products with weights, forward and backward. Attention's own and recomputed ones do not count."""
-        return num_tokens * self._token_flops + num_labels * self.vocabulary_size * self.width * (
+        return num_tokens * self.token_flops + num_labels * self.vocabulary_size * self.width * (
             4 + 2 * self.head_trains
         )
 
@@ -99,7 +101,7 @@ class Footprint:
     def count_peak_bytes(self, plan: MemoryPlan) -> float:
         """The device's peak, in a step of several full micro-batches whose tokens are all labels."""
         item, num_tokens, size, root = self.item_bytes, plan.micro_batch_tokens, plan.shard_size, self.root
-        layer = max(self.layers, key=lambda unit: unit.num_trainable + unit.num_frozen, default=_Unit(0, 0, 0))
+        layer = max(self.layers, key=lambda unit: unit.num_trainable + unit.num_frozen, default=Unit(0, 0, 0))
         held = self._count_sharded_bytes(plan) if not plan.cpu_offload or self.device_type == "cpu" else 0
         if plan.reshard:
             held += root.num_trainable * item + root.frozen_bytes
@@ -109,7 +111,10 @@ class Footprint:
             gathered = 0
         recomputed = set(plan.recomputed_layers)
         kept = [self.width * item if index in recomputed else full for index, full in enumerate(self.token_bytes)]
-        activations, widest = num_tokens * sum(kept), num_tokens * max(self.token_bytes, default=0)
+        activations, widest = (
+            num_tokens * (sum(kept) + self.other_token_bytes),
+            num_tokens * max(self.token_bytes, default=0),
+        )
         activations += sum(copy for index, copy in enumerate(self.merged_bytes) if index not in recomputed)
         gathered += 2 * max(self.merged_bytes, default=0)  # a recomputed copy, and its gradient
         head = self.vocabulary_size * self.width * self.head_trains
@@ -122,7 +127,7 @@ class Footprint:
         in_layer += layer.num_trainable * (item + 4)
         # The root's gradients are reduced last, through an fp32 copy, once its gathered weights are freed.
         at_end = root.num_trainable * (4 if plan.reshard else 4 - item)
-        return held + max(in_head, in_layer, at_end)
+        return held + self.other_bytes + max(in_head, in_layer, at_end)
 
     def _count_sharded_bytes(self, plan: MemoryPlan) -> float:
         """Weights, gradients and Adam's state."""

@@ -42,6 +42,8 @@ class _FusedLinear(nn.Linear):
 
 class _FusedLoraLinear(peft_lora.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.disable_adapters:
+            return _forward(self.base_layer, inputs)
         dropout = self.lora_dropout["default"]
         dropped = dropout(inputs).flatten(0, -2) if isinstance(dropout, nn.Dropout) and self.training else None
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight

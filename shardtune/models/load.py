@@ -39,7 +39,7 @@ def load_config(options: SourceOptions) -> Any:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=options.trust_remote_code)
     except Exception as error:
         raise explain_load_failure(path, error) from None
-    return _override(config, options.config_overrides) if options.config_overrides else config
+    return override_config(config, options.config_overrides) if options.config_overrides else config
 
 
 def explain_load_failure(path: str, error: Exception) -> UserError:
@@ -51,7 +51,7 @@ def explain_load_failure(path: str, error: Exception) -> UserError:
     )
 
 
-def _override(config: Any, overrides: dict[str, Any]) -> Any:
+def override_config(config: Any, overrides: dict[str, Any]) -> Any:
     values = config.to_dict()
     places = dict(_list_keys(values))
     for key, value in overrides.items():
@@ -143,13 +143,13 @@ def find_file(path: str, name: str) -> Path | None:
     return Path(found) if found else None
 
 
-def load_model(options: ModelOptions, world: World, needs_head: bool = True) -> Any:
+def load_model(options: ModelOptions, world: World, needs_head: bool = True, reports_unused: bool = True) -> Any:
     """Every rank must call this."""
     with world.together():
         model, unused = load_pretrained(options, is_eager=options.attn_impl == "eager", needs_head=needs_head)
         if options.attn_impl == "sdpa" and model.config.get_text_config()._attn_implementation != "sdpa":
             raise UserError(f"A {model.config.model_type} model does not support SDPA. Use --attn_impl auto.")
-    if unused:
+    if unused and reports_unused:
         world.say(f"The model has no place for {len(unused)} of the checkpoint's weights, such as {unused[0]}.")
     _rebuild_buffers(model, options.compute_dtype(world.device))
     if others := freeze_other_modalities(model):

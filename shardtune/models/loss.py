@@ -4,7 +4,8 @@ Each chunk's gradient is formed while its logits exist, so the head runs once an
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,38 @@ class Head:
     rows: Tensor | None = None  # [len(row_ids), width]: the only rows that train, under LoRA
     scale: float = 1.0
     softcap: float | None = None
+
+
+class Squash(NamedTuple):
+    """What a model does to its head's output."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def apply(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+
+
+@torch.no_grad()
+def measure_squash(model: Any, run: Callable[[], Any]) -> Squash:
+    """Make the head give a tiny and a huge logit while `run` runs the model, and see what it turns them into."""
+    tiny, huge, seen = 2.0**-12, 2.0**40, []
+
+    def probe(_: Any, __: Any, logits: Tensor) -> Tensor:
+        logits = torch.full_like(logits, tiny, dtype=torch.float32)
+        logits[:, 1] = huge
+        return logits
+
+    with (
+        model.get_output_embeddings().register_forward_hook(probe),
+        model.register_forward_hook(lambda _, __, output: seen.append(output.logits[0, :2, 0])),
+    ):
+        run()
+    small, large = seen[0].tolist()
+    scale = float(f"{small / tiny:.7g}")
+    softcap = large if large < scale * huge / 2 else None
+    return Squash(1.0 if softcap and abs(scale - 1) < 1e-6 else scale, softcap)
 
 
 def count_chunk_rows(vocabulary_size: int, device_type: str) -> int:
@@ -85,9 +118,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 logits_grad.index_fill_(1, head.row_ids, 0)
                 through_rows = columns @ rows
                 if rows_grad is not None:
-                    _add_product(rows_grad, columns.T, weighted)
+                    add_product(rows_grad, columns.T, weighted)
             if weight_grad is not None:
-                _add_product(weight_grad, logits_grad.T, weighted)
+                add_product(weight_grad, logits_grad.T, weighted)
             if hidden_grad is not None:
                 hidden_grad[chunk] = (multiply(logits_grad, weight) + through_rows) * factors
         ctx.gradients, ctx.dtype = gradients, hidden.dtype
@@ -100,7 +133,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         return (*(None if grad is None else grad.mul_(sum_grad).to(ctx.dtype) for grad in gradients), *[None] * 5)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Accumulate in fp32, whatever the factors' type."""
     if left.is_cuda and left.dtype != torch.float32 and torch.cuda.get_device_capability(left.device)[0] >= 8:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -104,16 +105,23 @@ class TreeAttention:
         some &= block_depths.max(1) >= block_lowest.min(1)[query]
         full = (key < query) & (block_ends.min(1) >= (query + 1) * FLEX_BLOCK)
         full &= block_depths.min(1) >= block_lowest.max(1)[query]
-        tables = [
-            send(np.ascontiguousarray(table, dtype=np.int32), self.device)[None, None]
-            for chosen in (some & ~full, full)
-            for table in (chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable"))
-        ]
         depth_of, end_of, lowest_of = (send(values.astype(np.int32), self.device) for values in (depths, ends, lowest))
 
         def sees(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (query < end_of[key]) & (depth_of[key] >= lowest_of[query])
 
-        return flex.BlockMask.from_kv_blocks(
-            tables[0], tables[1], tables[2], tables[3], BLOCK_SIZE=FLEX_BLOCK, mask_mod=sees
-        )
+        return build_block_mask(some, full, sees, self.device)
+
+
+def build_block_mask(
+    some: np.ndarray, full: np.ndarray, sees: Callable[..., Tensor], device: torch.device
+) -> flex.BlockMask:
+    """`some` and `full` say, for each block of queries and of keys, whether any pair and every pair is visible."""
+    tables = [
+        send(np.ascontiguousarray(table, dtype=np.int32), device)[None, None]
+        for chosen in (some & ~full, full)
+        for table in (chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable"))
+    ]
+    return flex.BlockMask.from_kv_blocks(
+        tables[0], tables[1], tables[2], tables[3], BLOCK_SIZE=FLEX_BLOCK, mask_mod=sees
+    )

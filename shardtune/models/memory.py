@@ -67,7 +67,7 @@ def choose_plan(
             break
         plan = larger
     if options.activation_checkpointing == "auto" and plan.recomputed_layers and not any(footprint.merged_bytes):
-        kept = (len(footprint.layers) - len(plan.recomputed_layers)) * max(plan.micro_batch_tokens, longest)
+        kept = (len(footprint.token_bytes) - len(plan.recomputed_layers)) * max(plan.micro_batch_tokens, longest)
         spare = max(0.0, room - count_peak(plan)) + max(plan.micro_batch_tokens, longest) * max(footprint.token_bytes)
         plan = dataclasses.replace(plan, room_token_layers=kept + int(spare / max(footprint.token_bytes)))
     return plan
@@ -91,7 +91,7 @@ def _list_candidates(footprint: Footprint, options: ModelOptions, longest: int, 
 
 
 def _list_recomputed(footprint: Footprint, options: ModelOptions) -> list[tuple[int, ...]]:
-    choice, num_layers = options.activation_checkpointing, len(footprint.layers)
+    choice, num_layers = options.activation_checkpointing, len(footprint.token_bytes)
     order = tuple(sorted(range(num_layers), key=lambda index: -footprint.token_bytes[index]))  # the hungriest first
     if choice == "auto":
         return [order[:count] for count in range(num_layers + 1)]

@@ -13,7 +13,7 @@ from shardtune.models.attention import NAME, register_tree_attention
 from shardtune.models.kernels import Patch
 from shardtune.models.linear import FusedLinears
 from shardtune.models.load import find_layers, find_text_model
-from shardtune.models.loss import Head, fused_cross_entropy
+from shardtune.models.loss import Head, Squash, fused_cross_entropy, measure_squash
 from shardtune.models.masks import Kernel, TreeAttention
 from shardtune.world import World
 
@@ -39,6 +39,7 @@ class Objective(nn.Module):
     """Runs the model on a micro-batch by the chosen path. A subclass says what is scored."""
 
     fuses_loss = False  # whether `path.loss` matters
+    shares_prefixes = True
 
     def __init__(self, model: Any, liger: Patch | None, dtype: torch.dtype, world: World) -> None:
         super().__init__()
@@ -51,6 +52,14 @@ class Objective(nn.Module):
         self.is_hybrid = "linear_attention" in (getattr(self.config, "layer_types", None) or ())
         self.has_hybrid_kernels = world.device.type == "cuda" and importlib.util.find_spec("fla") is not None
         register_tree_attention()
+
+    def list_layers(self) -> list[nn.Module]:
+        """Return the layers that are sharded and compiled one by one. All else belongs to the root."""
+        return find_layers(self.model)
+
+    def list_trained_layers(self) -> list[nn.Module]:
+        """Return the layers that keep activations, and so can be recomputed."""
+        return self.list_layers()
 
     def take_path(self, path: FastPath) -> None:
         self.path = path
@@ -139,8 +148,7 @@ class NextTokenLoss(Objective):
     """
 
     fuses_loss = True
-    logit_scale: float = 1.0
-    logit_softcap: float | None = None
+    squash = Squash()
 
     def score(self, batch: Batch) -> Losses:
         head, is_fused = self.model.get_output_embeddings(), self.path.loss != "logits"
@@ -150,7 +158,7 @@ class NextTokenLoss(Objective):
                 raise NotImplementedError("the model reads its head's weight directly")
             rows = getattr(find_text_model(self.model), "token_rows", None)
             row_ids, head_rows = (rows.token_ids, rows.head_rows) if rows else (None, None)
-            fused = Head(head.weight, head.bias, row_ids, head_rows, self.logit_scale, self.logit_softcap)
+            fused = Head(head.weight, head.bias, row_ids, head_rows, *self.squash)
             hidden = hidden.to(head.weight.dtype)
             loss_sum, losses = fused_cross_entropy(
                 hidden, batch.targets, batch.weights, fused, self.path.loss == "liger"
@@ -166,23 +174,5 @@ class NextTokenLoss(Objective):
         losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
         return self.add_balancing(losses.sum(), losses, None, batch)
 
-    @torch.no_grad()
     def study_model(self, batch: Batch) -> None:
-        """Make the head give a tiny and a huge logit, and see what the model turns them into."""
-        tiny, huge, seen = 2.0**-12, 2.0**40, []
-
-        def probe(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
-            logits = torch.full_like(logits, tiny, dtype=torch.float32)
-            logits[:, 1] = huge
-            return logits
-
-        with (
-            self.model.get_output_embeddings().register_forward_hook(probe),
-            self.model.register_forward_hook(lambda _, __, output: seen.append(output.logits[0, :2, 0])),
-        ):
-            self(batch, plain=True)
-        small, large = seen[0].tolist()
-        self.logit_scale = float(f"{small / tiny:.7g}")
-        self.logit_softcap = large if large < self.logit_scale * huge / 2 else None
-        if self.logit_softcap and abs(self.logit_scale - 1) < 1e-6:
-            self.logit_scale = 1.0
+        self.squash = measure_squash(self.model, lambda: self(batch, plain=True))

@@ -130,7 +130,7 @@ class SelfCheck:
         num_parts = 1 if plain else self.world.context_size
         with self._in_lockstep():
             losses = self.objective(batch, plain=plain)
-            if torch.is_grad_enabled():
+            if losses.total.requires_grad:
                 (losses.total * num_parts / 2).backward()  # of a size that fp16 holds without a loss scale
             per_label = losses.per_label.float().cpu()
         reshard(self.objective)
@@ -140,12 +140,11 @@ class SelfCheck:
         return torch.cat(self.world.gather(per_label)[first : first + num_parts])[batch.label_order], gradients
 
     def _measure(self, losses: Tensor, gradients: list[Tensor | None]) -> _Distance:
-        zero = torch.zeros((), device=local_part(next(iter(self.weights.values()))).device)
-        norms = []
+        zero, norms = torch.zeros(()), []
         for found, expected in zip(gradients, self.gradients, strict=True):
             found, expected = (zero if gradient is None else gradient for gradient in (found, expected))
-            norms.append(torch.stack([(found - expected).norm(), expected.norm()]))
-        squares = torch.stack(norms).double().square().cpu().numpy()
+            norms.append([float((found - expected).norm()), float(expected.norm())])
+        squares = np.array(norms, dtype=np.float64).reshape(-1, 2) ** 2
         reports = self.world.gather((float((losses - self.losses).norm() / self.losses.norm()), squares))
         errors, sizes = np.sqrt(sum(report[1] for report in reports)).T
         total = float(np.linalg.norm(sizes)) or 1.0

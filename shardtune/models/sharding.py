@@ -15,7 +15,7 @@ from shardtune.batching.packing import Batch
 from shardtune.models.attention import allow_recompiling
 from shardtune.models.footprint import MemoryPlan
 from shardtune.models.linear import quantize_layer
-from shardtune.models.load import find_layers, find_other_modalities
+from shardtune.models.load import find_other_modalities
 from shardtune.models.objective import Objective
 from shardtune.models.options import ModelOptions
 from shardtune.world import World
@@ -24,13 +24,13 @@ from shardtune.world import World
 def compile_layers(objective: Objective) -> None:
     """Compile each decoder layer around its attention, for any number of tokens. Like layers share the code."""
     allow_recompiling()
-    for layer in find_layers(objective.model):
+    for layer in objective.list_layers():
         layer.forward = torch.compile(layer.forward, dynamic=True)
 
 
 def checkpoint_activations(objective: Objective, memory: MemoryPlan) -> None:
     """Recompute layers in the backward pass. The layers are not wrapped, so their weights keep their names."""
-    layers = find_layers(objective.model)
+    layers = objective.list_trained_layers()
     order = memory.recomputed_layers
     active: set[int] = set()
 
@@ -69,7 +69,7 @@ def shard(
         for name, weight in objective.named_parameters()
         if not weight.requires_grad and any(part in name for part in wide_names)
     }
-    for module in [*find_layers(objective.model), objective]:
+    for module in [*objective.list_layers(), objective]:
         if options.load_in_4bit and module is not objective:
             quantize_layer(module, world.device)
         for weight in module.parameters():

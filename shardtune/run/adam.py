@@ -22,7 +22,7 @@ class AdamW8bit(torch.optim.Optimizer):
     """bitsandbytes' update on each rank's shards. Its own optimizer classes do not take sharded weights."""
 
     def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
-        super().__init__(groups, {"lr": lr})
+        super().__init__(groups, {"lr": lr, "betas": (0.9, 0.999)})
         self.kernels = import_bitsandbytes("--optim adamw_8bit")
         self._tables: dict[torch.device, list[Tensor]] = {}
 
@@ -47,7 +47,7 @@ class AdamW8bit(torch.optim.Optimizer):
                     codes = [local_part(state[moment]) for moment in _MOMENTS]
                     scales = [state[f"{moment}_scales"] for moment in _MOMENTS]
                     self.kernels.optimizer_update_8bit_blockwise(
-                        "adam", local_part(weight.grad), local, *codes, 0.9, 0.999, 0.0, 0.0, 1e-8, state["step"],
+                        "adam", local_part(weight.grad), local, *codes, *group["betas"], 0.0, 0.0, 1e-8, state["step"],
                         group["lr"], *self.tables(local.device), *scales, group["weight_decay"],
                     )  # fmt: skip
 

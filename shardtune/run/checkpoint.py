@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
 from shardtune.models.memory import measure_free_host_bytes
@@ -27,12 +27,8 @@ from shardtune.run.publish import begin_folder, is_ours, is_whole, name_draft, p
 from shardtune.run.state import RunState
 from shardtune.run.tensors import write_gathered, write_shards
 
-STATE, TENSORS, LORA_START, METRICS = (
-    "state/state.json",
-    "state/tensors",
-    "state/lora_start.safetensors",
-    "state/metrics.jsonl",
-)
+STATE, TENSORS, METRICS = "state/state.json", "state/tensors", "state/metrics.jsonl"
+LORA_START, CONSTANTS = "state/lora_start.safetensors", "state/constants.safetensors"
 _SECONDS_BETWEEN_SAVES = 30 * 60
 
 
@@ -101,6 +97,8 @@ class Checkpoints:
                 (begin_folder(target) / TENSORS).mkdir(parents=True)
                 files[METRICS] = (self.folder.path / "metrics.jsonl").read_bytes()
                 files[STATE] = json.dumps(state.to_json(), indent=1).encode()
+                if constants := self.exporter.name_constants():
+                    files[CONSTANTS] = save(constants)
         in_background = self._has_room(tensors)
         shards = None
         if self.folder.is_shared:

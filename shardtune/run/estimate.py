@@ -27,11 +27,11 @@ def build_weightless(options: ModelOptions) -> Any:
     return model
 
 
-def print_estimate(options: TrainingOptions, model: Any = None) -> None:
+def print_estimate(options: TrainingOptions, model: Any = None, footprint: Footprint | None = None) -> None:
     """`model` has no weights. It defaults to the language model that the options name."""
     options.check_hardware("cuda", options.num_gpus)
     model, dtype = model or build_weightless(options), DTYPES.get(options.dtype, torch.bfloat16)
-    footprint = Footprint(model, options, dtype, "cuda")
+    footprint = footprint or Footprint(model, options, dtype, "cuda")
     free_bytes = options.gpu_memory_gib * GIB - _CUDA_CONTEXT_BYTES
     plan = choose_plan(footprint, options, options.max_length, options.num_gpus, free_bytes)
     num_tokens = max(plan.micro_batch_tokens, -(-options.max_length // options.cp_size))

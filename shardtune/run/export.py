@@ -43,6 +43,10 @@ class Exporter:
     def name_weights(self) -> dict[str, Tensor]:
         return name_adapter_weights(self.model, self.lora) if self.lora else self.model.state_dict(keep_vars=True)
 
+    def name_constants(self) -> dict[str, Tensor]:
+        """Return what was derived from the data before step 1, which a resumed run must not derive again."""
+        return {}
+
     def gather(self) -> dict[str, Tensor]:
         """Return the full state dict on rank 0, of only the adapter under LoRA. Every rank must call this."""
         weights = self.name_weights()

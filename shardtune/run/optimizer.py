@@ -25,7 +25,11 @@ def build_optimizer(model: nn.Module, options: TrainingOptions) -> torch.optim.O
             decays = weight.ndim > 1 and "norm" not in name.lower() and not name.endswith("bias")
             key = (options.weight_decay if decays else 0.0, isinstance(weight, DTensor))  # one kernel takes one kind
             groups.setdefault(key, []).append(weight)
-    parameters = [{"params": weights, "weight_decay": decay} for (decay, _), weights in groups.items()]
+    parameters: list[dict[str, object]] = [
+        {"params": weights, "weight_decay": decay} for (decay, _), weights in groups.items()
+    ]
+    for group in parameters:
+        group["betas"] = (options.adam_beta1, options.adam_beta2)
     if options.optim == "adamw_8bit":
         return AdamW8bit(parameters, lr=options.learning_rate)
     return torch.optim.AdamW(parameters, lr=options.learning_rate, fused=True)

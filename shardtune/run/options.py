@@ -33,6 +33,8 @@ class TrainingOptions(DatasetOptions, ModelOptions):
 
     learning_rate: float = option(1e-5, "AdamW's peak learning rate", at_least=0)
     weight_decay: float = option(0.0, "decoupled, on matrices only", at_least=0)
+    adam_beta1: float = option(0.9, "the decay of Adam's mean", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "the decay of Adam's second moment", at_least=0, below=1)
     max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 does not clip", at_least=0)
     lr_scheduler_type: str = option("constant_with_warmup", "any of transformers' scheduler names")
     lr_scheduler_kwargs: dict[str, Any] = option({}, "the scheduler's own arguments, such as min_lr_rate=0.05")

@@ -15,7 +15,16 @@ from shardtune.errors import UserError
 from shardtune.models.footprint import MemoryPlan
 from shardtune.models.objective import FastPath
 from shardtune.run.adam import expect_state
-from shardtune.run.checkpoint import LORA_START, METRICS, STATE, TENSORS, is_resumable, list_checkpoints, name_trainable
+from shardtune.run.checkpoint import (
+    CONSTANTS,
+    LORA_START,
+    METRICS,
+    STATE,
+    TENSORS,
+    is_resumable,
+    list_checkpoints,
+    name_trainable,
+)
 from shardtune.run.folder import OutputFolder, explain_write_failure
 from shardtune.run.options import TrainingOptions
 from shardtune.run.publish import begin_folder, publish, set_aside
@@ -26,7 +35,7 @@ from shardtune.world import World
 _LENGTH_OPTIONS = ("max_steps", "num_train_epochs")
 _FIXED_OPTIONS = (
     "seed", "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio",
-    "weight_decay", "max_grad_norm", "config_overrides", "lora", "optim", "load_in_4bit",
+    "weight_decay", "max_grad_norm", "config_overrides", "lora", "optim", "load_in_4bit", "adam_beta1", "adam_beta2",
 )  # fmt: skip
 _BATCH_OPTIONS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _MEMORY_OPTIONS = (
@@ -77,6 +86,10 @@ class Resume:
 
     def read_lora_start(self) -> dict[str, Tensor] | None:
         content = self.checkpoint.read(LORA_START) if self.checkpoint else None
+        return load(content) if content else None
+
+    def read_constants(self) -> dict[str, Tensor] | None:
+        content = self.checkpoint.read(CONSTANTS) if self.checkpoint else None
         return load(content) if content else None
 
     @property
@@ -213,7 +226,7 @@ def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) ->
         f"--{name} was {saved.options[name]} and is now {fresh.options[name]}"
         + (" (--extend allows that)" if name in _LENGTH_OPTIONS else "")
         for name in names
-        if saved.options.get(name, fresh.options[name]) != fresh.options[name]
+        if name in fresh.options and saved.options.get(name, fresh.options[name]) != fresh.options[name]
     ]
     if options.global_batch_size not in (None, saved.global_batch_size):
         changes.append(f"--global_batch_size was {saved.global_batch_size} and is now {options.global_batch_size}")

@@ -9,11 +9,12 @@ import transformers
 
 from shardtune.cli import Options, option
 from shardtune.data.options import DataOptions
-from shardtune.data.template import TemplateFailure
-from shardtune.data.tokenizer import ChatFormat
+from shardtune.data.template import Message, TemplateFailure, Tools
+from shardtune.data.tokenizer import ChatFormat, load_chat_format
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
 from shardtune.models.load import count_positions
+from shardtune.serving.load import ServingOptions
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -28,21 +29,42 @@ class SamplingOptions(Options):
         if self.top_p > 1:
             raise UserError(f"--top_p must be at most 1, not {self.top_p}.")
 
+    def describe_sampling(self) -> dict[str, Any]:
+        """Return the arguments of transformers' generate."""
+        sampling = {"temperature": self.temperature, "top_p": self.top_p, "top_k": 0} if self.temperature else {}
+        return {"do_sample": bool(sampling), **sampling}
 
-def stream_reply(model: Any, chat_format: ChatFormat, messages: list[dict[str, str]], options: SamplingOptions) -> str:
-    """Print the reply as it is generated, and return it."""
-    tokenizer = chat_format.tokenizer
+
+def encode_prompt(
+    chat_format: ChatFormat, cutter: TurnCutter, messages: list[Message], tools: Tools = None
+) -> list[int]:
     try:
-        as_text, _ = TurnCutter(chat_format, DataOptions()).prepare(messages, None)  # a typed marker opens no turn
-        prompt_ids = chat_format.text.encode(chat_format.template.render(as_text, prompt=True))
+        as_text, tools = cutter.prepare(messages, tools)  # a typed marker opens no turn
+        return chat_format.text.encode(chat_format.template.render(as_text, tools, prompt=True))
     except TemplateFailure as error:
         raise UserError(f"The chat template refuses this conversation ({error}).") from None
+
+
+def list_stop_ids(model: Any, chat_format: ChatFormat) -> list[int]:
+    inherited = model.generation_config.eos_token_id
+    return [*chat_format.stop_token_ids, *([inherited] if isinstance(inherited, int) else inherited or [])]
+
+
+def load_served_format(options: ServingOptions, data_options: DataOptions) -> ChatFormat:
+    chat_format = load_chat_format(options.find_tokenizer(), data_options)
+    if chat_format.added_token_ids:
+        raise UserError(f"{options.model_name_or_path} was not trained with this chat format. Fine-tune it first.")
+    return chat_format
+
+
+def stream_reply(model: Any, chat_format: ChatFormat, messages: list[Message], options: SamplingOptions) -> str:
+    """Print the reply as it is generated, and return it."""
+    tokenizer = chat_format.tokenizer
+    prompt_ids = encode_prompt(chat_format, TurnCutter(chat_format, DataOptions()), messages)
     room = (count_positions(model) or sys.maxsize) - len(prompt_ids)
     if room < 1:
         raise UserError(f"The conversation fills the model's {count_positions(model)} positions. Start a shorter one.")
-    inherited = model.generation_config.eos_token_id
-    stop_ids = [*chat_format.stop_token_ids, *([inherited] if isinstance(inherited, int) else inherited or [])]
-    sampling = {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0} if options.temperature else {}
+    stop_ids = list_stop_ids(model, chat_format)
     if options.seed is not None:
         torch.manual_seed(options.seed)
     input_ids = torch.tensor([prompt_ids], device=model.device)
@@ -50,12 +72,11 @@ def stream_reply(model: Any, chat_format: ChatFormat, messages: list[dict[str, s
         input_ids=input_ids,
         attention_mask=torch.ones_like(input_ids),
         max_new_tokens=min(options.max_new_tokens, room),
-        do_sample=bool(sampling),
         eos_token_id=stop_ids,
         pad_token_id=stop_ids[0],
         use_cache=True,
         streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        **sampling,
+        **options.describe_sampling(),
     )[0, len(prompt_ids) :]
     if int(reply_ids[-1]) not in stop_ids:
         print(f"(cut after {len(reply_ids)} tokens; see --max_new_tokens)", file=sys.stderr)

@@ -165,9 +165,7 @@ def test_frozen_streamed_and_encrypted_rows_train_alike(decide, decisions, model
 
 def test_the_preset_trains_under_torchrun_and_infer_scores_the_result(models, tmp_path, capsys):
     settings = {"config": ROOT / "configs/decide_demo.yaml", "model_name_or_path": models(), "max_steps": 2}
-    status, output = finish(
-        start("one_node.sh", settings | {"output_dir": tmp_path}, script="decide.py", NPROC=2)
-    )
+    status, output = finish(start("one_node.sh", settings | {"output_dir": tmp_path}, script="decide.py", NPROC=2))
     assert status == 0 and output.count("infer.py score") == 1, output
     shutil.copy(ROOT / "examples/helpdesk_eval.csv", tmp_path / "new.csv")
     (tmp_path / "bare.csv").write_text("text\nI forgot my password\n")

@@ -170,3 +170,10 @@ def script_evaluation(world, run, script, losses):
 
 def set_variable(world, run, script, name, value):
     return mock.patch.dict(os.environ, {name: value})
+
+
+def note_frozen(world, run, script):
+    def note(objective, *_):
+        run.notes["frozen"] = [name for name, weight in objective.named_parameters() if not weight.requires_grad]
+
+    return before(script, "build_optimizer", note)

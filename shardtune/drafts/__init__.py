@@ -1,0 +1,1 @@
+"""Draft models for speculative decoding: their methods, teachers, decoding and export."""

@@ -1,0 +1,72 @@
+"""A draft's evaluation: its loss and accuracy on held-out rows, and its real acceptance when decoding."""
+
+import torch
+import torch.distributed as dist
+
+from shardtune.batching.dealing import Layout
+from shardtune.batching.plan import chunk_rows
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.stream import RowStream
+from shardtune.drafts.decode import Decoder, cut_prompt, summarise_rounds
+from shardtune.drafts.objective import DraftLoss
+from shardtune.drafts.options import DraftOptions
+from shardtune.drafts.plan import deal_drafts, list_samples
+from shardtune.errors import UserError
+from shardtune.run.evaluate import evaluating
+from shardtune.world import World
+
+ACCEPTANCE = "eval_acceptance_length"
+
+
+class Evaluation:
+    def __init__(
+        self,
+        sets: dict[str, SupervisedDataset],
+        train_set: SupervisedDataset | RowStream,
+        stop_ids: list[int],
+        has_target: bool,
+        options: DraftOptions,
+        world: World,
+    ) -> None:
+        self.sets, self.stop_ids, self.options, self.world = sets, stop_ids, options, world
+        if options.acceptance_steps and not has_target:
+            raise UserError("--acceptance_steps decodes with the target, which this run does not load. Drop it.")
+        if not has_target:
+            world.say("Real acceptance needs the whole target. Measure it afterwards, with infer.py speculate.")
+        rows = next(iter(sets.values()), train_set)
+        count = options.acceptance_prompts if has_target and options.acceptance_steps != 0 else 0
+        self.prompts = [cut_prompt(sample) for sample in list_samples(rows, count)]
+
+    def list_metrics(self) -> list[str]:
+        """Return those that can define the best step."""
+        kinds = ("loss", "expected_acceptance", "accuracy/position/1")
+        is_always_decoded = self.sets and self.prompts and self.options.acceptance_steps is None
+        return [f"eval_{name}_{kind}" for name in self.sets for kind in kinds] + [ACCEPTANCE] * bool(is_always_decoded)
+
+    def evaluate(self, objective: DraftLoss, layout: Layout, lookahead: int) -> dict[str, float]:
+        """Every rank must call this."""
+        metrics, world = {}, self.world
+        with evaluating(objective, layout, self.options) as layout:
+            for name, rows in self.sets.items():
+                sums, denominator = torch.zeros(objective.num_sums, dtype=torch.float64, device=world.device), 0.0
+                for work in (deal_drafts(chunk, objective.draft, layout, world) for chunk in chunk_rows(rows, world)):
+                    denominator += work.denominator
+                    for batch in work.micro_batches:
+                        sums += objective(batch.to(world.device)).sums
+                dist.all_reduce(sums)
+                own = {"loss": sums[0].item() / denominator} | objective.describe(sums.tolist(), lookahead)
+                metrics |= {f"eval_{name}_{kind}": value for kind, value in own.items()}
+        return metrics
+
+    def decodes_after(self, step: int, is_evaluated: bool, is_last: bool) -> bool:
+        every = self.options.acceptance_steps
+        return bool(self.prompts) and (is_evaluated if every is None else is_last or step % every == 0)
+
+    def decode(self, objective: DraftLoss, layout: Layout, lookahead: int) -> dict[str, float]:
+        """Decode greedily. Every rank must call this."""
+        decoder = Decoder(objective.target, self.stop_ids, self.options.acceptance_tokens, world=self.world)
+        with evaluating(objective, layout, self.options), objective.decoding():
+            decoded = objective.run_gathered(
+                lambda: [decoder.decode(own, objective.draft, lookahead) for own in self.prompts]
+            )
+        return {ACCEPTANCE: summarise_rounds([count for _, rounds in decoded for count in rounds], lookahead)[0]}

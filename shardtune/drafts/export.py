@@ -1,0 +1,121 @@
+"""A draft's saved form, which serving engines load as it is, plus draft.json. And loading it again."""
+
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from shardtune.data.tokenizer import RowFormat
+from shardtune.drafts.method import Method, read_config
+from shardtune.drafts.methods import METHODS
+from shardtune.drafts.objective import DraftLoss
+from shardtune.drafts.options import DraftOptions, take_defaults
+from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.target import Target
+from shardtune.errors import UserError
+from shardtune.models.load import find_file, read_weight
+from shardtune.models.lora import Lora
+from shardtune.models.options import DTYPES
+from shardtune.run.export import Exporter, ModelExporter
+from shardtune.run.folder import OutputFolder
+from shardtune.world import World
+
+FORMAT_VERSION = 1
+_ADAPTER = "target_adapter"
+_INNER = "inner/"  # before the names of the weights that transformers or peft write
+
+
+class DraftExporter(Exporter):
+    def __init__(
+        self, objective: DraftLoss, lora: Lora | None, row_format: RowFormat, options: DraftOptions, world: World
+    ) -> None:
+        self.draft, self.method, self.is_co_trained = objective.draft, options.method, objective.is_co_training
+        dtype = DTYPES.get(options.save_dtype, objective.model.get_input_embeddings().weight.dtype)
+        typed: Any = dataclasses.replace(options, save_dtype=next(name for name in DTYPES if DTYPES[name] == dtype))  # type: ignore[arg-type]
+        models = [objective.model] if lora else self.draft.list_models()
+        self.inner = ModelExporter(models[0], lora, row_format, typed, world) if models else None
+        super().__init__(objective, None, dtype, options, world)
+        self._dtypes = {name: dtype if w.is_floating_point() else w.dtype for name, w in self.name_weights().items()}
+        self.num_bytes *= self.draft.num_exports
+
+    def name_weights(self) -> dict[str, Tensor]:
+        inner = self.inner.name_weights() if self.inner else {}
+        return self.draft.name_weights() | {_INNER + name: weight for name, weight in inner.items()}
+
+    def name_constants(self) -> dict[str, Tensor]:
+        return {name: tensor.cpu() for name, tensor in self.draft.name_constants().items()}
+
+    def write(self, weights: dict[str, Tensor], folder: Path) -> None:
+        own = {name: weight for name, weight in weights.items() if not name.startswith(_INNER)}
+        dtype = str(self.dtype).removeprefix("torch.")
+        for name, (config, tensors) in self.draft.export(own).items() if own else ():
+            (folder / name).mkdir(exist_ok=True)
+            save_file(tensors, folder / name / "model.safetensors", metadata={"format": "pt"})
+            _write_json(config | {"dtype": dtype, "torch_dtype": dtype}, folder / name / "config.json")
+        if self.inner:
+            (place := folder / _ADAPTER if own else folder).mkdir(exist_ok=True)
+            self.inner.write({name.removeprefix(_INNER): weights[name] for name in weights if name not in own}, place)
+        facts = {"format_version": FORMAT_VERSION, "method": self.method, "target": self.options.model_name_or_path}
+        _write_json(facts | {"is_co_trained": self.is_co_trained} | self.draft.describe(), folder / "draft.json")
+
+    def save_target(self, final: Path, folder: OutputFolder) -> str:
+        """Write a co-trained target as merged/. Return the model that the draft serves. Every rank must call this."""
+        if self.inner and self.is_co_trained:
+            return str(self.inner.save_merged(final / _ADAPTER, folder))
+        return self.options.model_name_or_path
+
+
+def _write_json(values: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
+
+
+def describe_engines(options: DraftOptions) -> str:
+    if names := ", ".join(options.method_class.engines):
+        return f"A draft by {options.method} can be served by: {names}."
+    return f"No current serving engine loads a draft by {options.method}. Only infer.py speculate decodes with it."
+
+
+def describe_serving(final: Path, target: str, lookahead: int, draft: Method, options: DraftOptions) -> str:
+    paths = {"target": shlex.quote(target), "draft": shlex.quote(str(final))}
+    measure = "python infer.py speculate --model_name_or_path {target} --draft_model_path {draft} --dataset FILE"
+    lines = [f"Saved {final}. Measure it: {measure.format(**paths)}"]
+    if options.find_base() and draft.engines:
+        lines.append("An engine needs the target merged: run sft.py with --save_merged, and serve that folder.")
+        paths["target"] = "MERGED"
+    count = lookahead if draft.most_proposals is None else draft.most_proposals
+    commands = {
+        name: text.format(**paths, count=count, count_with_anchor=count + 1) for name, text in draft.engines.items()
+    }
+    return "\n".join(lines + [f"{name}: {command}" for name, command in commands.items()])
+
+
+def find_method(path: str) -> str:
+    """Recognise an export of ours by its draft.json, and any other by its config."""
+    if Path(path).is_dir() and find_file(path, "draft.json"):
+        facts = read_config(path, "draft.json")
+        if facts.get("format_version", 0) > FORMAT_VERSION or facts.get("method") not in METHODS:
+            raise UserError(f"{path} was written by a newer shardtune. Upgrade to use it.")
+        return facts["method"]
+    config = read_config(path)
+    if "dflash_config" in config:
+        return "domino" if config["dflash_config"].get("shift_label") else "dflash"
+    if "draft_vocab_size" in config or config.get("model_type") == "medusa":
+        return "eagle3" if "draft_vocab_size" in config else "medusa"
+    return "standalone" if read_weight(path, "fc.weight") is None else "eagle"
+
+
+def load_draft(path: str, target: Target) -> Method:
+    """Load a draft for decoding, on the target's device and in its type."""
+    method, settings = METHODS[find_method(path)], DraftSettings()
+    take_defaults(settings, method)
+    draft = method.load(path, settings, target)
+    with torch.no_grad():  # buffers, such as RoPE's frequencies, keep their width
+        for weight in (*draft.parameters(), *target.model.parameters()):
+            weight.data = weight.data.to(target.head.dtype)
+    target.model.eval()
+    return draft.to(target.head.device).eval()

@@ -1,0 +1,47 @@
+"""The memory and arithmetic of a draft run: a target that keeps no activations, and a draft that runs many rows."""
+
+import torch
+
+from shardtune.drafts.loss import count_rows
+from shardtune.drafts.method import Method
+from shardtune.models.footprint import Footprint, Unit
+from shardtune.models.load import find_layers
+from shardtune.models.options import ModelOptions
+
+_LOGIT_COPIES = 6  # in fp32: the teacher's logits and probabilities, and the draft's with their gradients
+
+
+class DraftFootprint(Footprint):
+    """It assumes that every token is supervised and, for blocks, an anchor."""
+
+    def __init__(self, draft: Method, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
+        target = draft.target
+        super().__init__(target.model, options, dtype, device_type)
+        item, passes = self.item_bytes, draft.rows_per_token
+        working_bytes = max(self.token_bytes, default=0)  # of the target's layer that is running
+        if options.lora:
+            self.token_bytes = [size * (1 + target.adapter_is_draft) for size in self.token_bytes]
+        else:
+            self.token_bytes, self.merged_bytes, self.token_flops = [], [], self.token_flops / 2
+        layers = draft.list_layers()
+        self.token_bytes += [self._count_saved_elements(layer, None, options) * item * passes for layer in layers]
+        self.merged_bytes += [0] * len(layers)
+        sharded = [layer for model in draft.list_models() for layer in find_layers(model)]
+        self.layers += [Unit.of(list(layer.parameters()), item) for layer in sharded]
+        own = Unit.of(set(draft.parameters()) - {weight for layer in sharded for weight in layer.parameters()}, item)
+        self.root = Unit(
+            *(mine + theirs for mine, theirs in zip(vars(own).values(), vars(self.root).values(), strict=True))
+        )  # type: ignore[arg-type]
+        self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
+        per_guess = 3 * item + 4  # its input to the head, and that one's gradient
+        self.other_token_bytes = working_bytes + self.width * (2 * (len(draft.taps) + 1) * item + passes * per_guess)
+        heads = sum(
+            weight.numel() for weight in draft.parameters() if weight.ndim == 2 and len(weight) > 8 * self.width
+        )
+        logits = count_rows(self.vocabulary_size, device_type) * self.vocabulary_size
+        self.other_bytes = 4 * (heads + _LOGIT_COPIES * logits)
+        self._guess_flops = 6 * sum(weight.numel() for layer in layers for weight in layer.parameters())
+        self._guess_flops += 6 * heads // max(1, draft.num_heads) or 4 * target.head.numel()
+
+    def count_flops(self, num_tokens: int, num_labels: int) -> float:
+        return num_tokens * self.token_flops + num_labels * self._guess_flops

@@ -1,0 +1,217 @@
+"""What a draft method provides. Each one is a file in methods/."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from shardtune.data.sample import Sample
+from shardtune.drafts.loss import Prediction, Teacher
+from shardtune.drafts.rows import Rows
+from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.target import States, Target
+from shardtune.errors import UserError, suggest, summarise
+from shardtune.models.load import find_file
+from shardtune.models.loss import Squash
+from shardtune.models.objective import Objective
+from shardtune.models.shards import local_part
+
+Config = dict[str, Any]
+Weights = dict[str, Tensor]
+Pick = Callable[[Tensor], int]  # takes logits over the target's vocabulary, and returns the token proposed
+
+
+@dataclasses.dataclass(frozen=True)
+class Census:
+    """Which tokens the training data uses."""
+
+    list_samples: Callable[[], Iterable[Sample]]
+    template_ids: Sequence[int]
+    is_protected: bool
+
+    def count(self, vocabulary_size: int, labels_only: bool) -> np.ndarray:
+        counts = np.zeros(vocabulary_size, dtype=np.int64)
+        for sample in self.list_samples():
+            np.add.at(counts, sample.input_ids[sample.trained] if labels_only else sample.input_ids, 1)
+        return counts
+
+
+class Proposer:
+    """Drafts for one sequence, and keeps its caches."""
+
+    def propose(self, tokens: list[int], states: States, count: int, pick: Pick) -> None:
+        """Call `pick` `count` times. `states` are the target's, for what is new of `tokens` but the last."""
+        raise NotImplementedError
+
+
+class Method(nn.Module):
+    """Its state dict and `config` are the export's, unless `export` says otherwise."""
+
+    architectures: ClassVar[tuple[str, ...]] = ()  # by which an export is recognised
+    defaults: ClassVar[dict[str, Any]] = {}  # of training options, and of every draft setting that it takes
+    teachers: ClassVar[tuple[str, ...]] = ("online", "states")
+    splits_context: ClassVar = False  # whether --cp_size works
+    guesses_are_independent: ClassVar = False  # whether a tree of them can be verified
+    num_exports: ClassVar = 1  # copies of its weights, for engines that differ
+    engines: ClassVar[dict[str, str]] = {}  # commands, with {target}, {draft} and {count} to fill in
+
+    taps: Sequence[int] = ()
+    num_positions = 1  # that are trained
+    most_proposals: int | None = None  # in a round
+    rows_per_token = num_heads = 1  # for the memory plan: the most rows that it runs, and its heads
+    # The objective sets these, for each of `list_models`.
+    runners: Sequence[Objective] = ()
+    squashes: Sequence[Squash] = ()
+
+    def __init__(self, config: Config, settings: DraftSettings, target: Target) -> None:
+        super().__init__()
+        self.config, self.settings, self.target = config, settings, target
+
+    @classmethod
+    def check_options(cls, options: Any) -> None:
+        """Refuse or complete draft.py's options, once the defaults are in."""
+
+    @classmethod
+    def configure(cls, settings: DraftSettings, target: Target) -> Config:
+        """Return a new draft's config."""
+        raise NotImplementedError
+
+    @classmethod
+    def build(cls, settings: DraftSettings, target: Target) -> Self:
+        if settings.draft_model_path:
+            return cls.load(settings.draft_model_path, settings, target)
+        config = cls.configure(settings, target)
+        for key in settings.draft_config.keys() - config.keys():
+            raise UserError(f"--draft_config: the draft's config has no {key}.{suggest(key, config)}")
+        return cls._construct(config | settings.draft_config, settings, target, "--draft_config")
+
+    @classmethod
+    def _construct(cls, config: Config, settings: DraftSettings, target: Target, source: str) -> Self:
+        for key, size in zip(("vocab_size", "hidden_size"), target.head.shape, strict=True):
+            if config.get(key) != size:
+                raise UserError(f"{source} gives a {key} of {config.get(key)}, and the target's is {size}. Match them.")
+        if config.get("num_attention_heads", 1) % (config.get("num_key_value_heads") or 1):
+            raise UserError(f"{source}: num_key_value_heads must divide num_attention_heads.")
+        try:
+            return cls(config, settings, target)
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"{source} gives no valid draft ({summarise(error)}). Check it.") from None
+
+    @classmethod
+    def load(cls, path: str, settings: DraftSettings, target: Target) -> Self:
+        config, weights = cls.translate(read_config(path), _read_weights(path), target)
+        if not set(config.get("architectures") or ()) & set(cls.architectures):
+            raise UserError(f"{path} holds a {', '.join(config.get('architectures') or '?')}. Choose its --method.")
+        draft = cls._construct(config | {"architectures": [cls.architectures[0]]}, settings, target, path)
+        expected = draft.state_dict()
+        for name in sorted(expected.keys() | weights.keys()):
+            if name not in weights or name not in expected or weights[name].shape != expected[name].shape:
+                raise UserError(f"{path} does not fit this method and target at {name}. Check --method and the target.")
+        draft.load_state_dict(weights)
+        return draft
+
+    @classmethod
+    def translate(cls, config: Config, weights: Weights, target: Target) -> tuple[Config, Weights]:
+        """Turn other trainers' spellings into this method's."""
+        return config, weights
+
+    def start_from(self, census: Census) -> str | None:
+        """Set what a new draft takes from the target's weights or the data. Return what the user should be told."""
+        return None
+
+    def name_constants(self) -> Weights:
+        """Return the buffers that came from the data. A checkpoint keeps them."""
+        return dict(self.named_buffers(recurse=False))
+
+    @torch.no_grad()
+    def restore_constants(self, constants: Weights) -> None:
+        for name, buffer in self.name_constants().items():
+            buffer.copy_(constants[name])
+
+    def list_layers(self) -> list[nn.Module]:
+        return []
+
+    def list_models(self) -> list[Any]:
+        """Return the transformers models in it, which run by the fast path and are exported as they are."""
+        return []
+
+    def choose_lookahead(self, wanted: int | None) -> int:
+        if wanted and wanted > (self.most_proposals or wanted):
+            raise UserError(f"This draft proposes at most {self.most_proposals} tokens a round. Lower --lookahead.")
+        return wanted or self.most_proposals or self.defaults["lookahead"]
+
+    def count(self, sample: Sample, step: int) -> tuple[int, float]:
+        """Return how many guesses a sample gives, and what it adds to the loss's denominator."""
+        return sample.num_labels * self.num_positions, sample.num_labels
+
+    def predict(self, rows: Rows, teacher: Teacher) -> list[Prediction]:
+        """Every weight must take part, even where there is nothing to guess: ranks reduce gradients together."""
+        raise NotImplementedError
+
+    def start_decoding(self) -> Proposer:
+        raise NotImplementedError
+
+    def name_weights(self) -> Weights:
+        return self.state_dict(keep_vars=True)
+
+    def describe(self) -> Config:
+        """Return what draft.json must hold, for a method whose export has no config of its own."""
+        return {}
+
+    def export(self, weights: Weights) -> dict[str, tuple[Config, Weights]]:
+        """Return what to write in each subfolder; "" is the export itself."""
+        return {"": (self.config, weights)}
+
+
+class TapReader(Method):
+    """Projects the taps with `fc`. It trains on them scaled to about 1, and the export's `fc` absorbs the scale.
+
+    A few channels of a residual stream are hundreds of times the rest, and Adam's steps would follow those alone.
+    """
+
+    tap_scales: Tensor
+
+    def add_projection(self, taps: Sequence[int]) -> None:
+        self.taps, width = tuple(taps), self.config["hidden_size"]
+        if self.settings.taps and self.settings.tap_numbers != list(taps):
+            raise UserError(f"--taps contradicts the draft, which reads {','.join(map(str, taps))}. Drop --taps.")
+        self.fc = nn.Linear(len(taps) * width, width, bias=False)
+        self.register_buffer("tap_scales", torch.ones(len(taps) * width), persistent=False)
+
+    def project_taps(self, taps: Tensor) -> Tensor:
+        return self.fc((taps * self.tap_scales).to(self.fc.weight.dtype))
+
+    @torch.no_grad()
+    def calibrate(self, sizes: Tensor) -> None:
+        """Take each channel's typical size. Powers of two change no bit of a warm start or of an export."""
+        floors = sizes.view(len(self.taps), -1).median(1).values.repeat_interleave(self.config["hidden_size"])
+        self.tap_scales.copy_(2 ** -torch.maximum(sizes, floors).clamp(min=2**-8).log2().round())
+        if self.settings.draft_model_path:
+            local_part(self.fc.weight).div_(self.tap_scales.to(local_part(self.fc.weight).device))
+
+    def absorb_scales(self, weights: Weights) -> Weights:
+        return weights | {"fc.weight": weights["fc.weight"] * self.tap_scales.to(weights["fc.weight"])}
+
+
+def read_config(path: str, name: str = "config.json") -> Config:
+    try:
+        return json.loads(find_file(path, name).read_text())  # type: ignore[union-attr]
+    except (AttributeError, OSError, ValueError):
+        raise UserError(f"Cannot read {name} of the draft {path}. Name an export's folder, or a Hub name.") from None
+
+
+def _read_weights(path: str) -> Weights:
+    try:
+        if index := find_file(path, "model.safetensors.index.json"):
+            names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+            return {key: value for name in names for key, value in load_file(str(find_file(path, name))).items()}
+        if file := find_file(path, "model.safetensors"):
+            return load_file(file)
+        return torch.load(str(find_file(path, "pytorch_model.bin")), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise UserError(f"Cannot read the weights of the draft {path} ({summarise(error)}). Copy it again.") from None

@@ -1,0 +1,104 @@
+"""EAGLE-1: predict the target's next final state from its last one, and read it with the target's head."""
+
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardtune.drafts import engines
+from shardtune.drafts.attention import Pair
+from shardtune.drafts.feedback import Feedback, find_guesses
+from shardtune.drafts.layers import Attend, Layer, Rotary, Rotation, complete_config, read_shape
+from shardtune.drafts.loss import Prediction, Teacher
+from shardtune.drafts.method import Config, Weights
+from shardtune.drafts.rows import Rows
+from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.target import States, Target
+from shardtune.errors import UserError
+
+
+class Eagle(Feedback):
+    architectures: ClassVar = ("LlamaForCausalLM", "LlamaForCausalLMEagle")
+    defaults: ClassVar = {
+        "learning_rate": 3e-5, "adam_beta2": 0.95, "max_grad_norm": 0.5, "warmup_steps": 2000, "num_train_epochs": 20,
+        "max_length": 2048, "losses": ("regression", "soft_ce=0.1"), "lookahead": 3, "draft_layers": 1,
+        "draft_config": {}, "feature_noise": 0.1, "gaussian_noise": False,
+    }  # fmt: skip
+    num_exports: ClassVar = 2
+    engines: ClassVar = {"vLLM": engines.serve_by_vllm("eagle"), "SGLang": engines.serve_by_sglang("EAGLE", "/sglang")}
+
+    def __init__(self, config: Config, settings: DraftSettings, target: Target) -> None:
+        super().__init__(complete_config(config), settings, target)
+        shape = read_shape(self.config)
+        self.fc, self.rotary = nn.Linear(2 * shape.hidden_size, shape.hidden_size, bias=False), Rotary(shape)
+        self.layers = nn.ModuleList(
+            Layer(shape, norms_input=number > 0) for number in range(config["num_hidden_layers"])
+        )
+
+    @classmethod
+    def configure(cls, settings: DraftSettings, target: Target) -> Config:
+        names = {"architectures": [cls.architectures[0]], "model_type": "llama"}
+        return target.describe_shape() | names | {"num_hidden_layers": settings.draft_layers}
+
+    @classmethod
+    def translate(cls, config: Config, weights: Weights, target: Target) -> tuple[Config, Weights]:
+        """A standalone model gives its layers, with a projection that at first passes on the embedding."""
+        weights = {name.removeprefix("model."): value for name, value in weights.items()}
+        if "fc.weight" not in weights:
+            width, first_norm = config["hidden_size"], weights.pop("layers.0.input_layernorm.weight", None)
+            weights = {name: value for name, value in weights.items() if name.startswith("layers.")}
+            weights["fc.weight"] = torch.eye(width, 2 * width) + 1e-3 * torch.randn(width, 2 * width) / width**0.5
+            # The first layer has no input norm, so its projections take what that did to a typical embedding.
+            table = target.model.get_input_embeddings().weight[:4096]
+            for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qkv" if first_norm is not None):
+                size = 1.0 if table.is_meta else table.float().square().mean().sqrt()
+                weights[name] = weights[name].float() * first_norm / size  # type: ignore[operator]
+        if weights.pop("fc.bias", torch.zeros(1)).any():
+            raise UserError("This draft's fc has a bias, which vLLM cannot load. Start from one without.")
+        weights.pop("embed_tokens.weight", None)
+        return config, weights
+
+    def list_layers(self) -> list[nn.Module]:
+        return list(self.layers)
+
+    def read(self, states: States) -> Tensor:
+        return states["final"]
+
+    def advance(
+        self, hidden: Tensor, token_ids: Tensor, rotation: Rotation, attends: list[Attend]
+    ) -> tuple[Tensor, list[Pair]]:
+        hidden, pairs = self.fc(torch.cat([self.target.embed(token_ids), hidden], dim=1)), []
+        for layer, attend in zip(self.layers, attends, strict=True):
+            hidden, pair = layer(hidden, rotation, attend)
+            pairs.append(pair)
+        return hidden, pairs
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        return self.target.head @ hidden
+
+    def predict(self, rows: Rows, teacher: Teacher) -> list[Prediction]:
+        final, settings = teacher.states["final"], self.settings
+        features = final[rows.send(rows.mine)]
+        if self.training and settings.gaussian_noise:
+            features = features + settings.feature_noise * torch.randn_like(features)
+        elif self.training:
+            bounds = settings.feature_noise * 512 / np.maximum(1, rows.stops - rows.starts)[rows.mine]
+            features = features + (2 * torch.rand_like(features) - 1) * rows.send(bounds[:, None]).to(features.dtype)
+        chosen = find_guesses(rows, rows.mine, 2)
+        hidden, places = self.run_first_step(features, rows)[0][rows.send(chosen)], rows.mine[chosen]
+        distances = F.smooth_l1_loss(hidden.float(), final[rows.send(places + 1)].float(), reduction="none").mean(1)
+        extra = settings.loss_weights.get("regression", 0.0) * distances
+        terms, depths = [(hidden, self.target.head)], np.zeros_like(places)
+        return [Prediction(terms, places, places + 2, depths, np.ones(len(places)), extra_losses=extra)]
+
+    def name_weights(self) -> Weights:
+        return super().name_weights() | {"embed_tokens.weight": self.target.model.get_input_embeddings().weight}
+
+    def export(self, weights: Weights) -> dict[str, tuple[Config, Weights]]:
+        bias = {"fc.bias": weights["fc.weight"].new_zeros(self.config["hidden_size"])}
+        return {
+            "": (self.config, weights),
+            "sglang": (self.config | {"architectures": [self.architectures[1]]}, weights | bias),
+        }

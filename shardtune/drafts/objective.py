@@ -1,0 +1,175 @@
+"""The FSDP root of draft training: the frozen target, the draft, and the loss between them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import register_fsdp_forward_method
+
+from shardtune.batching.packing import Batch, pack, split_tokens
+from shardtune.data.sample import Sample
+from shardtune.drafts.loss import Mix, Teacher, score_prediction
+from shardtune.drafts.method import Method, TapReader
+from shardtune.drafts.rows import DraftBatch, Rows
+from shardtune.drafts.target import States
+from shardtune.drafts.teachers.source import Source
+from shardtune.models.kernels import Patch
+from shardtune.models.load import find_layers
+from shardtune.models.loss import Squash, measure_squash
+from shardtune.models.objective import FastPath, Losses, Objective
+from shardtune.models.sharding import reshard
+from shardtune.world import World
+
+T = TypeVar("T")
+
+
+class DraftLoss(Objective):
+    """`sums` holds the loss, then each draft position's right guesses, then each one's guesses."""
+
+    shares_prefixes = False
+
+    def __init__(
+        self, draft: Method, source: Source | None, liger: Patch | None, dtype: torch.dtype, world: World
+    ) -> None:
+        super().__init__(draft.target.model, liger, dtype, world)
+        self.draft, self.target, self.source, self.squash = draft, draft.target, source, Squash()
+        self.balancing_weight, self.num_sums = 0.0, 1 + 2 * draft.num_positions
+        self.mix = Mix(draft.settings.loss_weights, draft.settings.top_k, draft.settings.top_p)
+        self.target_has_adapter = any(weight.requires_grad for weight in self.model.parameters())
+        self.is_co_training = self.target_has_adapter and not self.target.adapter_is_draft
+        draft.runners = [Objective(model, None, dtype, world) for model in draft.list_models()]
+
+    def train(self, mode: bool = True) -> "DraftLoss":
+        """Of the target, only an adapter's dropout follows the mode."""
+        super().train(mode)
+        for name, module in self.model.named_modules():
+            module.training = mode and ("lora_" in name or hasattr(module, "lora_dropout"))
+        return self
+
+    def list_layers(self) -> list[nn.Module]:
+        return [layer for model in (self.model, *self.draft.list_models()) for layer in find_layers(model)]
+
+    def list_trained_layers(self) -> list[nn.Module]:
+        return (self.target.layers if self.target_has_adapter else []) + self.draft.list_layers()
+
+    @property
+    def solo_length(self) -> int | None:
+        return min(
+            filter(None, [super().solo_length, *(runner.solo_length for runner in self.draft.runners)]), default=None
+        )
+
+    def take_path(self, path: FastPath) -> None:
+        super().take_path(path)
+        for runner in self.draft.runners:
+            runner.take_path(path)
+
+    def run_gathered(self, function: Callable[[], T]) -> T:
+        """Call it with the root's weights gathered, as they are in a forward pass. Every rank must call this."""
+        return function()
+
+    def study_model(self, batch: Batch) -> None:
+        register_fsdp_forward_method(self, "run_gathered")
+
+        def measure(model: nn.Module) -> Squash:
+            return measure_squash(
+                model, lambda: self.run_gathered(lambda: model(input_ids=batch.input_ids, use_cache=False))
+            )
+
+        self.squash = measure(self.model)
+        self.draft.squashes = [measure(model) for model in self.draft.list_models()]
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """A key-value cache needs the models' own attention."""
+        path = self.path
+        self.take_path(FastPath())
+        yield
+        self.take_path(path)
+
+    def score(self, batch: Batch) -> Losses:
+        on_gpu = self.world.device.type == "cuda"
+        rows = Rows(
+            batch,
+            self.world,
+            uses_flex=on_gpu and self.path.attention in ("auto", "flex_attention", "flash_attention_2"),
+        )
+        is_check = not isinstance(batch, DraftBatch)
+        mix = Mix({"soft_ce": 1.0}) if is_check else self.mix
+        teacher = Teacher(self._read_states(rows, is_check), self.target, self.squash, rows, mix, is_smooth=is_check)
+        totals, by_origin = [], torch.zeros(len(rows.tokens), device=rows.device)
+        counts = torch.zeros(2, self.draft.num_positions + 1, device=rows.device)  # the last column is not reported
+        for prediction in self.draft.predict(rows, teacher):
+            total, losses, hits = score_prediction(prediction, teacher)
+            totals.append(total)
+            by_origin.index_add_(0, rows.send(prediction.origins), losses)
+            counts.index_add_(
+                1, rows.send(prediction.depths % counts.size(1)), torch.stack([hits, torch.ones_like(hits)])
+            )
+        total = torch.stack(totals).sum()
+        sums = torch.cat([total.detach()[None], counts[:, :-1].flatten()])
+        return Losses(total, sums, by_origin[batch.label_positions + int(rows.mine[0])])
+
+    def score_plainly(self, batch: Batch) -> Losses:
+        """The plain path is in force, so this is padded rows through the models' own forward."""
+        return self.score(batch)
+
+    def _read_states(self, rows: Rows, is_check: bool) -> States:
+        if self.source is not None and not is_check:
+            return self._lay_out(self.source.fetch(rows.batch.samples), rows)
+        is_live = self.is_co_training and not 0 < rows.step <= self.draft.settings.draft_only_steps
+        taps = self.draft.taps if self.source is None else ()
+
+        def run(has_adapter: bool) -> States:
+            with (
+                torch.set_grad_enabled(has_adapter and torch.is_grad_enabled()),
+                self.target.without_adapter(self.target_has_adapter and not has_adapter),
+                self.target.tap(taps) as states,
+            ):
+                self.run_model(rows.batch)
+            return states | {"final": rows.gather(states["final"])}
+
+        unadapted = {"unadapted": run(has_adapter=False)["final"]} if is_live else {}
+        states = run(is_live) | unadapted
+        if self.source is not None:  # the self-check of a target without layers: anything that follows from the tokens
+            states["taps"] = self.target.embed(rows.read_tokens(rows.mine)).repeat(1, len(self.draft.taps))
+        return states
+
+    def _lay_out(self, found: Sequence[States], rows: Rows) -> States:
+        width, dtype = self.target.head.size(1), self.target.head.dtype
+        blank = {"taps": torch.zeros(0, width * len(self.draft.taps)), "final": torch.zeros(0, width)}
+        states = {}
+        for name, first in (found[0] if found else blank).items():
+            whole = first.new_zeros(len(rows.tokens), first.size(1))
+            for (offset, _), own in zip(rows.samples, found, strict=True):
+                whole[offset : offset + len(own[name])] = own[name]
+            whole = rows.send(whole[rows.mine] if name == "taps" and rows.is_split else whole)  # type: ignore[arg-type]
+            states[name] = whole.to(dtype) if name in blank else whole
+        return states
+
+    @torch.no_grad()
+    def calibrate(self, samples: Sequence[Sample]) -> None:
+        """Measure the taps on a few samples, for a draft that scales them. Every rank must call this."""
+        if not isinstance(self.draft, TapReader):
+            return
+
+        def measure(sample: Sample) -> Tensor:
+            batch = split_tokens(pack([sample], self.path.batching), self.world.context_rank, self.world.context_size)
+            rows = Rows(batch.to(self.world.device), self.world)
+            return rows.gather(self._read_states(rows, is_check=False)["taps"])[: len(sample)].float().abs()
+
+        self.eval()
+        sizes = self.run_gathered(lambda: torch.cat([measure(sample) for sample in samples]).median(0).values)
+        self.train()
+        reshard(self)
+        self.draft.calibrate(self.world.broadcast(sizes.cpu()).to(sizes.device))
+
+    def describe(self, sums: Sequence[float], lookahead: int) -> dict[str, float]:
+        """Return each position's accuracy, and the tokens a round that they promise if misses are independent."""
+        hits, counts = np.reshape(sums[1 : self.num_sums], (2, -1))
+        accuracies = hits / np.maximum(counts, 1)
+        chances = np.cumprod(accuracies.take(range(lookahead), mode="clip"))
+        by_position = {f"accuracy/position/{number}": float(value) for number, value in enumerate(accuracies, start=1)}
+        return by_position | {"expected_acceptance": 1 + float(chances.sum())}

@@ -1,0 +1,54 @@
+"""Deal a step's samples for a draft, whose loss has its own denominator."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from shardtune.batching.dealing import Layout, Work, deal
+from shardtune.batching.plan import StepPlan
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.sample import Sample
+from shardtune.data.stream import RowStream
+from shardtune.drafts.method import Method
+from shardtune.drafts.rows import DraftBatch
+from shardtune.drafts.teachers.source import Source
+from shardtune.world import World
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftWork(Work):
+    """`num_labels` counts guesses."""
+
+    denominator: float
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftPlan(StepPlan):
+    draft: Method
+    source: Source | None
+
+    def deal_step(self, rows: list[list[Sample]], number: int, layout: Layout, world: World) -> DraftWork:
+        work = deal_drafts(rows, self.draft, layout, world, number, (number - 1) / self.num_steps)
+        for batch in work.micro_batches if self.source else ():
+            self.source.announce(batch.samples)  # type: ignore[union-attr]
+        return work
+
+
+def deal_drafts(
+    rows: list[list[Sample]], draft: Method, layout: Layout, world: World, step: int = 0, progress: float = 1.0
+) -> DraftWork:
+    samples = [sample for row in rows for sample in row]
+    work, counts = deal(samples, layout, world), [draft.count(sample, step) for sample in samples]
+    return DraftWork(
+        [DraftBatch(**vars(batch), step=step, progress=progress) for batch in work.micro_batches],
+        sum(count for count, _ in counts),
+        work.num_tokens,
+        work.num_computed_tokens,
+        sum(weight for _, weight in counts) or 1.0,
+    )
+
+
+def list_samples(rows: SupervisedDataset | RowStream, count: int | None = None) -> Iterator[Sample]:
+    """Yield the first samples, or all. A stream shows only what is in its shuffle buffer."""
+    listed = rows.peek() if isinstance(rows, RowStream) else map(rows.samples, range(len(rows)))
+    return itertools.islice((sample for row in listed for sample in row), count)

@@ -1,0 +1,117 @@
+"""The command `infer.py speculate`: decode with a draft and without, and compare."""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from tqdm import tqdm
+
+from shardtune.cli import option, parse_options
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.entries import find_entry, open_entries
+from shardtune.data.options import DataOptions
+from shardtune.drafts.decode import Decoder, Sampler, cut_prompt, summarise_rounds
+from shardtune.drafts.export import load_draft
+from shardtune.drafts.method import Method, read_config
+from shardtune.drafts.target import load_served_target
+from shardtune.errors import UserError
+from shardtune.files.password import obtain_password
+from shardtune.models.load import find_file
+from shardtune.serving.chat import SamplingOptions, list_stop_ids, load_served_format
+from shardtune.serving.load import ServingOptions
+from shardtune.world import World
+
+
+@dataclasses.dataclass(kw_only=True)
+class SpeculateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
+    omitted: ClassVar = ("last_turn_only", "no_mask", "mask_mode", "min_completion_tokens")
+
+    model_name_or_path: str = option(dataclasses.MISSING, "the target: a Hub name, a folder, or an output of sft.py")
+    draft_model_path: str = option(dataclasses.MISSING, "an export of draft.py, a published draft, or a small model")
+    dataset: tuple[str, ...] = option(
+        dataclasses.MISSING, "chats; each row's messages before its last reply are a prompt"
+    )
+    max_length: int = option(8192, "the most tokens of a row", at_least=2)
+    max_new_tokens: int = option(128, "the longest reply", at_least=2)
+    num_prompts: int | None = option(None, "decode only the first this many rows", at_least=1)
+    lookahead: int | None = option(None, "tokens proposed in a round (default: by the method)", at_least=1)
+    tree: tuple[str, ...] = option((), "Medusa: verify a tree with this many candidates at each position, as in 3,2,1")
+    json: bool = option(False, "print only one JSON object")
+
+    def check(self) -> None:
+        super().check()
+        self.last_turn_only = True
+        if not self.dataset:
+            raise UserError("--dataset is empty. Name at least one file.")
+        if not all(width.isdecimal() and 1 <= int(width) <= 32 for width in self.tree) or (
+            self.tree and self.lookahead
+        ):
+            raise UserError("--tree takes numbers from 1 to 32, such as 3,2,1, and its length replaces --lookahead.")
+
+
+def run_speculate(argv: Sequence[str]) -> None:
+    """Decode with a draft, and report its acceptance and the speed-up over the target alone."""
+    options = parse_options(SpeculateOptions, argv, run_speculate.__doc__, command="speculate")
+    world, entries = World(), [find_entry(item) for item in options.dataset]
+    password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
+    chat_format = load_served_format(options, options)
+    stores = [part.store for part in open_entries(entries, options, chat_format, password, world)]
+    rows = SupervisedDataset.from_stores(stores, None, False, {})
+    prompts = [cut_prompt(rows.samples(row)[-1]) for row in range(len(rows))[: options.num_prompts]]
+    target, path = load_served_target(options), options.draft_model_path
+    draft = load_draft(path, target)
+    facts = read_config(path, "draft.json") if find_file(path, "draft.json") else {}
+    if facts.get("is_co_trained") and facts["target"] == options.model_name_or_path:
+        raise UserError(f"{path} was trained together with a changed target. Give that run's merged/ as the target.")
+    if options.tree and not draft.guesses_are_independent:
+        raise UserError("--tree needs guesses that do not depend on each other, as Medusa's and DFlash's. Drop it.")
+    count = draft.choose_lookahead(len(options.tree) or options.lookahead)
+    generator = torch.Generator().manual_seed(torch.seed() if options.seed is None else options.seed)
+    sampler = Sampler(options.temperature, options.top_p, generator)
+    decoder = Decoder(target, list_stop_ids(target.model, chat_format), options.max_new_tokens, sampler)
+    report = measure(decoder, draft, prompts, count, [int(width) for width in options.tree])
+    print(json.dumps(report) if options.json else _describe(report))
+
+
+def measure(
+    decoder: Decoder, draft: Method, prompts: list[list[int]], count: int, tree: Sequence[int]
+) -> dict[str, Any]:
+    """Time each prompt both ways in turn, after a short warm-up of each."""
+    warm_up = dataclasses.replace(decoder, max_new_tokens=2, sampler=Sampler())
+    warm_up.decode_alone(prompts[0][:16])
+    warm_up.decode(prompts[0][:16], draft, count, tree)
+    seconds, num_tokens, accepted, num_different = [0.0, 0.0], [0, 0], [], 0
+    for prompt in tqdm(prompts, unit=" prompts", leave=False, disable=not sys.stderr.isatty()):
+        started = time.perf_counter()
+        alone = decoder.decode_alone(prompt, count)
+        switched = time.perf_counter()
+        reply, rounds = decoder.decode(prompt, draft, count, tree)
+        seconds = [seconds[0] + switched - started, seconds[1] + time.perf_counter() - switched]
+        num_tokens = [num_tokens[0] + len(alone), num_tokens[1] + len(reply)]
+        accepted += rounds
+        num_different += alone != reply[: len(alone)] or (len(reply) > len(alone) and not decoder.target.num_positions)
+    length, by_position = summarise_rounds(accepted, count)
+    speeds = [tokens / own for tokens, own in zip(num_tokens, seconds, strict=True)]
+    return {
+        "acceptance_length": length, "acceptance_by_position": by_position, "speedup": speeds[1] / speeds[0],
+        "identical": None if decoder.sampler.temperature else num_different == 0,
+        "num_prompts": len(prompts), "num_rounds": len(accepted), "tokens_per_second": speeds[1],
+    }  # fmt: skip
+
+
+def _describe(report: dict[str, Any]) -> str:
+    verdicts = {
+        None: "sampled",
+        True: "identical to the target's own",
+        False: "not always the target's own, as 16-bit ties can cause",
+    }
+    return (
+        f"acceptance length  {report['acceptance_length']:.2f} tokens a round, over {report['num_rounds']:,} rounds\n"
+        f"by position        {' '.join(f'{share:.2f}' for share in report['acceptance_by_position'])}\n"
+        f"speed-up           {report['speedup']:.2f}x, at {report['tokens_per_second']:.1f} tokens/s\n"
+        f"text               {verdicts[report['identical']]}"
+    )

@@ -1,0 +1,150 @@
+"""The model that a draft serves: load it, describe its shape, and read its hidden states."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from shardtune.data.tokenizer import load_tokenizer
+from shardtune.errors import UserError, summarise
+from shardtune.models.adapter import apply_adapter
+from shardtune.models.load import count_positions, find_layers, load_config, load_pretrained, quieten_transformers
+from shardtune.serving.load import ServingOptions, choose_device
+
+# Each is [tokens, ...]. `taps` joins the inputs of some layers, and `final` is the head's input, already normed.
+# A sparse teacher has `top_ids` and `top_probabilities` in their place, for the token that comes next.
+States = dict[str, Tensor]
+
+
+@dataclasses.dataclass
+class Target:
+    """No module, so that a draft can hold it without owning its weights."""
+
+    model: Any  # without layers, when a dump or a producer stands in for them
+    config: Any  # of the whole text model
+    tokenizer: Any
+    adapter_is_draft: bool = False
+
+    @property
+    def num_layers(self) -> int:
+        return self.config.num_hidden_layers
+
+    @property
+    def head(self) -> Tensor:
+        return self.model.get_output_embeddings().weight
+
+    @functools.cached_property
+    def layers(self) -> list[nn.Module]:
+        return find_layers(self.model)
+
+    @functools.cached_property
+    def num_positions(self) -> int | None:
+        return count_positions(self.model)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(token_ids)
+
+    def describe_shape(self) -> dict[str, Any]:
+        """Return the config of one standard layer as large as the target's, with plain RoPE at its base."""
+        config, (vocabulary_size, width) = self.config, self.head.shape
+        if self.model.get_input_embeddings().weight.size(1) != width or config.hidden_size != width:
+            raise UserError("This target's embedding is not as wide as its layers. Use --method standalone.")
+        num_heads, rope = config.num_attention_heads, getattr(config, "rope_parameters", None) or {}
+        inner = getattr(config, "intermediate_size", None)
+        return {
+            "hidden_size": width,
+            "intermediate_size": inner if isinstance(inner, int) else 4 * width,
+            "num_hidden_layers": 1,
+            "num_attention_heads": num_heads,
+            "num_key_value_heads": getattr(config, "num_key_value_heads", None) or num_heads,
+            "head_dim": getattr(config, "head_dim", None) or width // num_heads,
+            "hidden_act": "silu",
+            "rms_norm_eps": getattr(config, "rms_norm_eps", None) or 1e-6,
+            "vocab_size": vocabulary_size,
+            "max_position_embeddings": getattr(config, "max_position_embeddings", None) or 2048,
+            "rope_theta": float(rope.get("full_attention", rope).get("rope_theta", 10000)),
+            "attention_bias": False,
+            "tie_word_embeddings": False,
+            "bos_token_id": self.tokenizer.bos_token_id,
+            "eos_token_id": self.tokenizer.eos_token_id,
+        }
+
+    @contextlib.contextmanager
+    def tap(self, taps: Sequence[int], num_logits: int = 0) -> Iterator[States]:
+        """Yield what a forward pass in the block will fill. The head sees only the last `num_logits` tokens."""
+        states: States = {}
+        inputs: list[Tensor] = []
+
+        def take_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            inputs.append((args[0] if args else kwargs["hidden_states"]).flatten(0, 1))
+
+        def take_final(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            states["final"] = final = args[0].flatten(0, 1)
+            states["taps"] = torch.cat([final[:, :0], *inputs], dim=1).to(final.dtype)
+            return final.detach()[None, len(final) - num_logits :]
+
+        with contextlib.ExitStack() as hooks:
+            for tap in taps:
+                hooks.enter_context(self.layers[tap].register_forward_pre_hook(take_input, with_kwargs=True))
+            hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(take_final))
+            yield states
+        if not states:
+            raise UserError(f"A {self.config.model_type} model reads its head's weight directly, so it cannot teach.")
+
+    @contextlib.contextmanager
+    def without_adapter(self, applies: bool = True) -> Iterator[None]:
+        """peft's own switch would also change which weights train, which FSDP does not allow."""
+        layers = [module for module in self.model.modules() if isinstance(module, LoraLayer)] if applies else []
+        try:
+            for layer in layers:
+                layer._disable_adapters = True
+            yield
+        finally:
+            for layer in layers:
+                layer._disable_adapters = False
+
+
+def find_source(options: Any, has_layers: bool = True) -> Any:
+    """Return the options that load the target's base. `options` are ServingOptions, and may be more."""
+    source = dataclasses.replace(options, model_name_or_path=options.find_base() or options.model_name_or_path)
+    if has_layers:
+        return source
+    config = load_config(source).get_text_config()
+    overrides: dict[str, Any] = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): 0}
+    per_layer = [name for name in config.to_dict() if name.endswith(("layer_types", "no_rope_layers"))]
+    overrides |= {name: [] for name in per_layer if getattr(config, name) is not None}
+    return dataclasses.replace(source, config_overrides=source.config_overrides | overrides)
+
+
+def make_target(model: Any, options: ServingOptions, tokenizer: Any) -> Target:
+    """Freeze a loaded base, after merging into it the adapter that the options may name."""
+    path, base = Path(options.model_name_or_path), options.find_base()
+    if base is not None and not next(model.parameters()).is_meta:
+        try:
+            model = apply_adapter(model, path).merge_and_unload()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UserError(f"The adapter {path} does not fit {base} ({summarise(error)}). See --base_model.") from None
+    return Target(model.requires_grad_(False).eval(), load_config(find_source(options)).get_text_config(), tokenizer)
+
+
+def load_served_target(options: ServingOptions) -> Target:
+    """Load a target in one process, for decoding or dumping."""
+    quieten_transformers()
+    device, tokenizer = choose_device(), load_tokenizer(options.find_tokenizer(), options.trust_remote_code)
+    target = make_target(load_pretrained(find_source(options), options.compute_dtype(device))[0], options, tokenizer)
+    target.model.to(device)
+    return target
+
+
+def check_taps(taps: Sequence[int], target: Target, is_default: bool) -> None:
+    if list(taps) != sorted(set(taps)) or not all(1 <= tap < target.num_layers for tap in taps):
+        raise UserError(
+            f"The {'usual ' * is_default}taps {','.join(map(str, taps))} do not suit a target of {target.num_layers} "
+            f"layers: they must rise, from 1 to at most {target.num_layers - 1}. Choose --taps, or another method."
+        )

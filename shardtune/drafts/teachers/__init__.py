@@ -1,0 +1,1 @@
+"""Teachers that are not in memory: dumps, sparse policies, and producers that run beside training."""

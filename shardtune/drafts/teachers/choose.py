@@ -1,0 +1,76 @@
+"""Find a run's teacher from its options and data, and refuse what that teacher cannot do."""
+
+from pathlib import Path
+
+from shardtune.data.load import list_sources
+from shardtune.data.tokenizer import ChatFormat
+from shardtune.drafts.options import DraftOptions
+from shardtune.drafts.target import find_source
+from shardtune.drafts.teachers.dump import MANIFEST, Dumps
+from shardtune.drafts.teachers.served import Producers
+from shardtune.drafts.teachers.source import Source
+from shardtune.drafts.teachers.sparse import SparseFormat, SparseRows, is_sparse
+from shardtune.errors import UserError
+from shardtune.models.load import load_config
+from shardtune.world import World
+
+
+def choose_teacher(
+    options: DraftOptions, chat_format: ChatFormat, password: str | None, world: World
+) -> tuple[Source | None, ChatFormat]:
+    """Return what stands in for the target's layers, if anything does, and the format of the rows."""
+    files, folders = (
+        list_sources(options),
+        [Path(item).expanduser() for item in options.train_dataset + options.eval_dataset],
+    )
+    dumps = [folder for folder in folders if (folder / MANIFEST).exists()]
+    is_frozen = (folders[0] / "manifest.json").exists()
+    has_policies = not is_frozen and is_sparse(files[0], options, password)
+    if options.teacher_dir and (dumps or has_policies):
+        raise UserError("--teacher_dir asks producers for what the data already holds. Drop it.")
+    source: Source
+    if options.teacher_dir:
+        if any(file.protected for file in files):
+            raise UserError(
+                "--teacher_dir would leave protected tokens on a disk, in the clear. Drop it to run online."
+            )
+        source = Producers(Path(options.teacher_dir).expanduser(), options.teacher_timeout_seconds, world)
+    elif dumps:
+        source = found = Dumps(dumps)
+        if found.policy:
+            _check_filter(found.policy, options)
+    elif has_policies:
+        if options.streaming:
+            raise UserError("A sparse teacher's rows are held in memory, so they cannot be streamed. Drop --streaming.")
+        size = load_config(find_source(options)).get_text_config().vocab_size
+        fields = (chat_format.tokenizer, chat_format.text, chat_format.added_token_ids, chat_format.template)
+        chat_format = SparseFormat(*fields, size)
+        source = rows = SparseRows(files, chat_format, options, password)
+        # Top-p may have shortened every list, unless they are padded to one length.
+        if len(rows.widths) == 1 or max(rows.widths, default=0) > options.top_k:
+            _check_filter({"top_k": max(rows.widths)}, options)
+    else:
+        return None, chat_format
+    _check_method(source.kind, options)
+    return source, chat_format
+
+
+def _check_filter(policy: dict[str, float], options: DraftOptions) -> None:
+    wanted = {"top_k": options.top_k, "top_p": options.top_p, "temperature": 1.0}
+    for name, value in policy.items():
+        if value != wanted[name] and not options.allow_other_top_k:
+            fix = "Dump again" if name == "temperature" else f"Set --{name} {value}"
+            raise UserError(f"The teacher's {name} is {value}, not {wanted[name]}. {fix}, or add --allow_other_top_k.")
+
+
+def _check_method(kind: str, options: DraftOptions) -> None:
+    if options.lora:
+        raise UserError("This run trains an adapter on the target, so it needs the whole target. Train it online.")
+    if kind not in options.method_class.teachers:
+        raise UserError(
+            f"--method {options.method} reads the target's states, which a sparse teacher lacks. Dump those."
+        )
+    if kind == "sparse" and "soft_ce" in options.loss_weights:
+        raise UserError("soft_ce needs the teacher's full logits, which a sparse one lacks. Use --losses tvd.")
+    if options.find_base():
+        raise UserError("Without its layers, a target cannot be an adapter. Give its merged/ as --model_name_or_path.")

@@ -1,0 +1,138 @@
+"""The command `infer.py dump`."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from shardtune.cli import option, parse_options
+from shardtune.data.commands import FreezeOptions, freeze
+from shardtune.data.frozen import describe_encoding
+from shardtune.data.load import list_sources, load_datasets
+from shardtune.data.options import describe_selection
+from shardtune.data.sample import Sample
+from shardtune.drafts.methods import METHODS
+from shardtune.drafts.options import take_defaults
+from shardtune.drafts.plan import list_samples
+from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.target import Target, check_taps, load_served_target
+from shardtune.drafts.teachers import dump
+from shardtune.drafts.teachers.reader import StateReader
+from shardtune.drafts.teachers.served import produce
+from shardtune.drafts.teachers.source import hash_target
+from shardtune.errors import UserError, suggest
+from shardtune.files.sources import hash_source
+from shardtune.run.publish import write_atomically
+from shardtune.serving.chat import load_served_format
+from shardtune.serving.load import ServingOptions
+from shardtune.world import World
+
+
+@dataclasses.dataclass(kw_only=True)
+class ProducerOptions(ServingOptions):
+    teacher_dir: str | None = option(None, "write no dump, but answer the draft.py that is given this same folder")
+    micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
+
+
+@dataclasses.dataclass(kw_only=True)
+class DumpOptions(ProducerOptions, FreezeOptions):
+    omitted: ClassVar = ("streaming", "shuffle_buffer", "mask_mode", "askpass", "password_file")
+
+    max_length: int = option(2048, "the most tokens in a sequence; training takes the same", at_least=2)
+    method: tuple[str, ...] = option((), "keep the taps that these methods read by default, such as eagle3,dflash")
+    taps: tuple[str, ...] = option((), "further hidden states to keep, where N is the input of layer N")
+    top_k: int | None = option(None, "write the target's likeliest tokens in place of its states", at_least=1)
+    top_p: float = option(0.95, "with --top_k: keep those that make up this much probability", above=0)
+    temperature: float = option(1.0, "with --top_k: the temperature of that policy", above=0)
+    shard_tokens: int = option(32768, "tokens in a shard, which is the most that an interruption loses", at_least=1)
+    dry_run: bool = option(False, "print the size, and exit")
+
+    def check_folder(self) -> None:
+        if not (self.folder / "manifest.json").exists():  # else the dump goes on
+            super().check_folder()
+
+    def check(self) -> None:
+        super().check()
+        for name in set(self.method) - METHODS.keys() | {"dflash_lora"} & set(self.method):
+            raise UserError(f"--method {name} does not train from a dump.{suggest(name, METHODS.keys() - {name})}")
+        if self.top_k and (self.taps or set(self.method) - {"standalone"}):
+            raise UserError("--top_k keeps no states, so it serves only --method standalone. Drop it, or --taps.")
+        if not (self.top_k or self.taps or self.method):
+            raise UserError("Say what to keep: --method for a draft's usual states, --taps, or --top_k for the policy.")
+        for name in sorted({"top_p", "temperature"} & self.given) if not self.top_k else ():
+            raise UserError(f"--{name} filters the policy, so it needs --top_k.")
+
+
+def run_dump(argv: Sequence[str]) -> None:
+    """Write the target's states or top-k policy for a dataset, to train on as `draft.py --train_dataset FOLDER`.
+
+    The same command goes on after an interruption. With --teacher_dir, stream the states to a running draft.py instead.
+    """
+    if any(word.replace("-", "_").startswith("__teacher_dir") for word in argv):
+        served = parse_options(ProducerOptions, argv, run_dump.__doc__, command="dump")
+        count = produce(
+            Path(served.teacher_dir or "").expanduser(), lambda: StateReader(load_served_target(served), served)
+        )
+        return print(f"The run has finished. This process answered {count:,} micro-batches.", file=sys.stderr)
+    options = parse_options(DumpOptions, argv, run_dump.__doc__, command="dump")
+    folder, sources, world = options.folder, list_sources(options), World()
+    if any(source.protected for source in sources):
+        raise UserError("A dump would show protected data in the clear: its states give the tokens away. Train online.")
+    chat_format = load_served_format(options, options)
+    train_set, eval_sets = load_datasets(options, chat_format, None, world)
+    shards = _cut_shards(
+        [sample for rows in (train_set, *eval_sets.values()) for sample in list_samples(rows)], options
+    )
+    target = load_served_target(options)
+    policy = (
+        {"top_k": options.top_k, "top_p": options.top_p, "temperature": options.temperature} if options.top_k else None
+    )
+    manifest: dict[str, Any] = {
+        "format_version": dump.FORMAT_VERSION, "target": options.model_name_or_path, "target_hash": hash_target(target),
+        "encoding": describe_encoding(options, chat_format), "max_length": options.max_length,
+        "data": describe_selection(options) | {"files": [hash_source(source) for source in sources]},
+        "taps": _choose_taps(options, target), "final_is_normed": True, "policy": policy,
+        "dtype": str(target.head.dtype), "shard_tokens": options.shard_tokens, "num_shards": len(shards),
+    }  # fmt: skip
+    if (folder / dump.MANIFEST).exists():
+        for key in (key for key, value in dump.read_manifest(folder).items() if manifest.get(key) != value):
+            raise UserError(
+                f"{folder} was begun with another {key}. Repeat that command, or choose another --output_dir."
+            )
+    missing = {number: samples for number, samples in enumerate(shards) if not dump.name_shard(folder, number).exists()}
+    token_bytes = 8 * options.top_k if options.top_k else target.head[0].nbytes * (len(manifest["taps"]) + 1)
+    num_bytes = token_bytes * sum(len(sample) for samples in missing.values() for sample in samples)
+    world.say(f"{len(missing):,} of {len(shards):,} shards are to write: {num_bytes / 2**20:,.1f} MiB.")
+    dump.require_room(folder, num_bytes)
+    if options.dry_run:
+        return None
+    if not (folder / "manifest.json").exists():
+        freeze(options, chat_format, None)
+    write_atomically(folder / dump.MANIFEST, json.dumps(manifest, indent=2).encode())
+    dump.write_shards(folder, missing, StateReader(target, options), manifest)
+    return world.say(f"Dumped. Train with: python draft.py --train_dataset {options.output_dir} ...")
+
+
+def _cut_shards(samples: list[Sample], options: DumpOptions) -> list[list[Sample]]:
+    shards: list[list[Sample]] = [[]]
+    num_tokens = 0
+    for sample in samples:
+        if num_tokens >= options.shard_tokens:
+            shards, num_tokens = [*shards, []], 0
+        shards[-1].append(sample)
+        num_tokens += len(sample)
+    return shards
+
+
+def _choose_taps(options: DumpOptions, target: Target) -> list[int]:
+    taps = set(DraftSettings(taps=options.taps).tap_numbers)
+    check_taps(sorted(taps), target, is_default=False)
+    for method in (METHODS[name] for name in options.method if "taps" in METHODS[name].defaults):
+        take_defaults(settings := DraftSettings(), method)
+        with torch.device("meta"):
+            taps.update(method.build(settings, target).taps)
+    return sorted(taps)

@@ -1,0 +1,116 @@
+"""A dump: a frozen dataset, plus dump.json and shards of the target's states or filtered policy for its samples.
+
+A shard holds `keys` (each sample's hash), `ends` (where its tokens end), and either `final` and a `tap_N` for each tap,
+or `top_ids` and `top_probabilities`.
+"""
+
+import json
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from safetensors.torch import save
+from tqdm import tqdm
+
+from shardtune.data.sample import Sample
+from shardtune.drafts.loss import Mix
+from shardtune.drafts.rows import hash_sample
+from shardtune.drafts.target import States, Target
+from shardtune.drafts.teachers.reader import StateReader
+from shardtune.drafts.teachers.source import Source, hash_target, require_same_target
+from shardtune.errors import UserError
+from shardtune.run.folder import explain_write_failure
+from shardtune.run.publish import write_atomically
+
+FORMAT_VERSION = 1
+MANIFEST = "dump.json"
+_AGAIN = "Run the same `infer.py dump` command again."
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {manifest['format_version']}. Upgrade shardtune to use it.")
+        return manifest
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{folder / MANIFEST} is damaged. Dump again, into a new folder.") from None
+
+
+def name_shard(folder: Path, number: int) -> Path:
+    return folder / f"shard_{number:06d}.safetensors"
+
+
+def require_room(folder: Path, num_bytes: int) -> None:
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if num_bytes > free:
+        raise UserError(
+            f"The dump needs {num_bytes / 2**30:.1f} GiB, and {folder} has {free / 2**30:.1f} free. "
+            "Free some, dump fewer rows, or stream the states with --teacher_dir."
+        )
+
+
+def write_shards(folder: Path, shards: dict[int, list[Sample]], reader: StateReader, manifest: dict[str, Any]) -> None:
+    taps, policy = manifest["taps"], manifest["policy"]
+    for number, samples in tqdm(shards.items(), unit=" shards", mininterval=5):
+        if policy:
+            tensors = reader.read_policy(samples, Mix({}, policy["top_k"], policy["top_p"]), policy["temperature"])
+        else:
+            tensors = reader.read(samples, taps)
+            parts = zip(taps, tensors.pop("taps").chunk(len(taps) or 1, dim=1), strict=False)
+            tensors |= {f"tap_{tap}": part.contiguous() for tap, part in parts}
+        tensors["keys"] = torch.tensor([hash_sample(sample) for sample in samples])
+        tensors["ends"] = torch.from_numpy(np.cumsum([len(sample) for sample in samples]))
+        with explain_write_failure(path := name_shard(folder, number)):
+            write_atomically(path, save(tensors))
+
+
+class Dumps(Source):
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.manifests = {folder: read_manifest(folder) for folder in folders}
+        policies = [manifest["policy"] for manifest in self.manifests.values()]
+        if any(policy != policies[0] for policy in policies):
+            raise UserError(
+                "The dumps hold different things: states, or policies filtered in other ways. Use one kind."
+            )
+        self.policy, self.kind = policies[0], "sparse" if policies[0] else "states"
+        self.places: dict[int, tuple[Path, int, int]] = {}
+        for folder, manifest in self.manifests.items():
+            for path in (name_shard(folder, number) for number in range(manifest["num_shards"])):
+                try:
+                    with safetensors.safe_open(path, "pt") as shard:
+                        keys, ends = shard.get_tensor("keys").tolist(), shard.get_tensor("ends").tolist()
+                except (OSError, safetensors.SafetensorError):
+                    fix = f"is damaged. Remove it. {_AGAIN}" if path.exists() else f"is missing. {_AGAIN}"
+                    raise UserError(f"{path} {fix}") from None
+                self.places |= {
+                    key: (path, start, end) for key, start, end in zip(keys, [0, *ends], ends, strict=False)
+                }
+
+    def check_samples(self, samples: Iterable[Sample], name: str) -> None:
+        if any(hash_sample(sample) not in self.places for sample in samples):
+            raise UserError(f"{name} has rows that are in no dump. Dump them too, as with --eval_dataset.")
+
+    def connect(self, target: Target, taps: Sequence[int]) -> None:
+        super().connect(target, taps)
+        for folder, manifest in self.manifests.items():
+            require_same_target(manifest["target_hash"], hash_target(target), str(folder))
+            if set(taps) - set(manifest["taps"]):
+                raise UserError(
+                    f"{folder} has the taps {manifest['taps']}, and this draft reads {list(taps)}. "
+                    "Choose --taps among them, or dump again with this --method."
+                )
+
+    def fetch(self, samples: Sequence[Sample]) -> list[States]:
+        return [self._read(*self.places[hash_sample(sample)]) for sample in samples]
+
+    def _read(self, path: Path, start: int, end: int) -> States:
+        with safetensors.safe_open(path, "pt") as shard:
+            if self.policy:
+                return {name: shard.get_slice(name)[start:end] for name in ("top_ids", "top_probabilities")}
+            final, *taps = (shard.get_slice(name)[start:end] for name in ("final", *(f"tap_{n}" for n in self.taps)))
+        return {"taps": torch.cat([final[:, :0], *taps], dim=1), "final": final}

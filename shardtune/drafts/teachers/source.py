@@ -1,0 +1,47 @@
+"""What stands in for the target's layers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from shardtune.data.sample import Sample
+from shardtune.data.tokenizer import hash_json
+from shardtune.drafts.target import States, Target
+from shardtune.errors import UserError
+
+
+class Source:
+    """A context manager."""
+
+    kind = "states"  # or "sparse"
+    taps: Sequence[int] = ()
+
+    def check_samples(self, samples: Iterable[Sample], name: str) -> None:
+        """Refuse a dataset that it cannot teach."""
+
+    def connect(self, target: Target, taps: Sequence[int]) -> None:
+        """Refuse another target than the one that it comes from, or taps that it lacks."""
+        self.taps = taps
+
+    def announce(self, samples: Sequence[Sample]) -> None:
+        """Learn, a step ahead and on another thread, of a list that `fetch` will be given."""
+
+    def fetch(self, samples: Sequence[Sample]) -> list[States]:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+
+def hash_target(target: Target) -> str:
+    """Hash what is there with or without the layers, in a type that loading does not change."""
+    tables = (target.model.get_input_embeddings().weight, target.head)
+    rows = [table.detach()[:: max(1, len(table) // 16)].bfloat16().float().tolist() for table in tables]
+    return hash_json([target.num_layers, rows])
+
+
+def require_same_target(theirs: str, ours: str, where: str) -> None:
+    if theirs != ours:
+        raise UserError(f"{where} comes from another target than --model_name_or_path. Give both the same.")

@@ -1,0 +1,112 @@
+"""Rows with their teacher's filtered policy, in ModelOpt's layout: prompt_ids, gen_ids, topk_tok and topk_lp."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardtune.data.encode import Counts, Encoder
+from shardtune.data.options import DataOptions
+from shardtune.data.packed import LABEL, REPLY, START, unpack
+from shardtune.data.sample import Sample
+from shardtune.data.tally import Tally
+from shardtune.data.tokenizer import ChatFormat
+from shardtune.drafts.rows import hash_sample
+from shardtune.drafts.target import States
+from shardtune.drafts.teachers.source import Source
+from shardtune.files import sources
+from shardtune.files.rows import BadRow, Row, read_rows
+
+
+def is_sparse(file: sources.Source, options: DataOptions, password: str | None) -> bool:
+    return "topk_tok" in next(read_rows(file, options, password)).fields
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseFormat(ChatFormat):
+    vocabulary_size: int
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        return {"rows": "sparse policies", "tokenizer": self.hash_tokenizer()}
+
+    def make_encoder(self, options: DataOptions, files: Sequence[sources.Source]) -> Encoder:
+        return _SparseEncoder(options, any(file.protected for file in files), self.vocabulary_size)
+
+
+class _SparseEncoder(Encoder):
+    def __init__(self, options: DataOptions, protected: bool, vocabulary_size: int) -> None:
+        super().__init__(options, protected)
+        self.size = vocabulary_size
+
+    def encode(self, row: Row, counts: Counts) -> list[list[int]]:
+        prompt, reply, ids, logs = (row.fields.get(key) for key in ("prompt_ids", "gen_ids", "topk_tok", "topk_lp"))
+        if not (self._are_ids(prompt) and self._are_ids(reply)):
+            raise BadRow(f"prompt_ids and gen_ids must be lists of the target's token ids, below {self.size}.")
+        assert prompt and reply
+        if not all(isinstance(rows, list) and len(rows) == len(reply) for rows in (ids, logs)):
+            raise BadRow("topk_tok and topk_lp must each have a list for every token of gen_ids.")
+        for own_ids, own_logs in zip(ids or (), logs or (), strict=True):
+            if not (isinstance(own_ids, list) and isinstance(own_logs, list) and len(own_ids) == len(own_logs)):
+                raise BadRow("topk_tok and topk_lp must have lists of the same lengths.")
+            if not self._are_ids([token for token, log in zip(own_ids, own_logs, strict=True) if _to_probability(log)]):
+                raise BadRow("each list of topk_tok needs the target's token ids, and one with a probability above 0.")
+        words = [prompt[0] | START, *prompt[1:], *(token | LABEL | REPLY for token in reply)]
+        if len(words) > self.options.max_length:
+            fate = "overlong" if self.options.overlong == "drop" else "truncated"
+            counts[fate := "cut_away" if len(prompt) >= self.options.max_length else fate] += 1
+            return [words[: self.options.max_length]] if fate == "truncated" else []
+        return [words]
+
+    def _are_ids(self, values: Any) -> bool:
+        return isinstance(values, list) and bool(values) and all(type(v) is int and 0 <= v < self.size for v in values)
+
+
+def _to_probability(log: Any) -> float:
+    """A padding slot is null, or so low that it gives 0."""
+    if log is not None and (not isinstance(log, int | float) or not log < 1e-3):
+        raise BadRow("topk_lp must hold log-probabilities: numbers up to 0.")
+    return 0.0 if log is None else math.exp(log)
+
+
+class SparseRows(Source):
+    """Holds every row's policy in memory, at 8 bytes a slot."""
+
+    kind = "sparse"
+
+    def __init__(
+        self, files: Iterable[sources.Source], row_format: SparseFormat, options: DataOptions, password: str | None
+    ) -> None:
+        self.policies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self.widths: set[int] = set()
+        for file in files:
+            encoder = row_format.make_encoder(options, [file])
+            for row in read_rows(file, options, password):
+                for (sample,) in (unpack(words, False) for words in encoder.encode_row(row, Tally())):
+                    self._add(sample, row.fields["topk_tok"], row.fields["topk_lp"])
+
+    def _add(self, sample: Sample, ids: list[list[int]], logs: list[list[Any]]) -> None:
+        self.widths |= set(map(len, ids))
+        shape = (sample.num_labels, max(map(len, ids)))
+        tokens, probabilities = np.zeros(shape, dtype=np.int32), np.zeros(shape, dtype=np.float32)
+        for place in range(sample.num_labels):
+            for slot, probability in enumerate(map(_to_probability, logs[place])):
+                tokens[place, slot], probabilities[place, slot] = ids[place][slot] if probability else 0, probability
+        self.policies[hash_sample(sample)] = tokens, probabilities
+
+    def fetch(self, samples: Sequence[Sample]) -> list[States]:
+        found = []
+        for sample in samples:
+            policy = zip(("top_ids", "top_probabilities"), self.policies[hash_sample(sample)], strict=True)
+            before = (len(sample) - sample.num_labels - 1, 1)  # row j is the distribution that produced gen_ids[j]
+            found.append(
+                {
+                    name: torch.from_numpy(np.pad(rows, (before, (0, max(self.widths) - rows.shape[1]))))
+                    for name, rows in policy
+                }
+            )
+        return found

@@ -1,0 +1,176 @@
+"""The command `infer.py regenerate`: rewrite a dataset's replies with a model's own, in parts that survive a stop."""
+
+import collections
+import dataclasses
+import itertools
+import json
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from tqdm import tqdm
+
+from shardtune.cli import option, option_values, parse_options
+from shardtune.data.options import DataOptions
+from shardtune.data.tokenizer import ChatFormat
+from shardtune.data.turns import TurnCutter
+from shardtune.errors import UserError
+from shardtune.files.encryption import decrypt_bytes, encrypt_bytes, explain_os_errors
+from shardtune.files.layouts import Conversation, to_record
+from shardtune.files.password import obtain_password
+from shardtune.files.rows import BadRow, read_rows
+from shardtune.files.sources import Source, find_sources, hash_source
+from shardtune.models.load import count_positions
+from shardtune.run.publish import write_atomically
+from shardtune.serving.chat import SamplingOptions, encode_prompt, list_stop_ids, load_served_format
+from shardtune.serving.load import ServingOptions, load_trained
+from shardtune.world import World
+
+_NOTES = {
+    "rewritten": "replies rewritten",
+    "cut": "of them cut at --max_new_tokens",
+    "kept": "kept as they were: tool calls, untrained turns, and those beyond the model's positions",
+    "bad": "rows skipped as bad",
+}
+_MAY_CHANGE = ("batch_size", "askpass", "password_file", "dataset", "output")
+
+
+@dataclasses.dataclass(kw_only=True)
+class RegenerateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
+    omitted: ClassVar = (
+        "max_length", "preformatted", "no_mask", "mask_mode", "overlong", "min_completion_tokens", "cache_dir",
+        "num_proc", "text_rows",
+    )  # fmt: skip
+
+    dataset: tuple[str, ...] = option(dataclasses.MISSING, "chats, in any layout that training reads")
+    output: str = option(dataclasses.MISSING, "the JSONL file to write; .age is added if the input is protected")
+    last_turn_only: bool = option(False, "rewrite only the last reply of each conversation")
+    batch_size: int = option(32, "conversations generated at once", at_least=1)
+    part_rows: int = option(256, "rows saved at a time, which is the most that an interruption loses", at_least=1)
+
+
+def run_regenerate(argv: Sequence[str]) -> None:
+    """Rewrite each reply with the model's own, for a draft to learn. The same command goes on after an interruption."""
+    options = parse_options(RegenerateOptions, argv, run_regenerate.__doc__, command="regenerate")
+    sources = [source for item in options.dataset for source in find_sources(item)]
+    is_protected = any(source.protected for source in sources)
+    output = Path(options.output.removesuffix(".age") + ".age" if is_protected else options.output).expanduser()
+    if output.exists() or not output.parent.is_dir():
+        raise UserError(f"{output} already exists, or its folder does not. Choose another --output.")
+    password = obtain_password(options, sources, World())
+    key = password if is_protected else None
+    chat_format, counts = load_served_format(options, options), collections.Counter[str]()
+    num_rows = sum(1 for _ in _read_chats(sources, options, password, counts))  # finds a bad row before the model loads
+    folder = _claim_folder(output, sources, options)
+    parts = [folder / f"{number:06d}" for number in range(-(-num_rows // options.part_rows))]
+    writer, chats = (
+        _Writer(chat_format, options, counts),
+        _read_chats(sources, options, password, collections.Counter()),
+    )
+    with explain_os_errors(str(output), "write"):
+        for number, path in enumerate(tqdm(parts, unit=" parts", mininterval=5)):
+            own = list(itertools.islice(chats, options.part_rows))
+            if not path.exists():
+                torch.manual_seed((torch.seed() if options.seed is None else options.seed * 2**32 + number) % 2**63)
+                content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in writer.rewrite(own)).encode()
+                write_atomically(path, content if key is None else encrypt_bytes(content, key))
+        with (folder / "whole").open("wb") as whole:
+            if key is None:
+                whole.writelines(path.read_bytes() for path in parts)
+            else:
+                whole.write(encrypt_bytes(b"".join(decrypt_bytes(p.read_bytes(), key, str(p)) for p in parts), key))
+        (folder / "whole").rename(output)
+        shutil.rmtree(folder)
+    notes = "; ".join(f"{counts[name]:,} {note}" for name, note in _NOTES.items() if counts[name])
+    print(f"Wrote {num_rows:,} rows to {output}. {f'In this pass: {notes}.' * bool(notes)}".strip(), file=sys.stderr)
+
+
+def _claim_folder(output: Path, sources: list[Source], options: RegenerateOptions) -> Path:
+    folder = output.with_name(f"{output.name}.parts")
+    settings = {f"--{name}": value for name, value in option_values(options).items() if name not in _MAY_CHANGE}
+    settings["--dataset"] = [hash_source(source) for source in sources]
+    with explain_os_errors(str(folder), "write"):
+        if (path := folder / "settings.json").exists():
+            for name in (name for name, value in json.loads(path.read_text()).items() if settings.get(name) != value):
+                raise UserError(f"{folder} was begun with another {name}. Change it back, or remove that folder.")
+        else:
+            folder.mkdir()
+            write_atomically(path, json.dumps(settings).encode())
+    return folder
+
+
+def _read_chats(
+    sources: list[Source], options: RegenerateOptions, password: str | None, counts: collections.Counter[str]
+) -> Iterator[Conversation]:
+    for source in sources:
+        for row in read_rows(source, options, password):
+            try:
+                record = None if row.error else to_record(row.fields, options, source.protected)
+                if not isinstance(record, Conversation):
+                    raise BadRow(row.error or "the row is plain text, which has no reply to rewrite.")
+            except BadRow as error:
+                if not options.skip_bad_rows:
+                    raise UserError(f"{row.where}: {error} To leave out such rows, pass --skip_bad_rows.") from None
+                counts["bad"] += 1
+                continue
+            yield record
+
+
+class _Writer:
+    def __init__(self, chat_format: ChatFormat, options: RegenerateOptions, counts: collections.Counter[str]) -> None:
+        self.chat_format, self.cutter, self.options, self.counts = (
+            chat_format,
+            TurnCutter(chat_format, options),
+            options,
+            counts,
+        )
+        self.model = load_trained(options)
+        self.stop_ids, self.limit = list_stop_ids(self.model, chat_format), count_positions(self.model) or sys.maxsize
+
+    def rewrite(self, chats: list[Conversation]) -> list[dict[str, Any]]:
+        """Each turn is answered in the light of the replies that were rewritten before it."""
+        for turns in itertools.zip_longest(*(self._list_turns(chat) for chat in chats)):
+            jobs = [
+                (encode_prompt(self.chat_format, self.cutter, chat.messages[:turn], chat.tools), chat, turn)
+                for chat, turn in zip(chats, turns, strict=True)
+                if turn is not None
+            ]
+            fitting = sorted((job for job in jobs if len(job[0]) < self.limit), key=lambda job: len(job[0]))
+            self.counts["kept"] += len(jobs) - len(fitting)
+            for start in range(0, len(fitting), self.options.batch_size):
+                batch = fitting[start : start + self.options.batch_size]
+                for (_, chat, turn), text in zip(batch, self._generate([job[0] for job in batch]), strict=True):
+                    chat.messages[turn] = {"role": "assistant", "content": text}
+        return [{"messages": chat.messages} | ({"tools": chat.tools} if chat.tools else {}) for chat in chats]
+
+    def _list_turns(self, chat: Conversation) -> list[int]:
+        """A tool call stays, since the results that follow it answer that call."""
+        replies = [turn for turn, message in enumerate(chat.messages) if turn and message["role"] == "assistant"]
+        replies = replies[-1:] if self.options.last_turn_only else replies
+        turns = [
+            turn
+            for turn in replies
+            if not chat.messages[turn].get("tool_calls") and chat.messages[turn].get("weight") != 0
+        ]
+        self.counts["kept"] += len(replies) - len(turns)
+        return turns
+
+    def _generate(self, prompts: list[list[int]]) -> Iterator[str]:
+        width, pad = max(map(len, prompts)), self.stop_ids[0]
+        input_ids = torch.tensor(
+            [[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=self.model.device
+        )
+        mask = input_ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        replies = self.model.generate(
+            input_ids=input_ids, attention_mask=mask, eos_token_id=self.stop_ids, pad_token_id=pad, use_cache=True,
+            max_new_tokens=min(self.options.max_new_tokens, self.limit - width), repetition_penalty=1.0,
+            **self.options.describe_sampling(),
+        )  # fmt: skip
+        opening = self.cutter.opened_reasoning
+        for reply in replies[:, width:].tolist():
+            kept = list(itertools.takewhile(lambda token: token not in self.stop_ids, reply))
+            self.counts.update(rewritten=1, cut=len(kept) == len(reply))
+            yield opening + self.chat_format.tokenizer.decode(kept, clean_up_tokenization_spaces=False)

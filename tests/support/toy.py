@@ -1,0 +1,46 @@
+"""A predictable language, a tiny target that has learnt it, and settings under which each draft learns it too."""
+
+import torch
+import transformers
+
+from support import tiny
+
+# Each pair of letters occurs once, so two letters decide the next, and one says nothing of it.
+CYCLE = "aabacadaebbcbdbeccdceddee"
+ROWS = [{"txt": (CYCLE * 3)[start : start + 44]} for start in range(len(CYCLE))]
+SIZES = {
+    "hidden_size": 48,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "head_dim": 12,
+    "tie_word_embeddings": False,
+}
+# Small drafts of each kind, for a target of at least four layers.
+SHAPES = {
+    "standalone": {"draft_layers": 1},
+    "eagle3": {"taps": "1,2,3", "num_draft_positions": 3, "draft_vocab_size": 40},
+    "dflash": {"taps": "1,3", "draft_layers": 2, "block_size": 4, "num_anchors": 12},
+    "eagle": {"feature_noise": 0},
+    "medusa": {},
+    "domino": {"taps": "1,3", "draft_layers": 1, "block_size": 4, "num_anchors": 12,
+               "draft_config": {"gru_hidden_dim": 16, "emb_dim": 8}},
+    "dflash_lora": {"block_size": 4, "min_completion_tokens": 1},
+}  # fmt: skip
+
+
+def train_target(folder, **sizes):
+    torch.manual_seed(0)
+    model, tokenizer = (
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.SIZES | SIZES | sizes)),
+        tiny.make_tokenizer(),
+    )
+    token_ids = torch.tensor([tokenizer.encode(row["txt"]) for row in ROWS])
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
+    for _ in range(150):
+        model(input_ids=(batch := token_ids[torch.randperm(len(ROWS))[:6]]), labels=batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
