@@ -100,6 +100,7 @@ def train_with(
     model = load_model(find_source(options, has_layers=source is None), world, reports_unused=source is None)
     with world.together():
         target = make_target(model, options, chat_format.tokenizer)
+        torch.manual_seed(options.seed)  # however the target was loaded
         draft = options.method_class.build(options, target)
         lookahead = draft.choose_lookahead(options.lookahead)
         for each in (target.model, *draft.list_models()):

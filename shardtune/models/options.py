@@ -105,7 +105,7 @@ class ModelOptions(SourceOptions):
         if self.lora_init == "auto":
             self.lora_init = "standard" if self.load_in_4bit else self.default_lora_init
         if not self.lora and (unused := sorted(name for name in self.given if name.startswith("lora_"))):
-            self.notes.append(f"Without --lora this is a full fine-tune, and --{unused[0]} has no effect.")
+            self.notes.append(f"Without --lora, --{unused[0]} has no effect.")
         if self.cp_size > 1 and self.batching not in ("auto", "packed"):
             raise UserError(f"--cp_size splits packed rows, so it cannot take --batching {self.batching}.")
         if self.load_in_4bit and (not self.lora or self.lora_init in ("olora", "pissa")):

@@ -42,7 +42,7 @@ def taught(draft, language):
     @functools.cache
     def run(method, dry_run=False):
         settings = {"model_name_or_path": language["model_name_or_path"], "train_dataset": language["dataset"]}
-        settings |= {"num_train_epochs": 20, "lr_scheduler_type": "linear", "save_steps": 0, "dry_run": dry_run}
+        settings |= {"num_train_epochs": 12, "lr_scheduler_type": "linear", "save_steps": 0, "dry_run": dry_run}
         return draft(method, **settings | RECIPES.get(method, {})).folder / "final"
 
     return run
@@ -95,7 +95,7 @@ def test_transformers_assisted_generation_accepts_the_export(taught, language, m
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "hybrid", "gpt2"])
 def test_caches_roll_back_in_every_kind_of_layer(models, family):
     """The draft is the target with a little noise, so that rounds end at every position."""
-    target, draft = load(models(family), models(family))
+    target, draft = load(*[models(family, tie_word_embeddings=False)] * 2)  # a tied one would repeat itself
     torch.manual_seed(0)
     for weight in draft.parameters():
         weight.data = weight.data + 0.015 * torch.randn_like(weight)
@@ -118,7 +118,7 @@ def test_a_tree_accepts_more_than_its_chain_and_the_same_text(taught, language, 
         "num_prompts": 3,
         "json": True,
     }
-    chain, tree = command("speculate", **settings), command("speculate", tree="5,5", **settings)
+    chain, tree = command("speculate", **settings), command("speculate", tree="13,3", **settings)
     assert tree["identical"] and tree["acceptance_length"] > chain["acceptance_length"] + 0.5
     with pytest.raises(UserError, match="do not depend on each other"):
         command("speculate", tree="2,2", **settings | {"draft_model_path": taught("eagle3", True)})

@@ -164,7 +164,7 @@ def test_eagle_regresses_on_the_next_final_state_and_only_its_input_has_noise():
 def test_dominos_curriculum_moves_from_the_uncorrected_loss_to_the_corrected():
     objective = build("domino", num_anchors=99)
     start, middle, end = (run(objective, step=1, progress=progress)[0].total.item() for progress in (0, 0.25, 1))
-    assert middle == pytest.approx(0.75 * start + 0.25 * end) and start != pytest.approx(end, rel=1e-2)
+    assert middle == pytest.approx(0.75 * start + 0.25 * end) and abs(start - end) > 1
     torch.nn.init.zeros_(objective.draft.embed_proj[2].weight)
     assert run(objective)[0].total.item() == pytest.approx(start)
 

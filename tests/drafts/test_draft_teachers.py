@@ -68,7 +68,7 @@ def test_a_capped_targets_logits_are_rebuilt_from_its_dump(draft, dump, models, 
 def test_a_dump_says_its_size_first_and_goes_on_where_it_stopped(dump, states, draft, tmp_path, capsys):
     assert (
         not dump(taps="1,2,3", dry_run=True).exists()
-        and "5 of 5 shards are to write: 0.5 MiB" in capsys.readouterr().err
+        and "3 of 3 shards are to write: 0.4 MiB" in capsys.readouterr().err
     )
     folder = shutil.copytree(states, tmp_path / "dump")
     (folder / "shard_000002.safetensors").unlink()
@@ -76,7 +76,7 @@ def test_a_dump_says_its_size_first_and_goes_on_where_it_stopped(dump, states, d
     with pytest.raises(UserError, match="begun with another taps"):
         dump(taps="1,2", output_dir=folder)
     dump(taps="1,2,3", output_dir=folder)
-    assert "1 of 5 shards" in capsys.readouterr().err
+    assert "1 of 3 shards" in capsys.readouterr().err
     assert all(path.read_bytes() == (folder / path.name).read_bytes() for path in states.iterdir())
 
 

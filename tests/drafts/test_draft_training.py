@@ -167,7 +167,7 @@ def test_an_adapter_teaches_as_its_merged_model_does(train, draft, target):
         ("gemma2", {"num_hidden_layers": 4}, "dflash", {"dtype": "fp16"}),
         ("moe", {"num_hidden_layers": 4}, "dflash_lora", {}),
         ("hybrid", {}, "eagle", {}),
-        ("gpt2", {}, "medusa", {"streaming": True, "max_steps": 2}),
+        ("gpt2", {}, "medusa", {"streaming": True, "max_steps": 2, "max_length": 200}),
     ],
 )
 def test_other_targets_and_types_train_and_decode(draft, models, family, changes, method, settings):

@@ -5,8 +5,8 @@ import transformers
 
 from support import tiny
 
-# Each pair of letters occurs once, so two letters decide the next, and one says nothing of it.
-CYCLE = "aabacadaebbcbdbeccdceddee"
+# Each letter occurs twice, before different ones. So two letters decide the next, and one leaves it open.
+CYCLE = "abcdefghijklm" + "afkchmejbgldi"
 ROWS = [{"txt": (CYCLE * 3)[start : start + 44]} for start in range(len(CYCLE))]
 SIZES = {
     "hidden_size": 48,

@@ -196,7 +196,7 @@ def test_resume_does_not_start_afresh_over_a_result(train, tmp_path):
 
 def test_options_without_effect_are_named(train):
     output = train(lr_scheduler_type="constant", warmup_steps=3, max_steps=1).output
-    assert "Without --lora this is a full fine-tune" in output and "--warmup_steps has no effect" in output
+    assert "Without --lora, --lora_" in output and "--warmup_steps has no effect" in output
 
 
 def test_a_failure_to_start_is_recorded_and_blocks_no_second_try(train, tmp_path):
