@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint docs bench gpu-check
+.PHONY: demo test lint docs bench gpu-check interop
 
 demo: .venv/requirements.txt
 	examples/demo.sh
@@ -22,6 +22,17 @@ bench: .venv/requirements-dev.txt
 
 gpu-check: .venv/requirements.txt
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check
+
+# Other programs load the drafts' exports. They need an environment of their own, and a C++ compiler.
+interop: .venv-interop/ready
+	.venv-interop/bin/pytest -q tests/interop
+
+.venv-interop/ready: requirements.txt $(wildcard tests/interop/*.txt tests/interop/*.sh)
+	test -x .venv-interop/bin/python || $(PYTHON) -m venv .venv-interop
+	.venv-interop/bin/python -m pip install --quiet --requirement tests/interop/requirements.txt
+	.venv-interop/bin/python -m pip install --quiet --no-deps --requirement tests/interop/peers.txt
+	tests/interop/build_llama_cpp.sh .venv-interop
+	touch $@
 
 # Rewrites the option reference, which a test keeps true.
 docs: .venv/requirements.txt

@@ -25,7 +25,7 @@ from shardtune.drafts.footprint import DraftFootprint
 from shardtune.drafts.method import Census
 from shardtune.drafts.objective import DraftLoss
 from shardtune.drafts.options import DraftOptions
-from shardtune.drafts.plan import DraftPlan, DraftWork, list_samples
+from shardtune.drafts.plan import DraftPlan, DraftWork, list_samples, require_guesses
 from shardtune.drafts.target import find_source, make_target
 from shardtune.drafts.teachers.choose import choose_teacher
 from shardtune.drafts.teachers.source import Source
@@ -85,8 +85,10 @@ def train_with(
     fingerprint = fingerprint_inputs(options, train_set, eval_sets, world) | options.describe_method()
     longest = measure_longest(train_set, eval_sets, options.max_length)
     evaluation = Evaluation(eval_sets, train_set, chat_format.stop_token_ids, source is None, options, world)
-    for name, rows in ({"--train_dataset": train_set} | eval_sets).items() if source else ():
-        source.check_samples(list_samples(rows), name)  # type: ignore[union-attr,arg-type]
+    if source:
+        source.check_samples(list_samples(train_set), "--train_dataset")
+        for name, rows in eval_sets.items():
+            source.check_samples(list_samples(rows), name)
 
     # The plan, which does not depend on the hardware, and where in it the run stands.
     metric = choose_metric(options, evaluation.list_metrics())
@@ -103,6 +105,7 @@ def train_with(
         torch.manual_seed(options.seed)  # however the target was loaded
         draft = options.method_class.build(options, target)
         lookahead = draft.choose_lookahead(options.lookahead)
+        require_guesses(draft, train_set)
         for each in (target.model, *draft.list_models()):
             check_positions(each, longest)
         if source:

@@ -110,7 +110,7 @@ def freeze(options: FreezeOptions, row_format: RowFormat, password: str | None) 
     made_from = [{key: value for key, value in data.fingerprint.items() if key not in signature} for _, data in splits]
     protected = any(source.protected for source in sources)
     rows = [(name, _list_rows(dataset)) for name, dataset in splits]
-    write_frozen(options.folder, rows, signature, made_from, password if protected else None)
+    write_frozen(options.folder, rows, signature, made_from, password if protected else None, row_format.extras)
     sizes = ", ".join(f"{name} {len(dataset):,} rows" for name, dataset in splits)
     world.say(f"froze {sizes}{', encrypted' if protected else ''}. Train with --train_dataset {options.output_dir}")
 

@@ -8,7 +8,7 @@ import json
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Split:
     sha256: str  # of the ciphertext, if protected
     protected: bool
     signature: dict[str, str] = dataclasses.field(hash=False)
+    extras: dict[str, Any] = dataclasses.field(hash=False)
 
     def verify(self, options: DataOptions, row_format: RowFormat) -> None:
         """Refuse a changed file or encoding. Options that only steered the freezing need not be repeated."""
@@ -73,8 +74,9 @@ def find_splits(item: str) -> list[Split] | None:
         if manifest["version"] > VERSION:
             raise UserError(f"{item} was frozen in format {manifest['version']}, by a newer shardtune. Upgrade it.")
         protected, signature = manifest["protected"], manifest["signature"]
+        extras = manifest.get("extras", {})
         splits = [
-            Split(split["name"], folder / Path(split["file"]).name, split["sha256"], protected, signature)
+            Split(split["name"], folder / Path(split["file"]).name, split["sha256"], protected, signature, extras)
             for split in manifest["splits"]
         ]
         if splits and all(key in signature for key in _ALWAYS_COMPARED):
@@ -95,6 +97,7 @@ def write_frozen(
     signature: dict[str, str],
     made_from: list[dict[str, str]],
     password: str | None,
+    extras: dict[str, Any],
 ) -> None:
     """Write (name, rows with their origins) splits, training first; encrypted if there is a password."""
     check_destination(folder)
@@ -116,6 +119,7 @@ def write_frozen(
                 entries.append({"name": name, "file": path.name, "sha256": _hash_file(path), "num_rows": num_rows})
             manifest = {"version": VERSION, "protected": password is not None, "signature": signature}
             manifest |= {"splits": entries, "made_from": made_from}
+            manifest |= {"extras": extras} if extras and password is None else {}
             (staging / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
             staging.replace(folder)
     except OSError as error:

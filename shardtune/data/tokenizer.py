@@ -71,6 +71,11 @@ class RowFormat:
     def template_token_ids(self) -> list[int]:
         return []
 
+    @property
+    def extras(self) -> dict[str, Any]:
+        """What it has learnt from the data, for a frozen folder to keep unless that data is protected."""
+        return {}
+
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -128,6 +129,9 @@ def _pack(branches: _Branches, scores: Tensor, answers: Tensor, layout: Layout) 
     batch = pack([*branches.values()] or [_wrap(np.ones(2, dtype=np.int32))], layout.batching)
     slots = torch.tensor(list(branches), dtype=torch.int64)
     weights = 1 / scores.isfinite().sum(1)[slots // scores.size(1)]
-    changes = {"label_positions": torch.from_numpy(batch.last_positions[: len(slots)]), "targets": slots}
+    changes: dict[str, Any] = {
+        "label_positions": torch.from_numpy(batch.last_positions[: len(slots)]),
+        "targets": slots,
+    }
     changes |= {"weights": weights, "share_of_step": float(weights.sum())}
     return GroupBatch(**vars(batch) | changes, scores=scores, answers=answers)

@@ -33,14 +33,14 @@ class ScoreOptions(ScorerOptions):
 
 
 @dataclasses.dataclass(kw_only=True)
-class InspectOptions(DecisionOptions, commands.InspectOptions):  # type: ignore[misc]
+class InspectOptions(DecisionOptions, commands.InspectOptions):
     omitted: ClassVar = (*DecisionOptions.omitted, "global_batch_size")
 
     json: bool = option(False, "print only one JSON line per row, with its branches and label")
 
 
 @dataclasses.dataclass(kw_only=True)
-class FreezeOptions(DecisionOptions, commands.FreezeOptions):  # type: ignore[misc]
+class FreezeOptions(DecisionOptions, commands.FreezeOptions):
     pass
 
 
@@ -57,7 +57,7 @@ def run_score(argv: Sequence[str]) -> None:
 
     def describe_rows() -> Iterator[str]:
         for entry in entries:
-            labels = scorer.labels or scorer.row_format.make_encoder(options, entry.sources).labels
+            labels = scorer.table or scorer.row_format.make_encoder(options, entry.sources).labels
             rows = (row for source in entry.sources for row in read_rows(source, options, password))
             for group, scores in scorer.score(rows, labels, entry.protected):
                 choice = scorer.choose(scores)

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +13,13 @@ from shardtune.data.options import DataOptions
 from shardtune.data.text import TextEncoder, compile_tokens, quote
 from shardtune.data.tokenizer import RowFormat, add_markers, hash_json, load_tokenizer
 from shardtune.decisions.groups import MARKERS, Branching, Group, Tokens
+from shardtune.decisions.labels import Labels, adopt_labels, collect_labels, read_labels_file
 from shardtune.decisions.options import DecisionOptions
-from shardtune.decisions.rows import Decision, check_options, to_decision
+from shardtune.decisions.rows import check_options, to_decision
 from shardtune.errors import UserError
-from shardtune.files.encryption import explain_os_errors
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.rows import Row, read_rows
+from shardtune.files.rows import Row
 from shardtune.files.sources import Source
-from shardtune.files.text import read_lines
-
-Labels = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +28,7 @@ class DecisionFormat(RowFormat):
     branching: Branching
     given_labels: Labels  # from --labels_file
     labels: dict[tuple[str, ...], Labels]  # of each entry that is a table, by its files
+    training_labels: list[Labels]
 
     @property
     def template_token_ids(self) -> list[int]:
@@ -45,22 +41,28 @@ class DecisionFormat(RowFormat):
         described["--no_option_list"] = str(options.no_option_list).lower()
         if options.num_options:
             described |= {"--num_options": options.num_options, "--seed": str(options.seed)}
-        return described | ({"list of labels": hash_json(self.given_labels)} if self.given_labels else {})
+        return described | ({"list of labels": hash_json(self.given_labels.names)} if self.given_labels else {})
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """The options of a row that brings none: the training table's labels, if there is just one set."""
+        tables = {self.given_labels} if self.given_labels else set(self.training_labels)
+        return {"labels": list(tables.pop().names)} if len(tables) == 1 else {}
 
     def make_encoder(self, options: DataOptions, sources: Sequence[Source]) -> "GroupEncoder":
-        labels = self.given_labels or self.labels.get(tuple(source.path for source in sources), ())
-        return GroupEncoder(self, labels, any(source.protected for source in sources))
+        labels = self.given_labels or self.labels.get(tuple(source.path for source in sources), Labels())
+        return GroupEncoder(self, labels, labels.protected or any(source.protected for source in sources))
 
     def find_labels(self, training: list[Entry], evaluation: list[Entry], password: str | None) -> None:
-        """Read each table's distinct labels. One for evaluation takes a training table's, if those include its own."""
-        known: list[Labels] = []
         for number, entry in enumerate([] if self.given_labels else training + evaluation):
-            if entry.split is None and (labels := _collect_labels(entry, self.options, password)):
-                if number < len(training):
-                    known.append(labels)
-                else:
-                    labels = next((theirs for theirs in known if set(labels) <= set(theirs)), labels)
-                self.labels[tuple(source.path for source in entry.sources)] = labels
+            if not (labels := collect_labels(entry, self.options, password)):
+                continue
+            if number < len(training):
+                self.training_labels.append(labels)
+                notify(f"{entry.name} is a text/label table. Its {len(labels.names)} labels are the options.")
+            else:
+                labels = adopt_labels(labels, self.training_labels, entry.name)
+            self.labels[tuple(source.path for source in entry.sources)] = labels
         if self.options.num_options and not (self.given_labels or self.labels or any(e.split for e in training)):
             raise UserError("--num_options samples from a text/label table, and these rows bring their own. Drop it.")
 
@@ -69,8 +71,8 @@ def make_decision_format(tokenizer: Any, options: DecisionOptions) -> DecisionFo
     added_token_ids = add_markers(tokenizer, MARKERS)
     text = TextEncoder(tokenizer)
     branching = Branching(tokenizer.convert_tokens_to_ids(MARKERS), text.encode_apart("\n"), not options.no_option_list)
-    given = _read_labels_file(options.labels_file, options.encoding) if options.labels_file else ()
-    return DecisionFormat(tokenizer, text, added_token_ids, options, branching, given, {})
+    given = read_labels_file(options.labels_file, options.encoding) if options.labels_file else Labels()
+    return DecisionFormat(tokenizer, text, added_token_ids, options, branching, given, {}, [])
 
 
 def load_decision_format(path: str, options: Any, password: str | None) -> DecisionFormat:
@@ -80,50 +82,13 @@ def load_decision_format(path: str, options: Any, password: str | None) -> Decis
     return row_format
 
 
-def _read_labels_file(path: str, encoding: str | None) -> Labels:
-    with explain_os_errors(path), Path(path).expanduser().open("rb") as file:
-        labels = tuple(line.strip() for line in read_lines(file, encoding, path) if line.strip())
-    try:
-        check_options(labels)
-    except BadRow as error:
-        raise UserError(f"--labels_file {path}: {error}") from None
-    return labels
-
-
-def _collect_labels(entry: Entry, options: DecisionOptions, password: str | None) -> Labels:
-    """A file whose first usable row has options is no table, and is not read further. Encoding reports bad rows."""
-    labels: set[str] = set()
-    for source in entry.sources:
-        decisions = filter(None, (_try_row(row, options, source) for row in read_rows(source, options, password)))
-        first = next(decisions, None)
-        if first and first.options is None:
-            labels.update(row.label for row in itertools.chain([first], decisions) if isinstance(row.label, str))
-    if labels and all(label.isdecimal() for label in labels):
-        notify(f"the labels of {entry.name} are numbers, which tell the model nothing. --labels_file can name them.")
-    if len({label.casefold() for label in labels}) < len(labels):
-        notify(f"some labels of {entry.name} differ only in letter case. They are separate options.")
-    return tuple(sorted(labels))
-
-
-def _try_row(row: Row, options: DecisionOptions, source: Source) -> Decision | None:
-    try:
-        return None if row.error else to_decision(row.fields, options.columns, source.protected)
-    except BadRow:
-        return None
-
-
 class GroupEncoder(Encoder):
     options: DecisionOptions
 
     def __init__(self, row_format: DecisionFormat, labels: Labels, protected: bool) -> None:
         super().__init__(row_format.options, protected)
-        self.text, self.branching, self.labels, self.key = (
-            row_format.text,
-            row_format.branching,
-            labels,
-            hash_json(labels),
-        )
-        self._places = {label: place for place, label in enumerate(labels)}
+        self.text, self.branching, self.labels = row_format.text, row_format.branching, labels
+        self.key, self._places = hash_json(labels.names), {name: place for place, name in enumerate(labels.names)}
         self._special = compile_tokens(self.text.special)
         self._encode_option = functools.lru_cache(maxsize=4096)(self._encode_text)
 
@@ -169,15 +134,15 @@ class GroupEncoder(Encoder):
 
     def _sample_options(self, label: Any, row_index: int) -> tuple[list[str], int | None]:
         """The options keep the labels' order, so the answer's place gives nothing away."""
-        labels, answer, wanted = self.labels, self._places.get(label), self.options.option_range
+        labels, answer, wanted = self.labels.names, self._places.get(label), self.options.option_range
         if len(labels) < 2:
             raise BadRow(
                 "the row has no options, and there are not two distinct labels to take them from. "
                 "Add options, or list them in --labels_file."
             )
         if answer is None and label is not None:
-            if not (label.isdecimal() and int(label) < len(labels)):
-                raise BadRow(f"the label matches none of the {len(labels)} labels. Correct it, or --labels_file.")
+            if not (self.labels.are_numbered and label.isdecimal() and int(label) < len(labels)):
+                raise BadRow(f"the label matches none of the {len(labels)} labels. Correct it, or see --labels_file.")
             answer = int(label)
         if wanted is None or answer is None:
             return list(labels), answer

@@ -14,7 +14,8 @@ from shardtune.decisions.encode import DecisionFormat
 from shardtune.decisions.model import read_head, replace_head
 from shardtune.errors import UserError, summarise
 from shardtune.models.adapter import PREFIX, apply_adapter
-from shardtune.models.load import SCORE, find_file, find_layers, load_pretrained
+from shardtune.models.files import find_file
+from shardtune.models.load import SCORE, find_layers, load_pretrained
 from shardtune.models.lora import Lora
 from shardtune.models.quantize import round_weights
 from shardtune.run.export import ModelExporter
@@ -68,8 +69,7 @@ class ScorerExporter(ModelExporter):
         world: World,
     ) -> None:
         super().__init__(model, lora, row_format, options, world)
-        tables = {row_format.given_labels} if row_format.given_labels else set(row_format.labels.values())
-        labels = list(tables.pop()) if len(tables) == 1 and not is_protected else []
+        labels = [] if is_protected else row_format.extras.get("labels", [])
         self.state, self.settings = state, Settings(not row_format.branching.has_list, options.max_length, labels)
         if lora:
             self.adapter_config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"], "auto_mapping": None}
@@ -147,4 +147,8 @@ def load_scoring_model(
         adapted = apply_adapter(model, Path(path), config)
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(f"The adapter {path} does not fit {base} ({summarise(error)}). See --base_model.") from None
-    return adapted.merge_and_unload() if merges else adapted.get_base_model()
+    if merges:
+        return adapted.merge_and_unload()
+    for weight in adapted.parameters():  # peft keeps an adapter in fp32
+        weight.data = weight.data.to(dtype)
+    return adapted.get_base_model()

@@ -15,7 +15,7 @@ from shardtune.run.options import TrainingOptions
 class DecisionOptions(DataOptions):
     row_parts: ClassVar = tuple(DECISION_COLUMNS)
     more_columns: ClassVar = tuple(name for names in DECISION_COLUMNS.values() for name in names)
-    omitted: ClassVar = (
+    omitted: ClassVar[tuple[str, ...]] = (
         "sample_format", "template_kwargs", "reasoning", "preformatted", "last_turn_only", "no_mask", "mask_mode",
         "min_completion_tokens", "text_rows",
     )  # fmt: skip
@@ -51,5 +51,5 @@ class DecisionOptions(DataOptions):
 
 
 @dataclasses.dataclass(kw_only=True)
-class DecideOptions(DecisionOptions, TrainingOptions):  # type: ignore[misc]
+class DecideOptions(DecisionOptions, TrainingOptions):
     default_lora_init: ClassVar = "standard"

@@ -12,7 +12,7 @@ from shardtune.files.messages import refuse_media, to_structure, to_text
 from shardtune.files.names import DECISION_COLUMNS, normalise_name
 
 TAGS = ("language", "source", "cohort")
-_ONE_OPTION = re.compile(r"(?:(?:option|choice|ending)_?([a-z]|[0-9]+))|([a-j])")
+_ONE_OPTION = re.compile(r"(?:option|choice|ending|answer)_?([a-z]|[0-9]+)|([a-z])")
 
 
 class Decision(NamedTuple):
@@ -24,8 +24,8 @@ class Decision(NamedTuple):
 
 def to_decision(fields: Mapping[str, Any], columns: dict[str, Any], protected: bool) -> Decision:
     """Raises BadRow, whose message never quotes the row."""
-    plan, option_keys, note = _plan_layout(tuple(fields), tuple(columns.items()), protected)
-    if note:
+    plan, option_keys, notes = _plan_layout(tuple(fields), tuple(columns.items()), protected)
+    for note in notes:
         notify(note)
     parts = {part: fields[key] for part, key in plan.items() if not _is_blank(fields[key])}
     if "description" not in parts:
@@ -34,14 +34,14 @@ def to_decision(fields: Mapping[str, Any], columns: dict[str, Any], protected: b
     description = "\n\n".join(texts)
     tags = {tag: to_text(parts[tag], f"the {tag}").strip() for tag in TAGS if tag in parts}
     label = parts.get("label")
-    if isinstance(label, float) and label.is_integer():  # as pandas writes a column with gaps
-        label = int(label)
     if "options" not in plan and not option_keys:
+        label = int(label) if isinstance(label, float) and label.is_integer() else label  # pandas' column with gaps
         return Decision(description, None, None if label is None else to_text(label, "the label").strip(), tags)
     if option_keys:
-        values, names = [fields[key] for key in option_keys], None
+        values = [fields[key] for key in option_keys.values()]
         while values and _is_blank(values[-1]):
             values.pop()
+        names: Any = list(option_keys)[: len(values)]
     else:
         values, names = _list_options(parts.get("options", []))
     options = [to_text(value, f"option {number}").strip() for number, value in enumerate(values)]
@@ -49,7 +49,7 @@ def to_decision(fields: Mapping[str, Any], columns: dict[str, Any], protected: b
     if label is None:
         return Decision(description, options, None, tags)
     # A table's cells carry no types, and numbers as options blur them: there, 1 may be an index or a text.
-    is_typed = isinstance(parts.get("options"), list | dict) and all(isinstance(value, str) for value in values)
+    is_typed = isinstance(parts.get("options"), list | tuple | dict) and all(isinstance(value, str) for value in values)
     return Decision(description, options, _find_label(label, options, names, is_typed), tags)
 
 
@@ -71,9 +71,9 @@ def _is_blank(value: Any) -> bool:
 @functools.lru_cache(maxsize=256)
 def _plan_layout(
     keys: tuple[str, ...], mapping: tuple[tuple[str, Any], ...], protected: bool
-) -> tuple[dict[str, str], list[str], str | None]:
-    """Return each part's key, the keys that hold one option each, and a note on any guess."""
-    by_name, plan, note = {normalise_name(key): key for key in keys}, {}, None
+) -> tuple[dict[str, str], dict[str, str], list[str]]:
+    """Return each part's key, the keys that hold one option each by its name, and notes on any guesses."""
+    by_name, plan, notes = {normalise_name(key): key for key in keys}, {}, []
     mapped = {part: normalise_name(column) for part, column in mapping}
     if any(name in by_name for name in mapped.values()):  # else left to be recognised, so that sources can be mixed
         for part, name in mapped.items():
@@ -86,16 +86,15 @@ def _plan_layout(
     for part, names in DECISION_COLUMNS.items():
         if part not in plan and (found := [name for name in names if name in by_name]):
             plan[part] = by_name[found[0]]
-            if len(found) > 1:
-                note = (
-                    f"the column {found[0]} is the {part}, and {found[1]} is not read. --columns {part}= changes that."
-                )
+            for unread in (name for name in (*found[1:], mapped.get(part)) if name):
+                notes.append(f"the {part} is read from the column {found[0]}, not from {unread}. See --columns.")
     if "description" not in plan:
         shown = "" if protected or not keys else f" ({', '.join(repr(key[:30]) for key in keys[:12])})"
         raise BadRow(f"the row's columns{shown} include no description. Name one with --columns description=COLUMN.")
     marks = {match[1] or match[2]: key for name, key in by_name.items() if (match := _ONE_OPTION.fullmatch(name))}
-    option_keys = [marks[mark] for mark in sorted(marks, key=lambda mark: mark.zfill(9))]
-    return plan, option_keys if len(marks) > 1 and "options" not in plan else [], note
+    if "options" in plan or len(marks) < 2 or marks.keys().isdisjoint("a01"):  # x and y are no options
+        return plan, {}, notes
+    return plan, dict(sorted(marks.items(), key=lambda pair: pair[0].zfill(9))), notes
 
 
 def _list_options(value: Any) -> tuple[list[Any], list[Any] | None]:
@@ -105,29 +104,30 @@ def _list_options(value: Any) -> tuple[list[Any], list[Any] | None]:
         if isinstance(value.get("text"), list):
             return value["text"], value.get("label")
         return list(value.values()), list(value)
-    if not isinstance(value, list):
+    if not isinstance(value, list | tuple):
         raise BadRow('the options must be a list such as ["yes", "no"].')
     if value and all(isinstance(item, dict) and "text" in item for item in value):
         return [item["text"] for item in value], [item["label"] for item in value if "label" in item] or None
-    return value, None
+    return list(value), None
 
 
 def _find_label(label: Any, options: list[str], names: Any, is_typed: bool) -> int:
+    """A label may mean an option's text, or its place: by the row's own names, or else by index or letter."""
     text = to_text(label, "the label").strip()
-    index = int(text) if re.fullmatch(r"[0-9]{1,9}", text) and int(text) < len(options) else None
-    own_names = [str(name).strip() for name in names] if isinstance(names, list) and len(names) == len(options) else []
-    if type(label) is int and is_typed and text not in own_names:
-        found = index
-    elif text in own_names:
-        found = own_names.index(text)
-    elif text in options:
-        found = options.index(text)
-        if index not in (None, found) and not is_typed:
-            raise BadRow("the label is both an index and another option's text. Use JSON, with the options as strings.")
-    elif len(text) == 1 and text.upper() in string.ascii_uppercase[: len(options)] and not own_names:
-        found = string.ascii_uppercase.index(text.upper())
+    mark = re.sub(r"^([0-9]+)\.0+$", r"\1", text).lower()  # pandas writes 1.0 in a column with gaps
+    if isinstance(names, list) and len(names) == len(options):
+        places = {str(name).strip().lower(): place for place, name in enumerate(names)}
     else:
-        found = index
+        places = dict(zip(string.ascii_lowercase, range(len(options)), strict=False))
+    if not any(name.isdecimal() for name in places):
+        places |= {str(place): place for place in range(len(options))}
+    by_place, by_text = places.get(mark), options.index(text) if text in options else None
+    if is_typed and names is None:  # a number is an index, and a string first of all a text
+        found = by_text if isinstance(label, str) and by_text is not None else by_place
+    elif None not in (by_place, by_text) and by_place != by_text:
+        raise BadRow("the label is both one option's place and another's text. List the options as strings, in JSON.")
+    else:
+        found = by_text if by_place is None else by_place
     if found is None:
         raise BadRow(
             f"the label matches none of the {len(options)} options. Give an index from 0, or an option's text."

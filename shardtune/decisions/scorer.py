@@ -15,6 +15,7 @@ from shardtune.data.tokenizer import load_tokenizer
 from shardtune.decisions.encode import GroupEncoder, make_decision_format
 from shardtune.decisions.export import Settings, load_scoring_model
 from shardtune.decisions.groups import Group
+from shardtune.decisions.labels import Labels
 from shardtune.decisions.metrics import Floats, log_softmax, score_groups
 from shardtune.decisions.model import GroupLoss
 from shardtune.decisions.options import DecisionOptions
@@ -33,7 +34,15 @@ _ROWS_AT_A_TIME = 256
 
 @dataclasses.dataclass(kw_only=True)
 class ScorerOptions(DecisionOptions, ServingOptions):
-    omitted: ClassVar = (*DecisionOptions.omitted, "no_option_list", "skip_bad_rows", "cache_dir", "num_proc")
+    omitted: ClassVar = (
+        *DecisionOptions.omitted,
+        "no_option_list",
+        "num_options",
+        "seed",
+        "skip_bad_rows",
+        "cache_dir",
+        "num_proc",
+    )
 
     max_length: int = option(None, "the most tokens in a branch (default: as in training)", at_least=8)
     overlong: str = option(
@@ -63,7 +72,8 @@ class Scorer:
         self.row_format = make_decision_format(
             load_tokenizer(options.find_tokenizer(), options.trust_remote_code), options
         )
-        self.labels, self.temperature = self.row_format.given_labels or tuple(settings.labels), settings.temperature
+        self.table = self.row_format.given_labels or Labels(tuple(settings.labels))
+        self.labels, self.temperature = self.table.names, settings.temperature
         device, num_tokens = self._world.device, len(self.row_format.tokenizer)
         dtype = options.compute_dtype(device)
         model = load_scoring_model(options, num_tokens, dtype, device, merges=dtype == torch.float32)
@@ -76,12 +86,12 @@ class Scorer:
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> list[Choice]:
         numbered = (Row(index, f"Row {index}", dict(fields)) for index, fields in enumerate(rows))
-        return [self.choose(scores) for _, scores in self.score(numbered, self.labels, protected=False)]
+        return [self.choose(scores) for _, scores in self.score(numbered, self.table, protected=False)]
 
     def choose(self, scores: Floats) -> Choice:
         return Choice(int(scores.argmax()), np.exp(log_softmax(scores / self.temperature)).tolist())
 
-    def score(self, rows: Iterable[Row], labels: tuple[str, ...], protected: bool) -> Iterator[tuple[Group, Floats]]:
+    def score(self, rows: Iterable[Row], labels: Labels, protected: bool) -> Iterator[tuple[Group, Floats]]:
         encoder, tally = GroupEncoder(self.row_format, labels, protected), Tally()
         groups = (_encode(row, encoder, tally) for row in rows)
         while chunk := list(itertools.islice(groups, _ROWS_AT_A_TIME)):

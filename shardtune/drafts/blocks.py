@@ -49,9 +49,9 @@ class BlockMethod(Method):
         return f"The mask token is {chosen}, {tokenizer.convert_ids_to_tokens(chosen) or 'a spare row'}."
 
     def choose_anchors(self, sample: Sample, step: int) -> Integers:
-        """They follow from the sample and the step alone, wherever it is dealt."""
+        """They follow from the sample, the step and the seed alone, wherever it is dealt."""
         anchors = np.flatnonzero(sample.trained[:-1] & sample.trained[1:])
-        random = np.random.RandomState([*divmod(hash_sample(sample), 2**32), step])
+        random = np.random.RandomState([*divmod(hash_sample(sample), 2**32), step, self.settings.seed % 2**32])
         return np.sort(random.permutation(anchors)[: self.settings.num_anchors])
 
     def count(self, sample: Sample, step: int) -> tuple[int, float]:
@@ -67,7 +67,10 @@ class BlockMethod(Method):
         raise NotImplementedError
 
     def predict(self, rows: Rows, teacher: Teacher) -> list[Prediction]:
-        found = [offset + self.choose_anchors(sample, rows.step) for offset, sample in rows.samples]
+        found = [
+            offset + (np.arange(len(sample) - 1) if rows.is_check else self.choose_anchors(sample, rows.step))
+            for offset, sample in rows.samples
+        ]
         real = np.concatenate([np.zeros(0, dtype=np.int64), *found])
         anchors = real if len(real) else np.zeros(1, dtype=np.int64)  # one block that guesses nothing
         positions = rows.send((rows.depths[anchors, None] + np.arange(self.block_size)).flatten())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from shardtune.data.sample import Sample
 from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.method import Method, Proposer
 from shardtune.drafts.target import States, Target
+from shardtune.errors import UserError
 from shardtune.world import World
 
 
@@ -56,11 +56,16 @@ class Decoder:
     sampler: Sampler = dataclasses.field(default_factory=Sampler)
     world: World = dataclasses.field(default_factory=World)
 
+    def fit(self, prompt: list[int], draft: Method, count: int) -> "Decoder":
+        """Return a decoder whose reply stays within the models' positions."""
+        if (room := draft.count_room(count) - len(prompt)) < 2:
+            raise UserError(f"A prompt of {len(prompt):,} tokens fills the models' positions. Lower --max_length.")
+        return dataclasses.replace(self, max_new_tokens=int(min(self.max_new_tokens, room)))
+
     @torch.no_grad()
-    def decode_alone(self, prompt: list[int], count: int = 0) -> list[int]:
-        """`count` makes it stop as far from the model's last position as a draft must."""
+    def decode_alone(self, prompt: list[int]) -> list[int]:
         model, reply = CachedModel(self.target), list[int]()
-        while not reply or not self._is_done(prompt, reply, count):
+        while not reply or not self._is_done(reply):
             reply.append(self.sampler.pick(model.feed(reply[-1:] or prompt)[0][0]))
         return reply
 
@@ -72,16 +77,15 @@ class Decoder:
         model, proposer = CachedModel(self.target, draft.taps, count), draft.start_decoding()
         logits, states = model.feed(prompt)
         reply, accepted = [self.world.broadcast(self.sampler.pick(logits[0]))], []
-        while not self._is_done(prompt, reply, count):
+        while not self._is_done(reply):
             tokens, states = self._run_round(model, proposer, prompt + reply, states, count, tree)
             kept = next((place + 1 for place, token in enumerate(tokens) if token in self.stop_ids), len(tokens))
             accepted.append(min(kept, len(tokens) - 1))
             reply += tokens[:kept]
         return reply[: self.max_new_tokens], accepted
 
-    def _is_done(self, prompt: list[int], reply: list[int], count: int) -> bool:
-        is_full = len(prompt) + len(reply) + count > (self.target.num_positions or math.inf)
-        return len(reply) >= self.max_new_tokens or is_full or (bool(reply) and reply[-1] in self.stop_ids)
+    def _is_done(self, reply: list[int]) -> bool:
+        return len(reply) >= self.max_new_tokens or reply[-1] in self.stop_ids
 
     def _run_round(
         self, model: CachedModel, proposer: Proposer, tokens: list[int], states: States, count: int, tree: Sequence[int]

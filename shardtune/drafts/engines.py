@@ -1,8 +1,8 @@
-"""The commands that serve a draft, with {target}, {draft}, {count} and {count_with_anchor} left to fill in."""
+"""The commands that serve a draft, with paths and counts left to fill in."""
 
 
 def serve_by_vllm(method: str) -> str:
-    settings = f'"method":"{method}","model":"{{draft}}","num_speculative_tokens":{{count}}'
+    settings = f'"method":"{method}","model":{{draft_in_json}},"num_speculative_tokens":{{count}}'
     return "vllm serve {target} --speculative-config '{{" + settings + "}}'"
 
 

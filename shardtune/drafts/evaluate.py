@@ -45,7 +45,7 @@ class Evaluation:
 
     def evaluate(self, objective: DraftLoss, layout: Layout, lookahead: int) -> dict[str, float]:
         """Every rank must call this."""
-        metrics, world = {}, self.world
+        metrics, world = dict[str, float](), self.world
         with evaluating(objective, layout, self.options) as layout:
             for name, rows in self.sets.items():
                 sums, denominator = torch.zeros(objective.num_sums, dtype=torch.float64, device=world.device), 0.0
@@ -65,8 +65,13 @@ class Evaluation:
     def decode(self, objective: DraftLoss, layout: Layout, lookahead: int) -> dict[str, float]:
         """Decode greedily. Every rank must call this."""
         decoder = Decoder(objective.target, self.stop_ids, self.options.acceptance_tokens, world=self.world)
+        draft = objective.draft
+        room = draft.count_room(lookahead) - self.options.acceptance_tokens
+        prompts = [prompt[: int(max(1, min(len(prompt), room)))] for prompt in self.prompts]  # any text will do
+
+        def decode() -> list[tuple[list[int], list[int]]]:
+            return [decoder.fit(prompt, draft, lookahead).decode(prompt, draft, lookahead) for prompt in prompts]
+
         with evaluating(objective, layout, self.options), objective.decoding():
-            decoded = objective.run_gathered(
-                lambda: [decoder.decode(own, objective.draft, lookahead) for own in self.prompts]
-            )
+            decoded = objective.run_gathered(decode)
         return {ACCEPTANCE: summarise_rounds([count for _, rounds in decoded for count in rounds], lookahead)[0]}

@@ -11,14 +11,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shardtune.data.tokenizer import RowFormat
-from shardtune.drafts.method import Method, read_config
+from shardtune.drafts.method import Method, read_config, read_facts
 from shardtune.drafts.methods import METHODS
 from shardtune.drafts.objective import DraftLoss
 from shardtune.drafts.options import DraftOptions, take_defaults
 from shardtune.drafts.settings import DraftSettings
 from shardtune.drafts.target import Target
 from shardtune.errors import UserError
-from shardtune.models.load import find_file, read_weight
+from shardtune.models.files import read_weight
 from shardtune.models.lora import Lora
 from shardtune.models.options import DTYPES
 from shardtune.run.export import Exporter, ModelExporter
@@ -36,7 +36,8 @@ class DraftExporter(Exporter):
     ) -> None:
         self.draft, self.method, self.is_co_trained = objective.draft, options.method, objective.is_co_training
         dtype = DTYPES.get(options.save_dtype, objective.model.get_input_embeddings().weight.dtype)
-        typed: Any = dataclasses.replace(options, save_dtype=next(name for name in DTYPES if DTYPES[name] == dtype))  # type: ignore[arg-type]
+        name: Any = {value: name for name, value in DTYPES.items()}[dtype]
+        typed = dataclasses.replace(options, save_dtype=name)
         models = [objective.model] if lora else self.draft.list_models()
         self.inner = ModelExporter(models[0], lora, row_format, typed, world) if models else None
         super().__init__(objective, None, dtype, options, world)
@@ -60,8 +61,13 @@ class DraftExporter(Exporter):
         if self.inner:
             (place := folder / _ADAPTER if own else folder).mkdir(exist_ok=True)
             self.inner.write({name.removeprefix(_INNER): weights[name] for name in weights if name not in own}, place)
-        facts = {"format_version": FORMAT_VERSION, "method": self.method, "target": self.options.model_name_or_path}
-        _write_json(facts | {"is_co_trained": self.is_co_trained} | self.draft.describe(), folder / "draft.json")
+        facts: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "method": self.method,
+            "target": self.options.model_name_or_path,
+        }
+        facts |= {"unadapted_target": self.draft.target.files_hash} if self.is_co_trained else {}
+        _write_json(facts | self.draft.describe(), folder / "draft.json")
 
     def save_target(self, final: Path, folder: OutputFolder) -> str:
         """Write a co-trained target as merged/. Return the model that the draft serves. Every rank must call this."""
@@ -82,6 +88,7 @@ def describe_engines(options: DraftOptions) -> str:
 
 def describe_serving(final: Path, target: str, lookahead: int, draft: Method, options: DraftOptions) -> str:
     paths = {"target": shlex.quote(target), "draft": shlex.quote(str(final))}
+    paths["draft_in_json"] = json.dumps(str(final)).replace("'", "\\u0027")
     measure = "python infer.py speculate --model_name_or_path {target} --draft_model_path {draft} --dataset FILE"
     lines = [f"Saved {final}. Measure it: {measure.format(**paths)}"]
     if options.find_base() and draft.engines:
@@ -96,8 +103,7 @@ def describe_serving(final: Path, target: str, lookahead: int, draft: Method, op
 
 def find_method(path: str) -> str:
     """Recognise an export of ours by its draft.json, and any other by its config."""
-    if Path(path).is_dir() and find_file(path, "draft.json"):
-        facts = read_config(path, "draft.json")
+    if facts := read_facts(path):
         if facts.get("format_version", 0) > FORMAT_VERSION or facts.get("method") not in METHODS:
             raise UserError(f"{path} was written by a newer shardtune. Upgrade to use it.")
         return facts["method"]

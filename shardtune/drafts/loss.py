@@ -15,7 +15,7 @@ from torch import Tensor
 from shardtune.batching.packing import Integers
 from shardtune.drafts.rows import Rows
 from shardtune.drafts.target import States, Target
-from shardtune.models.loss import Squash, add_product, count_chunk_rows
+from shardtune.models.loss import add_product, count_chunk_rows
 from shardtune.models.matmul import multiply
 
 
@@ -72,16 +72,9 @@ class Teacher:
 
     states: States
     target: Target
-    squash: Squash
     rows: Rows
     mix: Mix
     is_smooth: bool = False  # for the self-check: nothing may hinge on an argmax, which rounding can flip
-
-    def finish_logits(self, products: Tensor, vocabulary: Tensor | None = None) -> Tensor:
-        bias = self.target.model.get_output_embeddings().bias
-        return self.squash.apply(
-            products if bias is None else products + (bias if vocabulary is None else bias[vocabulary])
-        )
 
     def teach(self, labels: Integers, vocabulary: Tensor | None) -> Lesson:
         before, names, size = self.rows.send(labels - 1), self.mix.weights.keys(), len(self.target.head)
@@ -91,7 +84,7 @@ class Teacher:
             soft = probabilities.new_zeros(len(labels), size).scatter_add_(1, ids, probabilities)
             soft /= soft.sum(1, keepdim=True)
             return Lesson(self.mix, tokens, soft.argmax(1), torch.ones_like(tokens), soft, soft)
-        logits = self.finish_logits(multiply(self.states["final"][before], self.target.head.T).float())
+        logits = self.target.finish_logits(multiply(self.states["final"][before], self.target.head.T).float())
         top = logits.argmax(1)
         if vocabulary is not None:
             places = top.new_full((size,), -1).index_copy_(
@@ -108,11 +101,16 @@ def lose_on_sum(parts: Sequence[Tensor], lesson: Lesson) -> tuple[Tensor, Tensor
     return lesson.weigh(logits), logits
 
 
+def lose_as(target: Target) -> Callable[[Sequence[Tensor], Lesson], tuple[Tensor, Tensor]]:
+    """For a state that stands for the target's own, so that its logits get the target's bias, scale and cap."""
+    return lambda parts, lesson: lose_on_sum([target.finish_logits(parts[0])], lesson)
+
+
 @dataclasses.dataclass(frozen=True)
 class Prediction:
     """N guesses at supervised tokens. Each term's `hidden @ weight.T` is a part of their logits."""
 
-    terms: list[tuple[Tensor, Tensor]]  # [N, width] and [vocabulary, width]
+    terms: Sequence[tuple[Tensor, Tensor]]  # [N, width] and [vocabulary, width]
     origins: Integers  # the place in the row from which each guess is made
     labels: Integers  # the place of the token that it guesses
     depths: Integers  # its draft position, from 0; -1 leaves it out of the accuracy

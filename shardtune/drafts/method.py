@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from shardtune.data.sample import Sample
@@ -16,7 +17,8 @@ from shardtune.drafts.rows import Rows
 from shardtune.drafts.settings import DraftSettings
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError, suggest, summarise
-from shardtune.models.load import find_file
+from shardtune.models.files import find_file, read_weights
+from shardtune.models.load import count_positions
 from shardtune.models.loss import Squash
 from shardtune.models.objective import Objective
 from shardtune.models.shards import local_part
@@ -105,6 +107,10 @@ class Method(nn.Module):
     @classmethod
     def load(cls, path: str, settings: DraftSettings, target: Target) -> Self:
         config, weights = cls.translate(read_config(path), _read_weights(path), target)
+        if (unadapted := read_facts(path).get("unadapted_target")) and unadapted == target.files_hash:
+            raise UserError(
+                f"{path} was trained together with a changed target. Give that run's merged/ as the target."
+            )
         if not set(config.get("architectures") or ()) & set(cls.architectures):
             raise UserError(f"{path} holds a {', '.join(config.get('architectures') or '?')}. Choose its --method.")
         draft = cls._construct(config | {"architectures": [cls.architectures[0]]}, settings, target, path)
@@ -144,6 +150,11 @@ class Method(nn.Module):
         if wanted and wanted > (self.most_proposals or wanted):
             raise UserError(f"This draft proposes at most {self.most_proposals} tokens a round. Lower --lookahead.")
         return wanted or self.most_proposals or self.defaults["lookahead"]
+
+    def count_room(self, count: int) -> float:
+        """Return the length that learned tables of positions allow a text, if `count` tokens are proposed."""
+        limits = map(count_positions, (self.target.model, *self.list_models()))
+        return min(filter(None, limits), default=math.inf) - count
 
     def count(self, sample: Sample, step: int) -> tuple[int, float]:
         """Return how many guesses a sample gives, and what it adds to the loss's denominator."""
@@ -205,13 +216,13 @@ def read_config(path: str, name: str = "config.json") -> Config:
         raise UserError(f"Cannot read {name} of the draft {path}. Name an export's folder, or a Hub name.") from None
 
 
+def read_facts(path: str) -> Config:
+    """Return the content of draft.json, which only our own exports have."""
+    return read_config(path, "draft.json") if Path(path).is_dir() and find_file(path, "draft.json") else {}
+
+
 def _read_weights(path: str) -> Weights:
     try:
-        if index := find_file(path, "model.safetensors.index.json"):
-            names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-            return {key: value for name in names for key, value in load_file(str(find_file(path, name))).items()}
-        if file := find_file(path, "model.safetensors"):
-            return load_file(file)
-        return torch.load(str(find_file(path, "pytorch_model.bin")), map_location="cpu", weights_only=True)
+        return read_weights(path)
     except Exception as error:
         raise UserError(f"Cannot read the weights of the draft {path} ({summarise(error)}). Copy it again.") from None

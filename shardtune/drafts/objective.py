@@ -13,7 +13,7 @@ from shardtune.batching.packing import Batch, pack, split_tokens
 from shardtune.data.sample import Sample
 from shardtune.drafts.loss import Mix, Teacher, score_prediction
 from shardtune.drafts.method import Method, TapReader
-from shardtune.drafts.rows import DraftBatch, Rows
+from shardtune.drafts.rows import Rows
 from shardtune.drafts.target import States
 from shardtune.drafts.teachers.source import Source
 from shardtune.models.kernels import Patch
@@ -35,7 +35,7 @@ class DraftLoss(Objective):
         self, draft: Method, source: Source | None, liger: Patch | None, dtype: torch.dtype, world: World
     ) -> None:
         super().__init__(draft.target.model, liger, dtype, world)
-        self.draft, self.target, self.source, self.squash = draft, draft.target, source, Squash()
+        self.draft, self.target, self.source = draft, draft.target, source
         self.balancing_weight, self.num_sums = 0.0, 1 + 2 * draft.num_positions
         self.mix = Mix(draft.settings.loss_weights, draft.settings.top_k, draft.settings.top_p)
         self.target_has_adapter = any(weight.requires_grad for weight in self.model.parameters())
@@ -78,7 +78,7 @@ class DraftLoss(Objective):
                 model, lambda: self.run_gathered(lambda: model(input_ids=batch.input_ids, use_cache=False))
             )
 
-        self.squash = measure(self.model)
+        self.target.squash = measure(self.model)
         self.draft.squashes = [measure(model) for model in self.draft.list_models()]
 
     @contextlib.contextmanager
@@ -96,9 +96,9 @@ class DraftLoss(Objective):
             self.world,
             uses_flex=on_gpu and self.path.attention in ("auto", "flex_attention", "flash_attention_2"),
         )
-        is_check = not isinstance(batch, DraftBatch)
+        is_check = rows.is_check
         mix = Mix({"soft_ce": 1.0}) if is_check else self.mix
-        teacher = Teacher(self._read_states(rows, is_check), self.target, self.squash, rows, mix, is_smooth=is_check)
+        teacher = Teacher(self._read_states(rows, is_check), self.target, rows, mix, is_smooth=is_check)
         totals, by_origin = [], torch.zeros(len(rows.tokens), device=rows.device)
         counts = torch.zeros(2, self.draft.num_positions + 1, device=rows.device)  # the last column is not reported
         for prediction in self.draft.predict(rows, teacher):

@@ -28,7 +28,7 @@ def take_defaults(settings: DraftSettings, method: type[Method]) -> None:
 
 
 @dataclasses.dataclass(kw_only=True)
-class DraftOptions(DraftSettings, TrainingOptions, ServingOptions):
+class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
     default_lora_init: ClassVar = "standard"
     omitted: ClassVar = ("mask_mode", "lora_init", "lora_tokens", "init_adapter", "load_in_4bit", "save_merged")
 
@@ -72,8 +72,8 @@ class DraftOptions(DraftSettings, TrainingOptions, ServingOptions):
         weights, _ = self.loss_weights, self.tap_numbers
         if not weights or ("regression" in weights and "regression" not in method.defaults["losses"]):
             raise UserError("--losses needs a loss with a weight above 0, and regression is only for --method eagle.")
-        if self.top_p > 1:
-            raise UserError(f"--top_p must be at most 1, not {self.top_p}.")
+        for name in (name for name in ("top_p", "base_loss_start") if getattr(self, name) > 1):
+            raise UserError(f"--{name} must be at most 1, not {getattr(self, name)}.")
         if self.batching == "tree":
             raise UserError("Drafts train on rows that share no tokens. Use --batching auto, packed or padded.")
         if self.cp_size > 1 and not method.splits_context:

@@ -12,6 +12,7 @@ from shardtune.data.stream import RowStream
 from shardtune.drafts.method import Method
 from shardtune.drafts.rows import DraftBatch
 from shardtune.drafts.teachers.source import Source
+from shardtune.errors import UserError
 from shardtune.world import World
 
 
@@ -52,3 +53,8 @@ def list_samples(rows: SupervisedDataset | RowStream, count: int | None = None) 
     """Yield the first samples, or all. A stream shows only what is in its shuffle buffer."""
     listed = rows.peek() if isinstance(rows, RowStream) else map(rows.samples, range(len(rows)))
     return itertools.islice((sample for row in listed for sample in row), count)
+
+
+def require_guesses(draft: Method, rows: SupervisedDataset | RowStream) -> None:
+    if not any(draft.count(sample, 1)[0] for sample in list_samples(rows)):
+        raise UserError("No row gives this draft a token to guess. Use longer replies, or a lower --context_len.")

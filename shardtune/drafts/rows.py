@@ -32,6 +32,7 @@ class Rows:
     def __init__(self, batch: Batch, world: World, uses_flex: bool = False) -> None:
         self.batch, self.world, self.device, self.uses_flex = batch, world, world.device, uses_flex
         self.step, self.progress = (batch.step, batch.progress) if isinstance(batch, DraftBatch) else (0, 1.0)
+        self.is_check = not isinstance(batch, DraftBatch)  # the self-check's samples
         self.depths = batch.tree.depths
         size = len(self.depths)
         self.is_split = batch.num_tokens < size

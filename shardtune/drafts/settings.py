@@ -11,6 +11,9 @@ LOSSES = ("ce", "soft_ce", "argmax_ce", "tvd", "tvd_deploy", "tvd_ce", "regressi
 
 @dataclasses.dataclass(kw_only=True)
 class DraftSettings(Options):
+    seed: int = 0  # the training options declare these two
+    trust_remote_code: bool = False
+
     draft_model_path: str | None = option(None, "start from this earlier export, published draft or small model")
     draft_layers: int | None = option(None, "a new draft's layers; in Medusa, each head's residual steps", at_least=1)
     draft_config: dict[str, Any] = option({}, "changes to a new draft's config, such as intermediate_size=2048")

@@ -16,11 +16,10 @@ from shardtune.data.entries import find_entry, open_entries
 from shardtune.data.options import DataOptions
 from shardtune.drafts.decode import Decoder, Sampler, cut_prompt, summarise_rounds
 from shardtune.drafts.export import load_draft
-from shardtune.drafts.method import Method, read_config
+from shardtune.drafts.method import Method
 from shardtune.drafts.target import load_served_target
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password
-from shardtune.models.load import find_file
 from shardtune.serving.chat import SamplingOptions, list_stop_ids, load_served_format
 from shardtune.serving.load import ServingOptions
 from shardtune.world import World
@@ -64,9 +63,6 @@ def run_speculate(argv: Sequence[str]) -> None:
     prompts = [cut_prompt(rows.samples(row)[-1]) for row in range(len(rows))[: options.num_prompts]]
     target, path = load_served_target(options), options.draft_model_path
     draft = load_draft(path, target)
-    facts = read_config(path, "draft.json") if find_file(path, "draft.json") else {}
-    if facts.get("is_co_trained") and facts["target"] == options.model_name_or_path:
-        raise UserError(f"{path} was trained together with a changed target. Give that run's merged/ as the target.")
     if options.tree and not draft.guesses_are_independent:
         raise UserError("--tree needs guesses that do not depend on each other, as Medusa's and DFlash's. Drop it.")
     count = draft.choose_lookahead(len(options.tree) or options.lookahead)
@@ -81,19 +77,20 @@ def measure(
     decoder: Decoder, draft: Method, prompts: list[list[int]], count: int, tree: Sequence[int]
 ) -> dict[str, Any]:
     """Time each prompt both ways in turn, after a short warm-up of each."""
+    decoder.fit(max(prompts, key=len), draft, count)
     warm_up = dataclasses.replace(decoder, max_new_tokens=2, sampler=Sampler())
     warm_up.decode_alone(prompts[0][:16])
     warm_up.decode(prompts[0][:16], draft, count, tree)
     seconds, num_tokens, accepted, num_different = [0.0, 0.0], [0, 0], [], 0
     for prompt in tqdm(prompts, unit=" prompts", leave=False, disable=not sys.stderr.isatty()):
-        started = time.perf_counter()
-        alone = decoder.decode_alone(prompt, count)
+        fitted, started = decoder.fit(prompt, draft, count), time.perf_counter()
+        alone = fitted.decode_alone(prompt)
         switched = time.perf_counter()
-        reply, rounds = decoder.decode(prompt, draft, count, tree)
+        reply, rounds = fitted.decode(prompt, draft, count, tree)
         seconds = [seconds[0] + switched - started, seconds[1] + time.perf_counter() - switched]
         num_tokens = [num_tokens[0] + len(alone), num_tokens[1] + len(reply)]
         accepted += rounds
-        num_different += alone != reply[: len(alone)] or (len(reply) > len(alone) and not decoder.target.num_positions)
+        num_different += alone != reply
     length, by_position = summarise_rounds(accepted, count)
     speeds = [tokens / own for tokens, own in zip(num_tokens, seconds, strict=True)]
     return {

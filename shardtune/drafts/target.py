@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError, summarise
 from shardtune.models.adapter import apply_adapter
-from shardtune.models.load import count_positions, find_layers, load_config, load_pretrained, quieten_transformers
+from shardtune.models.files import hash_weight_files
+from shardtune.models.load import find_layers, load_config, load_pretrained, quieten_transformers
+from shardtune.models.loss import Squash, measure_squash
 from shardtune.serving.load import ServingOptions, choose_device
 
 # Each is [tokens, ...]. `taps` joins the inputs of some layers, and `final` is the head's input, already normed.
@@ -29,7 +31,9 @@ class Target:
     model: Any  # without layers, when a dump or a producer stands in for them
     config: Any  # of the whole text model
     tokenizer: Any
+    path: str | None = None  # of its files, unless an adapter has been merged into them
     adapter_is_draft: bool = False
+    squash: Squash = dataclasses.field(default_factory=Squash)
 
     @property
     def num_layers(self) -> int:
@@ -44,8 +48,15 @@ class Target:
         return find_layers(self.model)
 
     @functools.cached_property
-    def num_positions(self) -> int | None:
-        return count_positions(self.model)
+    def files_hash(self) -> str | None:
+        return self.path and hash_weight_files(self.path)
+
+    def finish_logits(self, products: Tensor, vocabulary: Tensor | None = None) -> Tensor:
+        """Turn products with the head's weight, or with some of its rows, into what the model makes of them."""
+        bias = self.model.get_output_embeddings().bias
+        return self.squash.apply(
+            products if bias is None else products + (bias if vocabulary is None else bias[vocabulary])
+        )
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(token_ids)
@@ -130,7 +141,8 @@ def make_target(model: Any, options: ServingOptions, tokenizer: Any) -> Target:
             model = apply_adapter(model, path).merge_and_unload()
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"The adapter {path} does not fit {base} ({summarise(error)}). See --base_model.") from None
-    return Target(model.requires_grad_(False).eval(), load_config(find_source(options)).get_text_config(), tokenizer)
+    config = load_config(find_source(options)).get_text_config()
+    return Target(model.requires_grad_(False).eval(), config, tokenizer, None if base else options.model_name_or_path)
 
 
 def load_served_target(options: ServingOptions) -> Target:
@@ -138,7 +150,8 @@ def load_served_target(options: ServingOptions) -> Target:
     quieten_transformers()
     device, tokenizer = choose_device(), load_tokenizer(options.find_tokenizer(), options.trust_remote_code)
     target = make_target(load_pretrained(find_source(options), options.compute_dtype(device))[0], options, tokenizer)
-    target.model.to(device)
+    model = target.model.to(device)
+    target.squash = measure_squash(model, lambda: model(input_ids=torch.ones(1, 2, dtype=torch.int64, device=device)))
     return target
 
 

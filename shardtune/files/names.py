@@ -24,7 +24,7 @@ LABEL_COLUMNS = ("label", "category", "intent", "summary")
 DECISION_COLUMNS = {
     "description": ("description", "question", "text", "query", "prompt", "sentence", "utterance", "input"),
     "context": ("context", "passage", "article"),
-    "options": ("options", "choices", "candidates", "endings"),
+    "options": ("options", "choices", "candidates", "endings", "answers"),
     "label": ("label", "answer", "answerkey", "answer_key", "intent", "category", "class"),
     "language": ("language", "lang"),
     "source": ("source",),

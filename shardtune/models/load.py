@@ -6,13 +6,11 @@ Sharding converts them a layer at a time.
 
 import collections
 import hashlib
-import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 import transformers
 from torch import nn
@@ -123,24 +121,6 @@ def load_pretrained(
 
 def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def read_weight(path: str, name: str) -> torch.Tensor | None:
-    """Return one tensor of a model's files, if they hold it, without loading the rest."""
-    index = find_file(path, "model.safetensors.index.json")
-    shard = json.loads(index.read_text())["weight_map"].get(name) if index else "model.safetensors"
-    if shard is None or (file := find_file(path, shard)) is None:
-        return None
-    with safetensors.safe_open(file, "pt") as tensors:
-        return tensors.get_tensor(name) if name in tensors.keys() else None  # noqa: SIM118
-
-
-def find_file(path: str, name: str) -> Path | None:
-    """Return a file of a model's folder or Hub repository, if there is one."""
-    found = transformers.utils.cached_file(
-        path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return Path(found) if found else None
 
 
 def load_model(options: ModelOptions, world: World, needs_head: bool = True, reports_unused: bool = True) -> Any:

@@ -32,7 +32,7 @@ class SourceOptions(Options):
 
 @dataclasses.dataclass(kw_only=True)
 class ModelOptions(SourceOptions):
-    default_lora_init: ClassVar[Literal["standard", "olora"]] = "olora"
+    default_lora_init: ClassVar[Any] = "olora"
 
     fp16: bool = option(False, "the same as --dtype fp16")
     attn_impl: Literal["auto", "flash_attention_2", "flex_attention", "sdpa", "eager"] = option(

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from shardtune.data.tokenizer import RowFormat
 from shardtune.models.adapter import apply_adapter, describe_adapter, name_adapter_weights, write_adapter
-from shardtune.models.load import choose_auto_class, find_file, find_layers, load_pretrained
+from shardtune.models.files import find_file
+from shardtune.models.load import choose_auto_class, find_layers, load_pretrained
 from shardtune.models.lora import Lora
 from shardtune.models.options import DTYPES
 from shardtune.models.quantize import round_weights

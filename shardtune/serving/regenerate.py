@@ -60,6 +60,8 @@ def run_regenerate(argv: Sequence[str]) -> None:
     output = Path(options.output.removesuffix(".age") + ".age" if is_protected else options.output).expanduser()
     if output.exists() or not output.parent.is_dir():
         raise UserError(f"{output} already exists, or its folder does not. Choose another --output.")
+    if output.suffix == ".age" and not is_protected:
+        raise UserError("--output ends in .age, but the input is not protected. Encrypt it first, or name a .jsonl.")
     password = obtain_password(options, sources, World())
     key = password if is_protected else None
     chat_format, counts = load_served_format(options, options), collections.Counter[str]()

@@ -60,12 +60,21 @@ def test_a_branch_is_the_description_the_list_and_one_option(read):
         [{"question": "Sky?", "choices": ROW["options"], "answer": "B"}],
         [{"question": "Sky?", "choices": {"text": ROW["options"], "label": ["1", "2", "3"]}, "answerKey": "2"}],
         [{"question": "Sky?", "options": {"A": "red", "B": "blue", "C": "green"}, "answer": "B"}],
+        "question,option1,option2,option3,answer\nSky?,red,blue,green,2\n",
+        "question,Answer A,Answer B,Answer C,answer\nSky?,red,blue,green,B\n",
         "Quiz\nquestion;A;B;C;D;answer\nSky?;red;blue;green;;b\n",
         'description,options,label\nSky?,"[""red"", ""blue"", ""green""]",1\n',
     ],
 )
 def test_other_layouts_give_the_same_tokens(read, content):
     assert read(content) == read([ROW])
+
+
+def test_twelve_columns_give_twelve_options(read):
+    ((branches, label),) = read(
+        f"question,{','.join('ABCDEFGHIJKL')},answer\nWhich?,{','.join(map(str, range(50, 62)))},L\n"
+    )
+    assert (len(branches), label) == (12, 11)
 
 
 def test_columns_can_be_named_and_a_context_leads_the_description(read):
@@ -85,7 +94,9 @@ def test_columns_can_be_named_and_a_context_leads_the_description(read):
         ({"label": "pink"}, "matches none"),
         ({"label": True}, "matches none"),
         ({"label": None}, "has no label"),
-        ({"options": [1, 2, 3]}, "both an index and another option's text"),
+        ({"options": [1, 2, 3]}, "both one option's place and another's text"),
+        ({"options": [1.0, 2.0, 3.0], "label": 1.0}, "both one option's place"),
+        ({"options": {"A": "B", "B": "A"}, "label": "A"}, "both one option's place"),
         ({"description": " "}, "description is empty"),
         ({"options": ["a" * 600, "b"]}, "leave the description no room"),
     ],

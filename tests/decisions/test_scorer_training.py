@@ -180,3 +180,22 @@ def test_the_preset_trains_under_torchrun_and_infer_scores_the_result(models, tm
     infer.main([*flags, f"--dataset={tmp_path / 'bare.csv'}"])
     labels = json.loads((tmp_path / "final/scorer.json").read_text())["labels"]
     assert capsys.readouterr().out.split("\t")[2] == labels[lines[-1]["selected"]] + "\n"
+
+
+def test_an_eval_table_takes_the_training_labels_even_frozen_and_keeps_protected_ones_off_the_disk(
+    decide, models, tmp_path
+):
+    (train := tmp_path / "train.csv").write_text("text,label\na,secret\nb,x\nc,y\n")
+    (held_out := tmp_path / "val.csv").write_text("text,label\nd,x\ne,new\n")
+    flags = [f"--tokenizer_path={models()}", "--eval_fraction=0", f"--output_dir={tmp_path / 'frozen'}"]
+    mydataset.main(["freeze", str(train), "--decisions", *flags])
+    for data in (train, tmp_path / "frozen"):
+        run = decide(train_dataset=data, eval_dataset=held_out)
+        assert run.column("eval_val_chance_accuracy") == [1 / 4]
+        assert infer.load_scorer(run.folder / "final").labels == ("secret", "x", "y")
+    (tmp_path / "train.csv.age").write_bytes(encrypt_bytes(train.read_bytes(), "open"))
+    (tmp_path / "password").write_text("open")
+    settings = {"password_file": tmp_path / "password", "cache_dir": tmp_path / "cache", "eval_dataset": held_out}
+    run = decide(2, train_dataset=f"{train}.age", **settings)
+    assert run.column("eval_val_chance_accuracy") == [1 / 4] and not (tmp_path / "cache").exists()
+    assert "secret" not in (run.folder / "final/scorer.json").read_text()

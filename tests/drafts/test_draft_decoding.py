@@ -9,23 +9,16 @@ import pytest
 import torch
 import transformers
 from support import plain, tiny, toy
+from support.toy import load
 
 from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.decode import Decoder, Sampler, summarise_rounds
-from shardtune.drafts.export import load_draft
 from shardtune.drafts.method import Proposer
-from shardtune.drafts.target import load_served_target
 from shardtune.errors import UserError
 from shardtune.files.encryption import decrypt_bytes, encrypt_bytes
 from shardtune.serving import regenerate
-from shardtune.serving.load import ServingOptions
 
 RECIPES = {"standalone": {"losses": "soft_ce", "draft_layers": 2}, "dflash_lora": {"lora_r": 16}}
-
-
-def load(target, draft):
-    served = load_served_target(ServingOptions(model_name_or_path=str(target)))
-    return served, load_draft(str(draft), served)
 
 
 @pytest.fixture(scope="module")
@@ -224,3 +217,11 @@ def test_regenerate_resumes_and_keeps_protected_rows_encrypted(command, models, 
     assert (
         decrypt_bytes((private / "out.jsonl.age").read_bytes(), "open", "") == (tmp_path / "whole.jsonl").read_bytes()
     )
+
+
+def test_a_draft_with_few_positions_shortens_the_reply_or_names_the_prompt(command, models, tmp_path):
+    settings = {"model_name_or_path": models(), "draft_model_path": models("gpt2"), "json": True}
+    near, beyond = (tiny.write_rows(tmp_path / f"{size}.jsonl", [{"txt": "a" * size}]) for size in (490, 520))
+    assert command("speculate", dataset=near, **settings)["identical"]
+    with pytest.raises(UserError, match="260 tokens fills the models' positions"):
+        command("speculate", dataset=beyond, **settings)

@@ -80,9 +80,12 @@ def test_a_dump_says_its_size_first_and_goes_on_where_it_stopped(dump, states, d
     assert all(path.read_bytes() == (folder / path.name).read_bytes() for path in states.iterdir())
 
 
-def test_what_a_dump_cannot_teach_is_refused(draft, dump, states, models, data, tmp_path):
+def test_what_a_dump_cannot_teach_is_refused(train, draft, dump, states, target, data, tmp_path):
     draft("eagle3", train_dataset=dump(taps="1,2"), fails="this draft reads [1, 2, 3]")
-    draft("medusa", train_dataset=states, model_name_or_path=models(), fails="from another target")
+    tuned = train(model_name_or_path=target, lora=True, save_merged=True).folder  # with the same embedding and head
+    draft("medusa", train_dataset=states, model_name_or_path=tuned / "merged", fails="from another target")
+    draft("medusa", train_dataset=states, model_name_or_path=tuned / "final", fails="cannot be an adapter")
+    assert draft("medusa", train_dataset=dump(method="medusa", dtype="fp16")).column("loss")
     draft(
         "medusa",
         train_dataset=states,
@@ -133,7 +136,9 @@ def test_sparse_rows_pair_each_policy_with_the_token_that_it_produced(draft, tar
     draft("standalone", fails="line 2: topk_tok and topk_lp must each have a list", **settings)
 
 
-def test_producers_stream_the_online_loss_within_bounded_disk_and_a_dead_one_is_an_error(draft, target, data, tmp_path):
+def test_producers_stream_the_online_loss_within_bounded_disk_and_a_dead_one_is_an_error(
+    draft, models, target, data, tmp_path
+):
     words = [sys.executable, ROOT / "infer.py", "dump", f"--model_name_or_path={target}", f"--teacher_dir={tmp_path}"]
     producers = [
         subprocess.Popen(
@@ -151,15 +156,21 @@ def test_producers_stream_the_online_loss_within_bounded_disk_and_a_dead_one_is_
 
     def watch():
         while not stop.wait(0.002):
-            counts.append(sum(name.endswith((".ask", ".answer")) or ".busy" in name for name in os.listdir(tmp_path)))
+            counts.append(len({name.partition(".")[0] for name in os.listdir(tmp_path) if name.startswith("000")}))
 
     try:
         online = draft("eagle3", **settings)
         while len(list(tmp_path.glob("*.alive"))) < 2:
             assert all(producer.poll() is None for producer in producers) and not stop.wait(0.1)
+        draft(
+            "eagle3",
+            teacher_dir=tmp_path,
+            model_name_or_path=models("qwen2", num_hidden_layers=4),
+            fails="another target",
+        )
         threading.Thread(target=watch, daemon=True).start()
         assert_same_losses(draft("eagle3", 2, teacher_dir=tmp_path, **settings), online)
-        assert 0 < max(counts) <= 2 * 2 + 1  # two steps of two ranks; a listing may catch a file under both its names
+        assert 0 < max(counts) <= 2 * 2  # two steps of two ranks
         assert all(status == 0 and "has finished" in output for status, output in map(finish, producers))
     finally:
         stop.set()

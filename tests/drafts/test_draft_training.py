@@ -150,7 +150,7 @@ def test_co_training_waits_then_changes_the_target_which_ships_merged(alone, com
     }
     assert command("speculate", model_name_or_path=run.folder / "merged", **settings)["identical"]
     with pytest.raises(UserError, match="merged/ as the target"):
-        command("speculate", model_name_or_path=target, **settings)
+        command("speculate", model_name_or_path=f"{target}/", **settings)
 
 
 def test_an_adapter_teaches_as_its_merged_model_does(train, draft, target):
@@ -165,7 +165,7 @@ def test_an_adapter_teaches_as_its_merged_model_does(train, draft, target):
     [
         ("llama_tied", {"num_hidden_layers": 7}, "eagle3", {"taps": None, "dtype": "bf16"}),
         ("gemma2", {"num_hidden_layers": 4}, "dflash", {"dtype": "fp16"}),
-        ("moe", {"num_hidden_layers": 4}, "dflash_lora", {}),
+        ("moe", {"num_hidden_layers": 4}, "dflash_lora", {"context_len": 40}),
         ("hybrid", {}, "eagle", {}),
         ("gpt2", {}, "medusa", {"streaming": True, "max_steps": 2, "max_length": 200}),
     ],
@@ -226,6 +226,8 @@ def test_what_does_not_fit_is_refused(draft, alone, models, tmp_path):
     draft("eagle3", taps=None, fails="usual taps 2,2,1 do not suit a target of 4 layers")
     draft("dflash", mask_token="a", fails="used by the data or the template")
     draft("dflash", mask_token="259", fails="no row of the target's embedding")
+    draft("dflash_lora", context_len=500, fails="No row gives this draft a token")
+    draft("eagle", draft_model_path=models("gpt2"), fails="Use a Llama")
     draft("dflash", lookahead=4, fails="at most 3 tokens")
     draft("dflash", draft_model_path=eagle3 / "final", fails="Choose its --method")
     draft("dflash", draft_model_path=alone("domino")[1].folder / "final", fails="own --method")

@@ -3,6 +3,9 @@
 import torch
 import transformers
 
+from shardtune.drafts.export import load_draft
+from shardtune.drafts.target import load_served_target
+from shardtune.serving.load import ServingOptions
 from support import tiny
 
 # Each letter occurs twice, before different ones. So two letters decide the next, and one leaves it open.
@@ -28,13 +31,11 @@ SHAPES = {
 }  # fmt: skip
 
 
-def train_target(folder, **sizes):
+def train_target(folder, tokenizer=None, rows=ROWS, **sizes):
     torch.manual_seed(0)
-    model, tokenizer = (
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.SIZES | SIZES | sizes)),
-        tiny.make_tokenizer(),
-    )
-    token_ids = torch.tensor([tokenizer.encode(row["txt"]) for row in ROWS])
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.SIZES | SIZES | sizes))
+    tokenizer = tokenizer or tiny.make_tokenizer()
+    token_ids = torch.tensor([tokenizer.encode(row["txt"]) for row in rows])
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     for _ in range(150):
         model(input_ids=(batch := token_ids[torch.randperm(len(ROWS))[:6]]), labels=batch).loss.backward()
@@ -44,3 +45,9 @@ def train_target(folder, **sizes):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def load(target, draft):
+    """Return a target and a draft, as infer.py speculate loads them."""
+    served = load_served_target(ServingOptions(model_name_or_path=str(target)))
+    return served, load_draft(str(draft), served)

@@ -5,6 +5,7 @@ target had there. So any family's own layers serve, and its weights are in memor
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from shardtune.data.sample import Sample
 from shardtune.drafts.attention import Spans
 from shardtune.drafts.blocks import BlockMethod
 from shardtune.drafts.cached import make_mask, name_cache
+from shardtune.drafts.loss import Prediction, lose_as
 from shardtune.drafts.method import Config, Pick, Proposer, read_config
 from shardtune.drafts.rows import Rows
 from shardtune.drafts.settings import DraftSettings
@@ -121,6 +123,12 @@ class DFlashLora(BlockMethod):
             inputs = {"attention_mask": make_mask(rows.send(visible), states["final"].dtype)}
         return self.run_model(states["taps"], token_ids, positions, use_cache=False, **inputs)
 
+    def refine(self, prediction: Prediction, anchors: Integers, slots: Tensor, rows: Rows) -> Prediction:
+        return dataclasses.replace(prediction, lose=lose_as(self.target))
+
+    def count_room(self, count: int) -> float:
+        return super().count_room(self.block_size)
+
     def start_decoding(self) -> Proposer:
         return _InjectingProposer(self)
 
@@ -136,5 +144,5 @@ class _InjectingProposer(Proposer):
         inputs = {"attention_mask": make_mask(visible, taps.dtype), **name_cache(draft.target.model, self.cache)}
         hidden = draft.run_model(taps, draft.fill_blocks(positions.new_tensor(tokens[-1:])), positions, **inputs)
         self.cache.crop(-draft.block_size)
-        for logits in hidden[1 : count + 1] @ draft.target.head.T:
+        for logits in draft.target.finish_logits(hidden[1 : count + 1] @ draft.target.head.T):
             pick(logits)

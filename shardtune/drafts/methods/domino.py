@@ -74,8 +74,8 @@ class Domino(DFlash):
             return (1 - share) * lesson.weigh(corrected) + (share * lesson.weigh(parts[0]) if share else 0), corrected
 
         return dataclasses.replace(
-            prediction, terms=[*prediction.terms, (narrow, self.embed_proj[2].weight)], lose=lose
-        )  # type: ignore[list-item]
+            prediction, terms=[*prediction.terms, (narrow, self.get_parameter("embed_proj.2.weight"))], lose=lose
+        )
 
     def pick_from_block(self, hidden: Tensor, anchor: int, count: int, pick: Pick) -> None:
         token, state = anchor, None

@@ -11,7 +11,7 @@ from shardtune.drafts import engines
 from shardtune.drafts.attention import Pair
 from shardtune.drafts.feedback import Feedback, find_guesses
 from shardtune.drafts.layers import Attend, Layer, Rotary, Rotation, complete_config, read_shape
-from shardtune.drafts.loss import Prediction, Teacher
+from shardtune.drafts.loss import Prediction, Teacher, lose_as
 from shardtune.drafts.method import Config, Weights
 from shardtune.drafts.rows import Rows
 from shardtune.drafts.settings import DraftSettings
@@ -47,6 +47,8 @@ class Eagle(Feedback):
         """A standalone model gives its layers, with a projection that at first passes on the embedding."""
         weights = {name.removeprefix("model."): value for name, value in weights.items()}
         if "fc.weight" not in weights:
+            if config.get("model_type") != "llama":
+                raise UserError(f"EAGLE's layers are a Llama's, and this is a {config.get('model_type')}. Use a Llama.")
             width, first_norm = config["hidden_size"], weights.pop("layers.0.input_layernorm.weight", None)
             weights = {name: value for name, value in weights.items() if name.startswith("layers.")}
             weights["fc.weight"] = torch.eye(width, 2 * width) + 1e-3 * torch.randn(width, 2 * width) / width**0.5
@@ -76,7 +78,7 @@ class Eagle(Feedback):
         return hidden, pairs
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self.target.head @ hidden
+        return self.target.finish_logits(self.target.head @ hidden)
 
     def predict(self, rows: Rows, teacher: Teacher) -> list[Prediction]:
         final, settings = teacher.states["final"], self.settings
@@ -91,7 +93,11 @@ class Eagle(Feedback):
         distances = F.smooth_l1_loss(hidden.float(), final[rows.send(places + 1)].float(), reduction="none").mean(1)
         extra = settings.loss_weights.get("regression", 0.0) * distances
         terms, depths = [(hidden, self.target.head)], np.zeros_like(places)
-        return [Prediction(terms, places, places + 2, depths, np.ones(len(places)), extra_losses=extra)]
+        return [
+            Prediction(
+                terms, places, places + 2, depths, np.ones(len(places)), lose_as(self.target), extra_losses=extra
+            )
+        ]
 
     def name_weights(self) -> Weights:
         return super().name_weights() | {"embed_tokens.weight": self.target.model.get_input_embeddings().weight}

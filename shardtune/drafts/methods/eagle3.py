@@ -13,7 +13,7 @@ from shardtune.drafts import engines
 from shardtune.drafts.attention import Pair, Spans
 from shardtune.drafts.feedback import Feedback, find_guesses
 from shardtune.drafts.layers import Attend, Layer, Rotary, Rotation, complete_config, make_norm, read_shape
-from shardtune.drafts.loss import Lesson, Mix, Prediction, Teacher
+from shardtune.drafts.loss import Lesson, Mix, Prediction, Teacher, lose_as
 from shardtune.drafts.method import Census, Config, TapReader, Weights
 from shardtune.drafts.rows import Rows
 from shardtune.drafts.settings import DraftSettings
@@ -164,11 +164,8 @@ class Eagle3(TapReader, Feedback):
         final, head, vocabulary = teacher.states["final"], self.target.head, self.vocabulary
 
         def lose_with_live_teacher(parts: Sequence[Tensor], lesson: Lesson) -> tuple[Tensor, Tensor]:
-            soft = teacher.finish_logits(parts[1], vocabulary).softmax(1)
+            soft = self.target.finish_logits(parts[1], vocabulary).softmax(1)
             return dataclasses.replace(lesson, soft=soft).weigh(parts[0]) + 0 * soft[:, 0], parts[0]
-
-        def preserve(parts: Sequence[Tensor], lesson: Lesson) -> tuple[Tensor, Tensor]:
-            return lesson.weigh(teacher.finish_logits(parts[0])), parts[0]
 
         if np.random.RandomState([rows.step, 3]).rand() < 0.5:
             terms = [*prediction.terms, (final[rows.send(prediction.labels - 1)], head[vocabulary])]
@@ -176,7 +173,7 @@ class Eagle3(TapReader, Feedback):
         places = rows.mine[find_guesses(rows, rows.mine, 1)]
         plain: dict[str, Any] = {"states": {"final": teacher.states["unadapted"]}, "mix": Mix({"soft_ce": 1.0})}
         terms, weights = [(final[rows.send(places)], head)], np.full(len(places), self.settings.preservation_weight)
-        preservation = Prediction(terms, places, places + 1, np.full_like(places, -1), weights, preserve)
+        preservation = Prediction(terms, places, places + 1, np.full_like(places, -1), weights, lose_as(self.target))
         return [prediction, dataclasses.replace(preservation, teacher=dataclasses.replace(teacher, **plain))]
 
     def export(self, weights: Weights) -> dict[str, tuple[Config, Weights]]:

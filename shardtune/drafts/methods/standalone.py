@@ -49,6 +49,8 @@ class Standalone(Method):
         if _is_pretrained(settings):
             return cls.load(settings.draft_model_path or "", settings, target)
         if settings.draft_model_path:
+            if "draft_layers" in settings.given:
+                raise UserError("--draft_model_path brings its own layers. Change them with --draft_config.")
             config = load_config(_name_source(settings.draft_model_path, settings))
         else:
             config = transformers.LlamaConfig(**complete_config(target.describe_shape()))
@@ -124,7 +126,7 @@ def _is_pretrained(settings: DraftSettings) -> bool:
 
 
 def _name_source(path: str, settings: DraftSettings) -> SourceOptions:
-    return SourceOptions(model_name_or_path=path, trust_remote_code=getattr(settings, "trust_remote_code", False))
+    return SourceOptions(model_name_or_path=path, trust_remote_code=settings.trust_remote_code)
 
 
 @torch.no_grad()

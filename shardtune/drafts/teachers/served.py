@@ -30,6 +30,7 @@ from shardtune.run.publish import write_atomically
 from shardtune.world import World
 
 _POLL_SECONDS, _BEAT_SECONDS = 0.01, 0.25
+_PATIENCE = 15  # time-outs to wait for a producer that lives: it may be loading, or stuck
 
 
 class Producers(Source):
@@ -65,7 +66,11 @@ class Producers(Source):
             if not samples or id(samples) in self._asked:
                 return
             self._asked[id(samples)] = (name := next(self._names)), samples
-        request = {"taps": list(self.taps), "input_ids": [sample.input_ids.tolist() for sample in samples]}
+        request = {
+            "target_hash": self._target_hash,
+            "taps": list(self.taps),
+            "input_ids": [sample.input_ids.tolist() for sample in samples],
+        }
         with explain_write_failure(self.folder):
             write_atomically(self.folder / f"{name}.ask", json.dumps(request).encode())
 
@@ -96,6 +101,11 @@ class Producers(Source):
             alive = {producer for producer, (_, moment) in beats.items() if now - moment < self.timeout_seconds}
             if now - started < self.timeout_seconds:
                 continue
+            if now - started > _PATIENCE * self.timeout_seconds:
+                raise UserError(
+                    f"The producers in {self.folder} live, but have not answered in {now - started:.0f} s. "
+                    "Restart them, or raise --teacher_timeout_seconds."
+                )
             if not alive:
                 raise UserError(
                     f"No producer in {self.folder} has been alive for {self.timeout_seconds:g} s. Start one with "
@@ -122,7 +132,7 @@ def produce(folder: Path, load_reader: Callable[[], StateReader]) -> int:
     earlier_end, num_answered = _read(folder / "finished"), 0
     with _show_life(folder) as producer:  # already while the model loads
         reader = load_reader()
-        target_hash = torch.tensor(list(hash_target(reader.target).encode()), dtype=torch.uint8)
+        target_hash = hash_target(reader.target)
         while _read(folder / "finished") == earlier_end:
             ask = min(folder.glob("*.ask"), default=None)
             try:
@@ -133,13 +143,14 @@ def produce(folder: Path, load_reader: Callable[[], StateReader]) -> int:
                 time.sleep(_POLL_SECONDS)
                 continue
             samples = [Sample(np.array(ids, np.int32), np.zeros(len(ids), np.bool_)) for ids in request["input_ids"]]
-            content = save(reader.read(samples, request["taps"]) | {"target_hash": target_hash})
-            with explain_write_failure(folder), contextlib.suppress(FileNotFoundError):  # the run has taken it back
-                with claim.open("r+b") as file:
-                    file.write(content)
-                    file.truncate()
-                claim.rename(claim.with_suffix(".answer"))
-                num_answered += 1
+            states = reader.read(samples, request["taps"]) if request["target_hash"] == target_hash else {}
+            states["target_hash"] = torch.tensor(list(target_hash.encode()), dtype=torch.uint8)
+            with explain_write_failure(folder):
+                if claim.exists():  # else the run has ended, or has given it to another
+                    (draft := folder / f".{producer}.partial").write_bytes(save(states))
+                    draft.rename(claim.with_suffix(".answer"))
+                    claim.unlink(missing_ok=True)
+                    num_answered += 1
     return num_answered
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from shardtune.data.sample import Sample
-from shardtune.data.tokenizer import hash_json
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
 
@@ -36,10 +35,9 @@ class Source:
 
 
 def hash_target(target: Target) -> str:
-    """Hash what is there with or without the layers, in a type that loading does not change."""
-    tables = (target.model.get_input_embeddings().weight, target.head)
-    rows = [table.detach()[:: max(1, len(table) // 16)].bfloat16().float().tolist() for table in tables]
-    return hash_json([target.num_layers, rows])
+    if target.files_hash is None:
+        raise UserError("Without its layers, a target cannot be an adapter. Give its merged/ as --model_name_or_path.")
+    return target.files_hash
 
 
 def require_same_target(theirs: str, ours: str, where: str) -> None:

@@ -1,0 +1,55 @@
+"""Read a model's files directly, from a folder or the Hub, without building the model."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import safetensors
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+
+
+def find_file(path: str, name: str) -> Path | None:
+    found = transformers.utils.cached_file(
+        path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return Path(found) if found else None
+
+
+def list_weight_files(path: str) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = find_file(path, f"{name}.index.json")
+        names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else [name]
+        if files := [file for shard in names if (file := find_file(path, shard))]:
+            return files
+    return []
+
+
+def _map_file(file: Path) -> dict[str, Tensor]:
+    is_safe = file.suffix != ".bin"
+    return load_file(file) if is_safe else torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+
+
+def read_weights(path: str) -> dict[str, Tensor]:
+    return {name: weight for file in list_weight_files(path) for name, weight in _map_file(file).items()}
+
+
+def read_weight(path: str, name: str) -> Tensor | None:
+    """Return one tensor, if the model's safetensors files hold it, without loading the rest."""
+    for file in (file for file in list_weight_files(path) if file.suffix != ".bin"):
+        with safetensors.safe_open(file, "pt") as tensors:
+            if name in tensors.keys():  # noqa: SIM118
+                return tensors.get_tensor(name)
+    return None
+
+
+def hash_weight_files(path: str) -> str:
+    """Hash each tensor's name and first values, which tell a model from its fine-tunes."""
+    heads = {
+        name: weight.flatten()[:256].float().numpy().tobytes()
+        for file in list_weight_files(path)
+        for name, weight in _map_file(file).items()
+    }
+    return hashlib.sha256(b"".join(name.encode() + heads[name] for name in sorted(heads))).hexdigest()[:32]
