@@ -22,6 +22,7 @@ from shardtune.drafts.estimate import print_draft_estimate
 from shardtune.drafts.evaluate import Evaluation
 from shardtune.drafts.export import DraftExporter, describe_engines, describe_serving
 from shardtune.drafts.footprint import DraftFootprint
+from shardtune.drafts.formats import load_target_format
 from shardtune.drafts.method import Census
 from shardtune.drafts.objective import DraftLoss
 from shardtune.drafts.options import DraftOptions
@@ -48,7 +49,6 @@ from shardtune.run.schedule import Schedule
 from shardtune.run.start import require_same_everywhere, start_run
 from shardtune.run.state import RunState, seed_step
 from shardtune.run.stopping import choose_metric, defer_signals
-from shardtune.serving.chat import load_served_format
 from shardtune.world import World, join_world
 
 
@@ -67,7 +67,7 @@ def train(options: DraftOptions, world: World, folder: OutputFolder) -> None:
     password = ask_password(options, world)
     with world.together():
         load_config(find_source(options))
-        source, chat_format = choose_teacher(options, load_served_format(options, options), password, world)
+        source, chat_format = choose_teacher(options, load_target_format(options), password, world)
     with source or contextlib.nullcontext():
         train_with(source, chat_format, password, options, world, folder)
 

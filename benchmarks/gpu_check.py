@@ -25,6 +25,8 @@ import peft
 import torch
 import transformers
 
+import decide
+import draft
 import sft
 from benchmarks.harness import LLAMA_8B, print_row, read_metrics, spell, write_byte_tokenizer
 from benchmarks.workloads import write_rows
@@ -38,7 +40,7 @@ TINY = {
 }  # fmt: skip
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
 MODELS: dict[str, dict[str, Any]] = {
-    "llama": {},
+    "llama": {"num_hidden_layers": 4},
     "mistral": {"sliding_window": 100},
     "gemma2": {"sliding_window": 100, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 5.0},
     "gpt_oss": EXPERTS | {"num_local_experts": 4, "sliding_window": 100},
@@ -52,6 +54,7 @@ MODELS: dict[str, dict[str, Any]] = {
 PLAIN = {"batching": "padded", "attn_impl": "eager", "liger": "off"}
 FLASH, FLEX = {"attn_impl": "flash_attention_2"}, {"attn_impl": "flex_attention", "batching": "tree"}
 LORA = {"lora": True, "lora_r": 16, "lora_dropout": 0, "lora_init": "standard"}
+DRAFT = {"script": draft, "acceptance_tokens": 8, "acceptance_prompts": 1, "eval_steps": 2, "num_train_epochs": 1}
 # The name, the model, the options of both runs, those of the fast run alone, and whether a CPU can run it.
 CHECKS: list[tuple[str, str, dict[str, Any], dict[str, Any], bool]] = [
     ("defaults", "llama", {}, {}, True),
@@ -81,21 +84,24 @@ CHECKS: list[tuple[str, str, dict[str, Any], dict[str, Any], bool]] = [
         {"deterministic": True, "memory_snapshot_step": 1, "save_steps": 1},
         False,
     ),
+    ("EAGLE-3", "llama", DRAFT | {"method": "eagle3", "taps": "1,2,3"}, {"save_steps": 1}, True),
+    ("DFlash", "llama", DRAFT | {"method": "dflash", "taps": "1,3", "draft_layers": 2}, {}, False),
+    ("a scorer, with split groups", "llama", {"script": decide}, {"micro_batch_tokens": 512}, True),
 ]
 
 
 def train(folder: Path, options: dict[str, Any]) -> tuple[list[dict[str, Any]], Path]:
     output = Path(tempfile.mkdtemp(dir=folder))
     common = {"output_dir": output, "cache_dir": folder, "report_to": "none", "save_steps": 0, "warmup_steps": 0}
-    patches = []
+    patches, script = [], options.get("script", sft)
 
     def note_liger(*arguments: Any) -> Any:
         patches.append(apply_liger(*arguments))
         return patches[-1]
 
-    with contextlib.redirect_stderr(io.StringIO()) as messages, mock.patch.object(sft, "apply_liger", note_liger):
+    with contextlib.redirect_stderr(io.StringIO()) as messages, mock.patch.object(script, "apply_liger", note_liger):
         try:
-            sft.main(spell(common | options))
+            script.main(spell({name: value for name, value in (common | options).items() if name != "script"}))
         except SystemExit:
             raise RuntimeError(messages.getvalue().strip().splitlines()[-1]) from None
         finally:
@@ -117,6 +123,8 @@ def check_paths(folder: Path, is_small: bool) -> bool:
     starts = [write_text(generator, length) for length in (300, 140, 0)]
     rows = [{"txt": starts[row % 3] + write_text(generator, generator.randint(5, 200))} for row in range(12)]
     data = {"train_dataset": write_rows(rows, folder / "shared.jsonl"), "global_batch_size": 6, "learning_rate": 1e-3}
+    choices = [{"text": row["txt"], "label": write_text(generator, 30)} for row in rows]
+    groups = write_rows(choices, folder / "groups.jsonl")
     print_row("path", "loss error", "gradient norm error", "ran as", "verdict", is_header=True)
     for name, family, both, fast, runs_on_cpu in CHECKS:
         if (is_small and not runs_on_cpu) or ("optim" in both and not importlib.util.find_spec("bitsandbytes")):
@@ -127,7 +135,8 @@ def check_paths(folder: Path, is_small: bool) -> bool:
             config = transformers.AutoConfig.for_model(family, **TINY | MODELS[family])
             transformers.AutoModelForCausalLM.from_config(config).save_pretrained(source)
             write_byte_tokenizer(source)
-        options = data | both | {"model_name_or_path": source, "sample_format": "chatml"}
+        options = data | both | {"model_name_or_path": source}
+        options |= {"train_dataset": groups} if both.get("script") is decide else {}
         try:
             (expected, _), (found, output) = train(folder, options | PLAIN), train(folder, options | fast)
             if "save_steps" in fast:  # the second step comes from a resumed run
@@ -141,8 +150,12 @@ def check_paths(folder: Path, is_small: bool) -> bool:
             for key in ("loss", "total_grad_norm")
         )
         path = json.loads((output / "run_config.json").read_text())["choices"]["path"]
-        is_fast = family == "qwen3_5_text" or (path["batching"] != "padded" and path["loss"] != "logits")
-        if not fast and not is_small and family != "qwen3_5_text":
+        is_fast = family == "qwen3_5_text" or (
+            path["batching"] != "padded" and (path["loss"] != "logits" or "script" in both)
+        )
+        if "script" in both:
+            is_fast &= is_small or path["attention"] == "auto"
+        elif not fast and not is_small and family != "qwen3_5_text":
             is_fast &= (path["attention"], path["loss"], path["liger_layers"]) == ("auto", "liger", True)
         results.append(is_fast and loss < (1e-4 if is_small else 2e-3) and norm < (1e-4 if is_small else 2e-2))
         ran_as = ", ".join(key if value is True else value for key, value in path.items() if value)

@@ -85,7 +85,11 @@ def prepare_store(
 def _hash_code() -> str:
     """Any change to the code that reads or labels rows makes a new cache entry."""
     package = Path(__file__).parent.parent
-    paths = sorted(path for part in ("data", "files", "decisions") for path in package.glob(f"{part}/*.py"))
+    paths = sorted(
+        path
+        for part in ("data", "files", "decisions", "drafts", "drafts/teachers")
+        for path in package.glob(f"{part}/*.py")
+    )
     return hash_json([__version__, *(path.read_text(encoding="utf-8") for path in paths)])
 
 

@@ -16,11 +16,12 @@ from shardtune.data.entries import find_entry, open_entries
 from shardtune.data.options import DataOptions
 from shardtune.drafts.decode import Decoder, Sampler, cut_prompt, summarise_rounds
 from shardtune.drafts.export import load_draft
+from shardtune.drafts.formats import load_target_format
 from shardtune.drafts.method import Method
 from shardtune.drafts.target import load_served_target
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password
-from shardtune.serving.chat import SamplingOptions, list_stop_ids, load_served_format
+from shardtune.serving.chat import SamplingOptions, list_stop_ids
 from shardtune.serving.load import ServingOptions
 from shardtune.world import World
 
@@ -57,7 +58,7 @@ def run_speculate(argv: Sequence[str]) -> None:
     options = parse_options(SpeculateOptions, argv, run_speculate.__doc__, command="speculate")
     world, entries = World(), [find_entry(item) for item in options.dataset]
     password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
-    chat_format = load_served_format(options, options)
+    chat_format = load_target_format(options)
     stores = [part.store for part in open_entries(entries, options, chat_format, password, world)]
     rows = SupervisedDataset.from_stores(stores, None, False, {})
     prompts = [cut_prompt(rows.samples(row)[-1]) for row in range(len(rows))[: options.num_prompts]]

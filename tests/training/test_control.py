@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from support import faults, plain
+from support.ranks import ROOT
 from support.runs import read_weights
 
 from shardtune.run.options import TrainingOptions
@@ -203,3 +204,17 @@ def test_a_failure_to_start_is_recorded_and_blocks_no_second_try(train, tmp_path
     run = train(2, output_dir=tmp_path, train_dataset=tmp_path / "missing.jsonl", fails="missing.jsonl")
     assert run.progress["status"] == "failed" and "missing.jsonl" in run.progress["error"]
     assert "error" not in train(output_dir=tmp_path, max_steps=1).progress
+
+
+@pytest.mark.parametrize("script", ["draft", "decide"])
+def test_the_sibling_scripts_stop_for_a_signal_go_on_and_stop_early(train, data, tmp_path, script):
+    settings = {"method": "medusa", "acceptance_steps": 0, "eval_dataset": data / "val.jsonl"}
+    if script == "decide":
+        settings = dict.fromkeys(("train_dataset", "eval_dataset"), ROOT / "examples/quiz.jsonl")
+    settings |= {"script": script, "output_dir": tmp_path, "resume": True, "global_batch_size": 1, "eval_steps": 1}
+    settings |= {"early_stopping_patience": 2, "early_stopping_delta": 99, "keep_best": True}
+    run = train(2, faults=[(faults.send_signal, 1, signal.SIGTERM, 1)], fails="Stopped by SIGTERM", **settings)
+    assert run.progress["step"] == 1 and not (tmp_path / "final").exists()
+    run = train(2, **settings)
+    assert run.column("step") == [1, 2, 3] and "Stopped early" in run.output
+    plain.assert_close(run.weights(), run.weights(f"step_{run.progress['best_step']}"), tolerance=0)

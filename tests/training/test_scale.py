@@ -209,7 +209,7 @@ def test_the_gpu_check_runs_small():
     result = subprocess.run(
         [sys.executable, "-m", "benchmarks.gpu_check", "--small"], cwd=ROOT, capture_output=True, text=True
     )
-    assert result.returncode == 0 and result.stdout.count("| ok |") == 2 and "the plain loop" in result.stdout, result
+    assert result.returncode == 0 and result.stdout.count("| ok |") == 4 and "the plain loop" in result.stdout, result
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": True, "sample_format": "fourfourml"}])

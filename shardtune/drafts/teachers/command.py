@@ -15,6 +15,7 @@ from shardtune.data.frozen import describe_encoding
 from shardtune.data.load import list_sources, load_datasets
 from shardtune.data.options import describe_selection
 from shardtune.data.sample import Sample
+from shardtune.drafts.formats import load_target_format
 from shardtune.drafts.methods import METHODS
 from shardtune.drafts.options import take_defaults
 from shardtune.drafts.plan import list_samples
@@ -27,7 +28,6 @@ from shardtune.drafts.teachers.source import hash_target
 from shardtune.errors import UserError, suggest
 from shardtune.files.sources import hash_source
 from shardtune.run.publish import write_atomically
-from shardtune.serving.chat import load_served_format
 from shardtune.serving.load import ServingOptions
 from shardtune.world import World
 
@@ -82,7 +82,7 @@ def run_dump(argv: Sequence[str]) -> None:
     folder, sources, world = options.folder, list_sources(options), World()
     if any(source.protected for source in sources):
         raise UserError("A dump would show protected data in the clear: its states give the tokens away. Train online.")
-    chat_format = load_served_format(options, options)
+    chat_format = load_target_format(options)
     train_set, eval_sets = load_datasets(options, chat_format, None, world)
     shards = _cut_shards(
         [sample for rows in (train_set, *eval_sets.values()) for sample in list_samples(rows)], options
