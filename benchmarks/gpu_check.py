@@ -40,7 +40,8 @@ TINY = {
 }  # fmt: skip
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
 MODELS: dict[str, dict[str, Any]] = {
-    "llama": {"num_hidden_layers": 4},
+    "llama": {},
+    "qwen3": {"num_hidden_layers": 4},
     "mistral": {"sliding_window": 100},
     "gemma2": {"sliding_window": 100, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 5.0},
     "gpt_oss": EXPERTS | {"num_local_experts": 4, "sliding_window": 100},
@@ -84,9 +85,15 @@ CHECKS: list[tuple[str, str, dict[str, Any], dict[str, Any], bool]] = [
         {"deterministic": True, "memory_snapshot_step": 1, "save_steps": 1},
         False,
     ),
-    ("EAGLE-3", "llama", DRAFT | {"method": "eagle3", "taps": "1,2,3"}, {"save_steps": 1}, True),
-    ("DFlash", "llama", DRAFT | {"method": "dflash", "taps": "1,3", "draft_layers": 2}, {}, False),
-    ("a scorer, with split groups", "llama", {"script": decide}, {"micro_batch_tokens": 512}, True),
+    (
+        "EAGLE-3",
+        "qwen3",
+        DRAFT | {"method": "eagle3", "taps": "1,2,3", "num_draft_positions": 3},
+        {"save_steps": 1},
+        True,
+    ),
+    ("DFlash", "qwen3", DRAFT | {"method": "dflash", "taps": "1,3", "draft_layers": 2}, {}, False),
+    ("a scorer, with split groups", "llama", {"script": decide, "num_options": 3}, {"micro_batch_tokens": 160}, True),
 ]
 
 
@@ -123,7 +130,7 @@ def check_paths(folder: Path, is_small: bool) -> bool:
     starts = [write_text(generator, length) for length in (300, 140, 0)]
     rows = [{"txt": starts[row % 3] + write_text(generator, generator.randint(5, 200))} for row in range(12)]
     data = {"train_dataset": write_rows(rows, folder / "shared.jsonl"), "global_batch_size": 6, "learning_rate": 1e-3}
-    choices = [{"text": row["txt"], "label": write_text(generator, 30)} for row in rows]
+    choices = [{"text": row["txt"][-40:], "label": write_text(generator, 30)} for row in rows]
     groups = write_rows(choices, folder / "groups.jsonl")
     print_row("path", "loss error", "gradient norm error", "ran as", "verdict", is_header=True)
     for name, family, both, fast, runs_on_cpu in CHECKS:

@@ -89,11 +89,12 @@ def count_head_products(world, run, script):
 
 
 def count_saved_bytes(world, run, script):
-    storages = {}
+    storages, kept = {}, []
 
     def note(tensor):
         if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            kept.append(tensor.untyped_storage())  # or a later micro-batch might take its address
             run.notes["bytes"] = sum(storages.values())
         return tensor
 

@@ -154,8 +154,9 @@ def test_chat_tokens_are_learnt_under_lora_and_end_the_turn(train, models, tmp_p
         train_dataset=rows,
         lora=True,
         lora_r=8,
-        num_train_epochs=25,
+        num_train_epochs=80,
         learning_rate=2e-2,
+        lr_scheduler_type="linear",
         sample_format="fourfourml" if kind == "new" else "auto",
     )
     assert ("<|end|>" if kind == "new" else "<|im_start|> <|im_end|>") in run.output
