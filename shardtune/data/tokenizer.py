@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken
+
 from shardtune.data.encode import Encoder, RowEncoder
 from shardtune.data.options import DataOptions
 from shardtune.data.template import Template, TemplateFailure
@@ -57,8 +59,9 @@ class RowFormat:
 
     tokenizer: Any  # holds the template and markers that training uses
     text: TextEncoder
-    added_token_ids: list[int]  # the markers that the tokenizer lacked
+    added_token_ids: list[int]  # the markers and other tokens that the tokenizer lacked
     takes_weights: bool = dataclasses.field(default=False, kw_only=True)  # else rows that have any are refused
+    named_token_ids: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)  # by --eos_token, --added_tokens
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -114,7 +117,13 @@ class ChatFormat(RowFormat):
 
     @property
     def warning(self) -> str | None:
-        if self.template.stops[0] in self.text.added:
+        eos, end = self.tokenizer.eos_token, self.template.stops[0]
+        if self.tokenizer.eos_token_id in self.named_token_ids and eos not in self.template.stops:
+            return (
+                f"warning: the chat template ends a turn with {end}, so only plain text teaches the model to write "
+                f"{eos}. To end turns with it, give a template that does as --sample_format."
+            )
+        if end in self.text.added:
             return None
         return (
             f"warning: the chat template ends a turn with {self.template.stops[0]}, which is not a token of this "
@@ -180,20 +189,23 @@ def _take_processors_template(tokenizer: Any, revision: str | None = None) -> No
 
 
 def make_chat_format(tokenizer: Any, options: DataOptions, takes_weights: bool = False) -> ChatFormat:
-    """Set the template that `--sample_format` names on `tokenizer`, and add the markers that it lacks."""
+    """Set the template that `--sample_format` names on `tokenizer`, and add the tokens that it lacks."""
     name, added_token_ids = options.sample_format, []
     if name == "auto" and tokenizer.name_or_path and Path(tokenizer.name_or_path).is_dir():  # the caller's own
         _take_processors_template(tokenizer)
     if name == "auto" and not tokenizer.chat_template:
         name = "fourfourml"
-    if tokenizer.eos_token is None and name not in _FORMATS:
-        raise UserError("The tokenizer has no EOS token. Set eos_token in its tokenizer_config.json.")
+    if not (tokenizer.eos_token or options.eos_token) and name not in _FORMATS:
+        raise UserError("The tokenizer has no EOS token. Give --eos_token, or set it in tokenizer_config.json.")
+    new_eos = [options.eos_token] if options.eos_token not in (None, tokenizer.eos_token) else []
     if name in _FORMATS:
         added_token_ids = _install_format(tokenizer, _FORMATS[name])
     elif name != "auto":
         tokenizer.chat_template = _read_template(name)
     elif isinstance(tokenizer.chat_template, dict) and "default" not in tokenizer.chat_template:
         raise UserError("The tokenizer has several chat templates and no default. Choose one with --sample_format.")
+    added_token_ids += _add_named_tokens(tokenizer, new_eos, options.added_tokens)
+    named_token_ids = tuple(tokenizer.convert_tokens_to_ids([*new_eos, *options.added_tokens]))
     text = TextEncoder(tokenizer)
     try:
         template = Template(tokenizer, text.added, options.template_kwargs)
@@ -203,7 +215,24 @@ def make_chat_format(tokenizer: Any, options: DataOptions, takes_weights: bool =
         if key not in (words := re.findall(r"\w+", template.source)):
             hint = suggest(key, words) or " Remove it."
             raise UserError(f"--template_kwargs sets {key}, which the chat template never reads.{hint}")
-    return ChatFormat(tokenizer, text, added_token_ids, template, takes_weights=takes_weights)
+    return ChatFormat(
+        tokenizer, text, added_token_ids, template, takes_weights=takes_weights, named_token_ids=named_token_ids
+    )
+
+
+def _add_named_tokens(tokenizer: Any, new_eos: list[Any], tokens: Sequence[str]) -> list[int]:
+    """Return the ids of those that are new. `tokens` are not special, or a row that spells one would mean text."""
+    if not new_eos and not tokens:
+        return []
+    known = tokenizer.get_vocab()
+    for eos in new_eos:
+        add_markers(tokenizer, [eos])
+        tokenizer.eos_token = eos
+    present = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in present])
+    return [
+        tokenizer.convert_tokens_to_ids(token) for token in dict.fromkeys([*new_eos, *tokens]) if token not in known
+    ]
 
 
 def add_markers(tokenizer: Any, markers: Sequence[str]) -> list[int]:

@@ -32,7 +32,7 @@ def fit_vocabulary(model: Any, row_format: RowFormat, world: World) -> list[int]
         world.say(f"New tokens, whose rows will be trained: {name_tokens(tokenizer, new_ids)}")
     if untrained_ids:
         world.say(f"Chat tokens that the model never learnt, and will now: {name_tokens(tokenizer, untrained_ids)}")
-    return sorted([*new_ids, *untrained_ids])
+    return sorted({*new_ids, *untrained_ids, *row_format.named_token_ids})
 
 
 @torch.no_grad()
