@@ -68,9 +68,10 @@ def find_layers(model: Any) -> list[nn.Module]:
     return [layer for layer in layers if all(uses[parameter] == 1 for parameter in layer.parameters())]
 
 
-def name_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+def name_parameters(model: nn.Module, with_aliases: bool = False) -> dict[str, nn.Parameter]:
     """Return the parameters under names that do not depend on which layers are wrapped for recomputing."""
-    return {name.replace("_checkpoint_wrapped_module.", ""): weight for name, weight in model.named_parameters()}
+    named = model.named_parameters(remove_duplicate=not with_aliases)
+    return {name.replace("_checkpoint_wrapped_module.", ""): weight for name, weight in named}
 
 
 def has_experts(model: nn.Module) -> bool:
