@@ -104,6 +104,10 @@ class Linear4bit(_FusedLinear):
     scales: nn.Parameter
     encoding: tuple[int, str]  # the size of a block, and the kind of code
 
+    @property
+    def packing(self) -> Packed:
+        return Packed(self.scales, (self.out_features, self.in_features), *self.encoding)
+
 
 @torch.no_grad()
 def quantize_layer(layer: nn.Module, device: torch.device) -> None:
@@ -132,9 +136,7 @@ def _forward(
     """`adapters` are peft's layers around the `linears`, or none."""
     members, tensors, start = [], [], 0
     for number, linear in enumerate(linears):
-        packed = None
-        if isinstance(linear, Linear4bit):
-            packed = Packed(linear.scales, (linear.out_features, linear.in_features), *linear.encoding)
+        packed = linear.packing if isinstance(linear, Linear4bit) else None
         up = adapters[number].lora_B["default"].weight if adapters else None
         end = start + (0 if up is None else up.size(1))
         members.append(_Member(packed, adapters[number].scaling["default"] if adapters else 1.0, slice(start, end)))

@@ -16,14 +16,17 @@ import torch.nn.functional as F
 import transformers
 from peft.tuners import lora as peft_lora
 from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import ModulesToSaveWrapper
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from shardtune.data.tokenizer import hash_json
 from shardtune.errors import UserError
 from shardtune.kernels.experts import keep_experts_wide
+from shardtune.lora.base_weights import find_dora_layers, prepare_whole_modules, start_dora
 from shardtune.lora.load import PREFIX, add_tokens, count_saved_tokens, place_weights, read_adapter, rename_modules
 from shardtune.lora.tables import INSIDE_ROWS, Tables
+from shardtune.lora.targets import spell_out
 from shardtune.models.files import ADAPTER_WEIGHTS
 from shardtune.models.load import choose_auto_class, load_config
 from shardtune.models.options import ModelOptions
@@ -87,7 +90,9 @@ class Adapter:
         num_trained = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
         targets = ", ".join(f"{count} {name}" for name, count in names.items())
         rows = f", and the rows of {len(self.tables.token_ids)} tokens" if self.tables.token_ids else ""
-        return f"LoRA of rank {self.config.r} on {targets}{rows}: {num_trained:,} parameters."
+        whole = f", and {', '.join(self.config.modules_to_save)} whole" if self.config.modules_to_save else ""
+        kind = "rs" * self.config.use_rslora + ("DoRA" if self.config.use_dora else "LoRA")
+        return f"{kind} of rank {self.config.r} on {targets}{rows}{whole}: {num_trained:,} parameters."
 
     def fingerprint(self) -> str:
         """Return the settings that change what saved weights mean without changing their names or shapes."""
@@ -113,6 +118,7 @@ class Adapter:
                 for name, layer in self.layers.items()
                 if isinstance(layer, peft_lora.ParamWrapper)
             ] or None
+            config.modules_to_save = spell_out(config.modules_to_save or (), self.model) or None
             rename_modules(config, lambda name: name_in_whole(name, whole))
         if not is_causal_lm:
             model_class = type(declared)
@@ -153,15 +159,19 @@ def start_adapter(
     vocabulary, folder, num_tokens = tokenizer.get_vocab(), options.init_adapter, count_tokens(model)
     for token in (token for token in options.lora_tokens if token not in vocabulary):
         raise UserError(f"--lora_tokens names {token}, which is not one token of this tokenizer.")
+    _check_settings(model, options, has_head)
     with world.together():
+        prepare_whole_modules(model, options.load_in_4bit and options.quantize_experts)
         loaded_names = _load_weights(model, folder, token_ids) if folder else set()
         num_in_base = load_config(options, has_head).get_text_config().vocab_size
         trained_ids = {*token_ids, *(vocabulary[token] for token in options.lora_tokens)}
         changed_ids = {*token_ids, *range(num_in_base, num_tokens)}
         tables = Tables(model, trained_ids, changed_ids, num_tokens != num_in_base, has_head)
     adapter = Adapter(model, tables, loaded_names)
-    if options.load_in_4bit and any(layer.lora_variant for layer in adapter.layers.values()):
-        raise UserError("DoRA and its like read the base's weights, which --load_in_4bit packs. Drop one of the two.")
+    others = set(adapter.layers.values()) - {layer for layer, _ in find_dora_layers(model)}
+    if options.load_in_4bit and any(layer.lora_variant for layer in others):
+        raise UserError("This variant of LoRA reads the base's weights, which --load_in_4bit packs. Drop one of them.")
+    start_dora(model, options.load_in_4bit, bool(folder), world.device)
     if not options.quantize_experts:
         keep_experts_wide(model)
     _add_dropout(adapter, options.lora_dropout, is_loaded=bool(folder))
@@ -182,6 +192,15 @@ def start_adapter(
         layer.lora_B["default"].weight.copy_(adapter.start[f"{name}.B"])
     world.say(f"It starts by {method}, so it is exported at rank {2 * adapter.config.r}, for the untouched base.")
     return adapter
+
+
+def _check_settings(model: Any, options: ModelOptions, has_head: bool) -> None:
+    """A copy of a script from before an option would pass over it."""
+    for name in ("use_rslora", "use_dora", "lora_modules_to_save") if not options.init_adapter else ():
+        if getattr(options, name) and not getattr(model.peft_config["default"], field := name.removeprefix("lora_")):
+            raise UserError(f"This script does not follow --{name}. Give LoraConfig its {field}, as sft.py does.")
+    if not has_head and isinstance(model.get_output_embeddings(), ModulesToSaveWrapper):
+        raise UserError("A scorer's head always trains and is saved. Leave it out of --lora_modules_to_save.")
 
 
 def _load_weights(model: Any, folder: str, new_ids: list[int]) -> set[str]:

@@ -76,6 +76,7 @@ def fit_to_adapter(model: Any, tokenizer: Any, options: ModelOptions, world: Wor
     """
     if not (folder := options.init_adapter):
         return
+    names_tokens = any(getattr(options, name, None) for name in ("eos_token", "added_tokens"))
     with world.together():
         config, weights = read_adapter(folder, is_text_class(model))
         num_saved, num_rows = count_saved_tokens(weights, model), count_tokens(model)
@@ -84,6 +85,11 @@ def fit_to_adapter(model: Any, tokenizer: Any, options: ModelOptions, world: Wor
                 f"--init_adapter {folder} knows {num_saved} tokens, and the tokenizer {len(tokenizer)}. "
                 f"{_WRONG_BASE}, and its tokenizer."
             )
+        for token_id, token in _read_added_tokens(folder).items() if names_tokens else ():
+            if token_id < len(tokenizer) and (ours := tokenizer.convert_ids_to_tokens(token_id)) != token:
+                raise UserError(
+                    f"--init_adapter {folder} has {token} where this run has {ours}. Add --tokenizer_path {folder}."
+                )
         num_needed = num_saved or max(num_rows, _count_trained_tokens(config))
         if num_needed != num_rows and len(tokenizer) < min(num_needed, _count_tokenizer(folder)):
             raise UserError(f"--init_adapter {folder} has tokens that this run lacks. Add --tokenizer_path {folder}.")
@@ -108,6 +114,11 @@ def read_lora_config(options: ModelOptions) -> Any:
         if name in options.given and getattr(options, name) != value:
             flag = f"--{name} {getattr(options, name):g}"
             raise UserError(f"{flag} contradicts --init_adapter {folder}, which has {value}. Drop {flag}.")
+    for name in ("use_rslora", "use_dora"):
+        if name in options.given and getattr(options, name) != getattr(config, name):
+            raise UserError(
+                f"--{name} contradicts --init_adapter {folder}, which has {getattr(config, name)}. Drop it."
+            )
     if PREFIX + SCORE in weights:  # a scorer reads its own head
         config.modules_to_save = [name for name in config.modules_to_save or () if name != "score"] or None
     config.task_type = config.base_model_name_or_path = None
@@ -181,8 +192,12 @@ def _count_trained_tokens(config: Any) -> int:
 
 def _count_tokenizer(folder: str | Path) -> int:
     """Return how far the added tokens of an adapter's own tokenizer reach, without loading it."""
+    return max(_read_added_tokens(folder), default=-1) + 1
+
+
+def _read_added_tokens(folder: str | Path) -> dict[int, str]:
     fast, slow = Path(folder, "tokenizer.json"), Path(folder, "added_tokens.json")
     with explain_errors(f"The tokenizer in {folder} is damaged", "Copy the folder again."):
-        token_ids = [token["id"] for token in json.loads(fast.read_bytes())["added_tokens"]] if fast.exists() else []
-        token_ids += json.loads(slow.read_bytes()).values() if slow.exists() else []
-    return max(token_ids, default=-1) + 1
+        listed = json.loads(fast.read_bytes())["added_tokens"] if fast.exists() else []
+        by_token = json.loads(slow.read_bytes()) if slow.exists() else {}
+        return {token["id"]: token["content"] for token in listed} | {id_: token for token, id_ in by_token.items()}

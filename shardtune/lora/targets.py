@@ -62,6 +62,22 @@ def find_lora_targets(
     )
 
 
+def find_whole_modules(model: Any, names: Sequence[str]) -> list[str] | None:
+    """Return LoraConfig's `modules_to_save`, within the text model, and refuse a name that matches nothing."""
+    own = {*find_text_model(model).modules(), model.get_output_embeddings()}
+    with_weights = [
+        name for name, module in model.named_modules() if module in own and name and list(module.parameters())
+    ]
+    chosen = _match(names, with_weights, "--lora_modules_to_save", "modules")
+    outermost = [name for name in chosen if not any(name.startswith(f"{other}.") for other in chosen)]
+    return (list(names) if outermost == spell_out(names, model) else outermost) or None
+
+
+def spell_out(suffixes: Sequence[str], model: Any) -> list[str]:
+    """Return the full names of the modules that peft finds by these `modules_to_save`."""
+    return [name for name, _ in model.named_modules() if any(_ends_with(name, suffix) for suffix in suffixes)]
+
+
 @contextlib.contextmanager
 def explain_peft() -> Iterator[None]:
     """Wrap `get_peft_model`. Its refusals become one message, and its warnings come from one rank only."""
@@ -70,7 +86,10 @@ def explain_peft() -> Iterator[None]:
             warnings.filterwarnings("ignore", "" if int(os.environ.get("RANK", 0)) else _HARMLESS_WARNINGS)
             yield
     except (ValueError, TypeError, IndexError) as error:
-        raise UserError(f"peft cannot adapt this model: {error} See --lora_target_modules and LoraConfig.") from None
+        fix = "See --lora_target_modules and LoraConfig."
+        if "ParamWrapper" in str(error):
+            fix = "That is its layer for fused experts. Leave them out, as with --lora_target_modules q_proj,v_proj."
+        raise UserError(f"peft cannot adapt this model: {error} {fix}") from None
 
 
 def _list_aliases(fused_name: str) -> list[str]:
@@ -96,8 +115,8 @@ def _ends_with(name: str, suffix: str) -> bool:
 
 
 def _match(suffixes: Iterable[str], names: list[str], flag: str, kind: str) -> list[str]:
-    leaves = sorted({name.rpartition(".")[2] for name in names})
-    if list(suffixes) == ["all-linear"]:
+    leaves = sorted({name.rpartition(".")[2] for name in names if not name[-1].isdigit()})
+    if list(suffixes) == ["all-linear"] and flag.startswith("--lora_target"):
         return names
     for suffix in suffixes:
         if not any(_ends_with(name, suffix) for name in names):

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from shardtune.kernels.experts import count_factor_elements
 from shardtune.kernels.loss import count_chunk_rows
 from shardtune.kernels.quantize import count_packed_bytes
+from shardtune.lora.base_weights import find_dora_layers
 from shardtune.memory.activations import count_saved_bytes, share_in_use
 from shardtune.models.options import ModelOptions
 from shardtune.models.parts import find_layers, find_other_modalities
+from shardtune.optim.muon import WORKING_BYTES, find_hidden_matrices
 
 _LARGE_ADAPTER = 0.15  # of its base
 
@@ -112,7 +114,8 @@ class Footprint:
             for weight in set(model.parameters()) - find_other_modalities(model)
             for size in ((4, 4) if weight.requires_grad else (0.5 if weight in packed else item,))
         ]
-        self.item_bytes, self.adam_bytes, self.device_type = item, options.adam_bytes, device_type
+        self.item_bytes, self._adam_bytes, self.device_type = item, options.adam_bytes, device_type
+        self._muon_shapes = [weight.shape for weight in find_hidden_matrices(layers) if options.optim == "muon"]
         # The fast path that is hoped for. If the self-check steps down, the rehearsal corrects these.
         self.liger_layers = device_type == "cuda" and options.liger != "off"
         self.loss = "liger" if self.liger_layers else "chunked"
@@ -133,6 +136,14 @@ class Footprint:
             sum(count_factor_elements(module) * item for module in layer.modules() if isinstance(module, ParamWrapper))
             for layer in layers
         ]
+        self._has_expert_factors, self._dora_bytes = any(self.factor_bytes), 0
+        for index, layer in enumerate(layers):
+            for linear, _ in find_dora_layers(layer):
+                # It keeps the base's and the branch's outputs. Its norm takes an identity matrix and whole weights.
+                size, kept = linear.in_features * linear.out_features, 2 * linear.out_features * item
+                self.saved_bytes[index] = (self.saved_bytes[index][0] + kept, self.saved_bytes[index][1] + kept)
+                self.factor_bytes[index] += size * item * (has_dropout and linear.base_layer.weight in packed)
+                self._dora_bytes = max(self._dora_bytes, (linear.in_features**2 + 4 * size) * item)
         in_use = [
             (weight.numel() * share_in_use(name, weight, config), weight.requires_grad)
             for layer in layers
@@ -140,6 +151,11 @@ class Footprint:
         ]
         self.forward_flops = sum(2 * size for size, _ in in_use)  # of one token
         self.token_flops = sum((6 if trains else 4) * size for size, trains in in_use)
+
+    @property
+    def adam_bytes(self) -> int:
+        """The optimizer's state for each trained value, on average and rounded up."""
+        return self._adam_bytes - 4 * sum(shape.numel() for shape in self._muon_shapes) // max(1, self.num_trainable)
 
     @property
     def token_bytes(self) -> list[float]:
@@ -151,7 +167,7 @@ class Footprint:
         num_adapted = sum(weight.numel() for name, weight in self.model.named_parameters() if "lora_" in name)
         if num_adapted < _LARGE_ADAPTER * self.num_stored:
             return None
-        fix = "Each expert has factors of its own, so lower --lora_expert_r or" if any(self.factor_bytes) else "Lower"
+        fix = "Each expert has factors of its own, so lower --lora_expert_r or" if self._has_expert_factors else "Lower"
         return (
             f"The adapter has {num_adapted:,} parameters, {num_adapted / self.num_stored:.0%} as many as its base, "
             f"and training keeps {8 + self.adam_bytes} bytes for each. {fix} --lora_r."
@@ -179,7 +195,7 @@ class Footprint:
         layer = max(self.layers, key=lambda unit: unit.num_trainable + unit.num_frozen, default=Unit(0, 0, 0))
         is_on_device = not plan.cpu_offload or self.device_type == "cpu"
         weights, gradients, optimizer = self._count_sharded_bytes(plan) if is_on_device else (0, 0, 0)
-        gathered = 2.0 * max(self.factor_bytes, default=0)  # a recomputed copy, and its gradient
+        gathered = 2.0 * max(self.factor_bytes, default=0) + self._dora_bytes  # a recomputed copy, and its gradient
         if plan.reshard:
             weights += root.num_trainable * item + root.frozen_bytes
             gathered += (layer.num_trainable * item + layer.frozen_bytes) * (2 if size > 1 else 1)  # one is in flight
@@ -210,6 +226,9 @@ class Footprint:
             # The root's gradients are reduced last, through an fp32 copy, once its gathered weights are freed.
             Peak(0, root.num_trainable * (4 if plan.reshard else 4 - item), 0, 0),
         ]
+        if self._muon_shapes:  # a rank works on one whole matrix, or on its own experts
+            largest = max(max(shape[-2:].numel(), shape.numel() / size) for shape in self._muon_shapes)
+            moments.append(Peak(0, 0, WORKING_BYTES * largest, 0))
         held = Peak(weights, gradients, optimizer, self.other_bytes)
         return Peak(*map(sum, zip(held, max(moments, key=sum), strict=True)))
 
