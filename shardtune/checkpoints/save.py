@@ -27,7 +27,9 @@ from shardtune.data.agreement import DataFailed
 from shardtune.errors import Stopped, UserError
 from shardtune.files.atomic import begin_folder, name_partial
 from shardtune.memory.plan import measure_free_host_bytes
+from shardtune.models.freezing import choose_frozen
 from shardtune.optim.loss_scale import Diverged
+from shardtune.optim.muon import Muon
 from shardtune.options import TrainingOptions
 from shardtune.output.export import Exporter
 from shardtune.output.folder import OutputFolder, explain_write_failure, is_ours, publish, remove_folder, require_space
@@ -54,6 +56,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         world: World,
     ) -> None:
         exporter.require_trained_weights()
+        _require_options_followed(exporter.model, optimizers, options)
         self._exporter, self._options, self._folder, self._world = exporter, options, folder, world
         self._tensors = TrainingTensors(exporter.model, optimizers, schedulers, world)
         self._writer = ThreadPoolExecutor(max_workers=1)
@@ -65,6 +68,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._export_bytes = 0 if options.save_state_only else exporter.num_bytes
         has_start = bool(exporter.adapter and exporter.adapter.start)
         self._num_bytes = sum(trained) * (4 + options.adam_bytes + 4 * has_start) + self._export_bytes
+        by_muon = (group["params"] for each in optimizers for group in each.param_groups if group.get("is_muon"))
+        self._num_bytes -= 4 * sum(weight.numel() for weights in by_muon for weight in weights)  # one moment, not two
         self._num_bytes += 3 * len(trained) * world.size * _PIECE_BYTES
 
     def require_room(self, plan: StepPlan, state: RunState) -> None:
@@ -123,6 +128,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         every = self._options.save_steps
         if self._options.keep_best and state.best.step == state.step:
             return True
+        if self._options.save_strategy == "epoch":
+            return is_last or state.ends_epoch
         if every is None:
             return is_last or time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES
         return every > 0 and (is_last or state.step % every == 0)
@@ -201,3 +208,12 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                     num_kept += 1
                 else:
                     remove_folder(path)
+
+
+def _require_options_followed(model: Any, optimizers: Sequence[Any], options: TrainingOptions) -> None:
+    """A copy of a script from before an option would pass over it."""
+    if options.optim == "muon" and not any(isinstance(each, Muon | torch.optim.Muon) for each in optimizers):
+        raise UserError("This script does not follow --optim muon. Build st.Muon, as sft.py does.")
+    if choose_frozen(model, options):
+        flag = "--freeze_parameters" if options.freeze_parameters else "--unfrozen_parameters"
+        raise UserError(f"This script does not follow {flag}. Call st.freeze_weights, as sft.py does.")

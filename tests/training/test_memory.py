@@ -117,6 +117,17 @@ def test_the_count_of_activations_is_what_the_hungrier_kernel_saves(describe, fa
     assert footprint.token_bytes[1] + footprint.factor_bytes[1] / 1024 == pytest.approx(max(saved), rel=0.01)
 
 
+def test_the_count_of_doras_activations_is_what_a_further_token_saves(describe):
+    """Its norm saves tensors of the weights' size too, and frees them at once."""
+    words = describe("llama", harness.LLAMA_8B | {"num_hidden_layers": 2}, **LORA, use_dora=True)
+    footprint, options = count(words)
+    few, many = (
+        size * measure_saved_bytes(count(words)[0].model, options, "flex_attention", False, size) for size in (256, 512)
+    )
+    footprint.liger_layers = False
+    assert footprint.token_bytes[1] == pytest.approx((many - few) / 256, rel=0.01)
+
+
 def test_auto_gives_up_speed_only_as_memory_shrinks(describe):
     footprint, options = count(describe())
     plans = {gib: choose_plan(footprint, options, 4096, 8, gib * GIB) for gib in (180, 79, 39, 15)}

@@ -103,6 +103,12 @@ def test_lora_with_new_tokens_merged(gpu):
     assert job.path["fused_linears"] and (job.folder / "merged").exists()
 
 
+def test_muon_and_dora_in_4_bits_with_dropout_and_a_whole_norm(gpu):
+    settings = {"lora": True, "use_dora": True, "load_in_4bit": True, "lora_modules_to_save": "input_layernorm"}
+    job = gpu(optim="muon", lora_dropout=0.1, **settings)
+    assert job.kernels >= LIGER and "Turned off" not in job.output, job.output
+
+
 def test_an_fp8_mixture_trains_in_4_bits_and_waits_only_to_count_its_experts_tokens(gpu, tmp_path):
     model = quantized.save_fp8("moe", tmp_path)[0]
     settings = {

@@ -23,6 +23,7 @@ RUN = {"global_batch_size": 10, "num_train_epochs": NUM_STEPS, "learning_rate": 
        "save_steps": 2, "micro_batch_tokens": 200}  # fmt: skip
 FAST = {"batching": "tree", "attention": "blocks", "loss": "chunked"}
 ADAMW = "    return torch.optim.AdamW(groups, lr=options.learning_rate, betas=betas, fused=True)\n"
+MUON = "  # torch's Muon for the layers' matrices, and AdamW for the rest\n"
 QUESTION = [{"role": "user", "content": "Hello?"}]
 
 
@@ -64,7 +65,7 @@ def split(weights, part):
 
 def muon_beside_adamw(weights):
     matrices, others = split(weights, lambda name, weight: ".layers." in name and weight.ndim == 2)
-    return [adamw(others), torch.optim.Muon(matrices, RATE, adjust_lr_fn="match_rms_adamw")]
+    return [adamw(others), torch.optim.Muon(matrices, RATE, weight_decay=0, adjust_lr_fn="match_rms_adamw")]
 
 
 def lora_plus(weights):
@@ -132,18 +133,28 @@ PLAINLY = {
     "Label smoothing": Plainly(label_smoothing=0.1),
     "SGD": Plainly(optimizers=lambda weights: [torch.optim.SGD(weights.values(), RATE, momentum=0.9)], tolerance=0.01),
     "RMSprop": Plainly(optimizers=lambda weights: [torch.optim.RMSprop(weights.values(), RATE, centered=True)]),
-    "Muon beside AdamW": Plainly(optimizers=muon_beside_adamw, tolerance=0.1),  # it orthogonalises in bf16
     "LoRA+": Plainly(optimizers=lora_plus, lora={}),
-    "rsLoRA": Plainly(lora={"use_rslora": True}),
-    "DoRA": Plainly(lora={"use_dora": True}, options={"reshard": "on", "activation_checkpointing": "on"}),
     "A rank per layer": Plainly(
         lora={"rank_pattern": {"down_proj": 6, "layers.0.self_attn.q_proj": 1}, "alpha_pattern": {"down_proj": 12}}
     ),
-    "Whole modules": Plainly(lora={"modules_to_save": ["embed_tokens", "lm_head", "post_attention_layernorm"]}),
-    "Freezing layers by name": Plainly(frozen=("embed_tokens", ".layers.0.")),
     "Logging a number or a text": Plainly(note=note_number_and_text),
     "Generating a reply": Plainly(note=note_reply, lora={}, options={"reshard": "on"}),
     "An option of your own": Plainly(lambda losses, _: losses.pow(1.5).sum(), options={"power": 1.5}),
+}
+WHOLE = ["embed_tokens", "lm_head", "post_attention_layernorm", "layers.1.self_attn"]
+BY_OPTIONS = {
+    "Muon": Plainly(optimizers=muon_beside_adamw, options={"optim": "muon"}, tolerance=0.1),  # it works in bf16
+    "rsLoRA": Plainly(
+        lora={"use_rslora": True}, frozen=("1.mlp",), options={"use_rslora": True, "freeze_parameters": r"1\.mlp"}
+    ),
+    "DoRA": Plainly(
+        lora={"use_dora": True}, options={"use_dora": True, "reshard": "on", "activation_checkpointing": "on"}
+    ),
+    "Whole modules": Plainly(lora={"modules_to_save": WHOLE}, options={"lora_modules_to_save": ",".join(WHOLE)}),
+    "Freezing": Plainly(
+        frozen=("embed_tokens", ".layers.0."),
+        options={"unfrozen_parameters": r"layers,^lm_head,model\.norm", "freeze_parameters": r"layers\.0\."},
+    ),
 }
 
 
@@ -152,12 +163,11 @@ def measure_changes(model, folder):
     return {name: weight - start[name] for name, weight in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("name", sorted(RECIPES | PLAINLY))
-def test_a_recipe_equals_plain_pytorch_and_resumes(train, edit, models, tmp_path, name):
-    plainly, rows = PLAINLY[name], tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
-    settings = (
-        RUN | plainly.options | {"script": edit(RECIPES[name]), "train_dataset": rows, "lora": plainly.lora is not None}
-    )
+@pytest.mark.parametrize("name", sorted(RECIPES | PLAINLY | BY_OPTIONS))
+def test_a_recipe_or_an_option_equals_plain_pytorch_and_resumes(train, edit, models, tmp_path, name):
+    plainly, script = (BY_OPTIONS[name], "sft") if name in BY_OPTIONS else (PLAINLY[name], edit(RECIPES[name]))
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
+    settings = RUN | plainly.options | {"script": script, "train_dataset": rows, "lora": plainly.lora is not None}
     run = train(2, record_gradients=True, faults=[(faults.save_only_at, 2)], **settings)
     model, metrics, gradients = plainly.train(models())
     assert FAST.items() <= run.path.items() and "Turned off" not in run.output
@@ -197,20 +207,21 @@ def test_torchs_other_optimizers_resume_on_another_number_of_ranks(train, edit):
 @pytest.mark.parametrize(
     ("family", "setting", "options"),
     [
-        ("llama_tied", 'modules_to_save=["embed_tokens", "lm_head"]', {"sample_format": "fourfourml"}),
-        ("llama_tied", 'modules_to_save=["lm_head"]', {}),
-        ("gemma2", 'modules_to_save=["embed_tokens"], ensure_weight_tying=True', {}),
-        ("head_bias", 'lora_bias=True, bias="all", use_rslora=True', {"lora_dropout": 0.1}),
+        ("llama_tied", "", {"lora_modules_to_save": "embed_tokens,lm_head", "sample_format": "fourfourml"}),
+        ("llama_tied", "", {"lora_modules_to_save": "lm_head"}),
+        ("gemma2", "ensure_weight_tying=True", {"lora_modules_to_save": "embed_tokens"}),
+        ("head_bias", 'lora_bias=True, bias="all"', {"lora_dropout": 0.1, "use_rslora": True}),
         ("llama", 'init_lora_weights="pissa"', {}),
         ("llama", "trainable_token_indices=[64]", {}),
-        ("moe", "use_rslora=True", {}),
+        ("moe", "", {"use_rslora": True, "lora_expert_r": 2, "lora_modules_to_save": "gate"}),
     ],
 )
 def test_an_edited_adapter_is_exported_merged_and_continued_as_it_trained(
     train, edit, models, data, family, setting, options
 ):
     settings = {"model_name_or_path": models(family), "eval_dataset": data / "val.jsonl", "save_steps": 0, **options}
-    run = train(2, script=edit(configure(setting)), lora=True, save_merged=True, max_steps=1, **settings)
+    script = edit(configure(setting)) if setting else "sft"
+    run = train(2, script=script, lora=True, save_merged=True, max_steps=1, **settings)
     assert FAST.items() <= run.path.items()
     for folder in (run.folder / "final", run.folder / "merged"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -263,7 +274,9 @@ def test_a_layer_that_is_frozen_in_the_course_of_a_run_keeps_what_it_learnt(trai
         (before_sharding("model.requires_grad_(False)"), {}, "Every weight is frozen"),
         (configure("trainable_token_indices={'k_proj': [1]}, exclude_modules=['k_proj']"), {"lora": True}, "no plain"),
         (configure("lora_bias=True"), {"lora": True, "save_merged": True}, "cannot be merged"),
-        (configure("use_dora=True"), {"lora": True, "load_in_4bit": True}, "DoRA and its like"),
+        ("-            use_dora=options.use_dora,\n", {"lora": True, "use_dora": True}, "does not follow --use_dora"),
+        ("-    st.freeze_weights(model, new_token_ids, options, world)\n", {"freeze_parameters": "mlp"}, "not follow"),
+        ('-    if options.optim == "muon":' + MUON + "+    if False:\n", {"optim": "muon"}, "not follow --optim muon"),
         (RECIPES["Label smoothing"].replace(', reduction="none"', ""), {}, 'Give it reduction="none"'),
         (
             "             state.advance(step)\n+            optimizer.state[next(model.parameters())]['past'] = []\n",
@@ -280,8 +293,13 @@ def test_a_resume_refuses_an_edit_that_makes_it_another_run(train, edit):
     settings = RUN | {"lora": True, "max_steps": 2}
     settings["resume"] = train(**settings).folder / "step_2"
     train(script=edit(RECIPES["SGD"]), fails="the optimizer was AdamW and is now SGD", **settings)
-    train(script=edit(RECIPES["rsLoRA"]), fails="the adapter changed", **settings)
-    train(script=edit(RECIPES["Freezing layers by name"]), fails="and now does not", **settings)
+    train(script=edit(configure('alpha_pattern={"down_proj": 12}')), fails="the adapter changed", **settings)
+    frozen = edit(before_sharding("model.model.layers[0].requires_grad_(False)"))
+    train(script=frozen, fails="and now does not", **settings)
+    changes = {"use_rslora": True, "use_dora": True, "lora_modules_to_save": "norm", "optim": "muon"}
+    changes |= {"freeze_parameters": "mlp", "unfrozen_parameters": "layers", "eos_token": "a", "added_tokens": "<b>"}
+    error = train(fails="Cannot resume", **settings | changes).error
+    assert all(f"--{name} was" in error for name in changes)
 
 
 def test_generating_on_one_rank_alone_is_explained(ranks):
