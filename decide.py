@@ -67,6 +67,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
         adapter = st.start_adapter(model, token_ids, row_format.tokenizer, options, world, start, has_head=False)
         resume.require_same("the adapter", adapter.fingerprint())
         model.get_output_embeddings().requires_grad_(True)
+    st.freeze_weights(model, token_ids, options, world)
     exporter = decisions.ScorerExporter(model, adapter, row_format, state, is_protected, options, world)
 
     footprint = st.Footprint(model, options, dtype, world.device.type)
@@ -131,7 +132,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
             state.advance(step)
             metrics |= log.measure(step, time.perf_counter() - started)
 
-            should_evaluate = eval_sets and not options.timed_steps and (step.number % eval_steps == 0 or step.is_last)
+            should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
             if should_evaluate:
                 metrics |= evaluation.evaluate(model, packing, options.max_eval_samples, state.fitted)
                 cost = early_stopping.update(metrics, step.number)

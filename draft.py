@@ -160,11 +160,11 @@ def train_with(
             state.advance(step)
             metrics |= log.measure(step, time.perf_counter() - started)
 
-            is_eval_step = step.number % eval_steps == 0 or step.is_last
+            is_eval_step = options.evaluates_after(step, eval_steps)
             should_decode = not options.timed_steps and evaluation.decodes_after(
                 step.number, is_eval_step, step.is_last
             )
-            should_evaluate = eval_sets and not options.timed_steps and is_eval_step
+            should_evaluate = eval_sets and is_eval_step
             if should_decode:
                 metrics |= evaluation.decode(model, lookahead)
             if should_evaluate:

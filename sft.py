@@ -106,10 +106,14 @@ def add_lora(model: Any, options: st.TrainingOptions) -> Any:
             lora_dropout=0.0 if st.has_experts(model) else options.lora_dropout,  # `start_adapter` adds theirs
             target_modules=layers,
             target_parameters=experts,
+            modules_to_save=st.find_whole_modules(model, options.lora_modules_to_save),
+            use_rslora=options.use_rslora,
+            use_dora=options.use_dora,
         )
         if rank := options.lora_expert_r:
             config.rank_pattern[r".*\.experts\..*"] = rank
-            config.alpha_pattern[r".*\.experts\..*"] = options.lora_alpha * rank / options.lora_r
+            power = 0.5 if config.use_rslora else 1  # alpha / r**power is the scale, which stays
+            config.alpha_pattern[r".*\.experts\..*"] = options.lora_alpha * rank**power / options.lora_r**power
     with st.explain_peft():
         return get_peft_model(model, config).get_base_model()
 
@@ -141,7 +145,7 @@ def shard(model: st.Objective, memory: st.MemoryPlan, options: st.TrainingOption
         )
 
 
-def build_optimizer(model: torch.nn.Module, options: st.TrainingOptions) -> torch.optim.Optimizer:
+def build_optimizer(model: Any, options: st.TrainingOptions) -> torch.optim.Optimizer:
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     matrices = {name for name, weight in weights.items() if weight.ndim > 1 and not re.search("(?i)norm|bias$", name)}
     groups: list[dict[str, Any]] = [
@@ -151,6 +155,8 @@ def build_optimizer(model: torch.nn.Module, options: st.TrainingOptions) -> torc
     groups, betas = [group for group in groups if group["params"]], (options.adam_beta1, options.adam_beta2)
     if options.optim == "adamw_8bit":
         return st.AdamW8bit(groups, lr=options.learning_rate, betas=betas)
+    if options.optim == "muon":  # torch's Muon for the layers' matrices, and AdamW for the rest
+        return st.Muon(groups, model.list_trained_layers(), lr=options.learning_rate, betas=betas)
     return torch.optim.AdamW(groups, lr=options.learning_rate, betas=betas, fused=True)
 
 
@@ -201,6 +207,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
         )
         resume.require_same("the adapter", adapter.fingerprint())
     # This is the place to freeze weights.
+    st.freeze_weights(model, new_token_ids, options, world)
     exporter = st.ModelExporter(model, adapter, chat_format, options, world)
 
     # Wherever an option says auto, the memory plan takes the fastest setting that fits.
@@ -266,7 +273,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
             state.advance(step)
             metrics |= log.measure(step, time.perf_counter() - started)
 
-            should_evaluate = eval_sets and not options.timed_steps and (step.number % eval_steps == 0 or step.is_last)
+            should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
             if should_evaluate:
                 metrics |= st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)
                 cost = early_stopping.update(metrics, step.number)

@@ -19,9 +19,10 @@ from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.kernels.liger import Liger, record_liger
 from shardtune.lora.adapter import start_adapter
 from shardtune.lora.load import fit_to_adapter, read_lora_config
-from shardtune.lora.targets import explain_peft, find_lora_targets
+from shardtune.lora.targets import explain_peft, find_lora_targets, find_whole_modules
 from shardtune.memory.footprint import Footprint, MemoryPlan
 from shardtune.memory.plan import plan_memory
+from shardtune.models.freezing import freeze_weights
 from shardtune.models.load import (
     check_loaded,
     choose_attention,
@@ -33,6 +34,7 @@ from shardtune.models.load import (
 from shardtune.models.parts import check_positions, fingerprint_weights, has_experts
 from shardtune.models.vocabulary import fit_vocabulary
 from shardtune.optim.adam8bit import AdamW8bit
+from shardtune.optim.muon import Muon
 from shardtune.optim.schedule import follows_metric
 from shardtune.options import TrainingOptions
 from shardtune.output.export import ModelExporter

@@ -19,6 +19,7 @@ from shardtune.errors import UserError
 from shardtune.fastpath.choose import foresee_batching
 from shardtune.memory.footprint import Footprint, MemoryPlan
 from shardtune.memory.plan import GIB, USABLE, choose_plan
+from shardtune.models.freezing import freeze_weights
 from shardtune.models.load import choose_auto_class, load_config, quieten_transformers
 from shardtune.models.options import DTYPES, ModelOptions
 from shardtune.models.parts import check_positions, freeze_other_modalities
@@ -64,6 +65,7 @@ def print_estimate(
     `count` is the kind of Footprint that suits it, and `read_data` does for its rows what `plan_steps` does for chats.
     """
     options.check_hardware("cuda", options.num_gpus)
+    freeze_weights(model, (), options, World())
     footprint = count(model, options, DTYPES.get(options.dtype, torch.bfloat16), "cuda")
     world = World(size=options.num_gpus, context_size=options.cp_size)
     batching = foresee_batching(footprint.model, footprint.shares_prefixes, options, world)

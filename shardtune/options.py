@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from pathlib import PurePath
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 
@@ -14,6 +14,10 @@ from shardtune.errors import UserError
 from shardtune.models.options import ModelOptions, Switch
 from shardtune.optim.schedule import METRIC_SCHEDULES, check_schedule, complete_schedule_arguments
 
+if TYPE_CHECKING:
+    from shardtune.batching.dealing import Step
+
+Strategy = Literal["steps", "epoch", "no"]
 WARM_UP_STEPS = 3  # before --timed_steps
 _RESERVED = r"merged|wandb|(step|epoch)_\d+|metrics\.jsonl|progress\.json|run_config\.json|curves\.png"
 
@@ -34,7 +38,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     num_train_epochs: float = option(1, "passes over the data; fractions are allowed", above=0)
     max_steps: int | None = option(None, "stop here if the epochs have not ended first; -1 is no limit", at_least=-1)
 
-    learning_rate: float = option(1e-5, "AdamW's peak learning rate", at_least=0)
+    learning_rate: float = option(1e-5, "the peak learning rate", at_least=0)
     weight_decay: float = option(0.0, "decoupled, on matrices only", at_least=0)
     adam_beta1: float = option(0.9, "the decay of Adam's mean", at_least=0, below=1)
     adam_beta2: float = option(0.999, "the decay of Adam's second moment", at_least=0, below=1)
@@ -47,6 +51,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         0, "skip this many steps in a row whose loss or gradient is not finite, before stopping", at_least=0
     )
 
+    eval_strategy: Strategy = option("steps", "evaluate by --eval_steps, after each epoch, or never")
     eval_steps: int | None = option(None, "steps between evaluations (default: about ten a run)", at_least=1)
     eval_on_start: bool = option(False, "also evaluate before training, as step 0")
     best_metric: str | None = option(
@@ -65,6 +70,9 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         "auto", "the export's type; auto is the source model's"
     )
     save_merged: bool = option(False, "with --lora, also write the adapter merged into its base, as merged/")
+    save_strategy: Strategy = option(
+        "steps", "write a checkpoint by --save_steps, after each epoch, or only when interrupted"
+    )
     save_steps: int | None = option(
         None, "steps between checkpoints; 0 writes none unless interrupted (default: every 30 minutes)", at_least=0
     )
@@ -117,6 +125,8 @@ class TrainingOptions(DatasetOptions, ModelOptions):
                 )
             self.max_steps = self.num_train_epochs = WARM_UP_STEPS + self.timed_steps
             self.save_steps, self.save_epochs, self.keep_best, self.eval_on_start = 0, False, False, False
+            self.eval_strategy = self.save_strategy = "no"
+        self._check_strategies()
         if self.max_steps == 0:
             raise UserError("--max_steps 0 would train nothing. Use --dry_run to export the untrained model.")
         if self.max_steps == -1:
@@ -149,6 +159,20 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         if not parts or ".." in parts or re.fullmatch(_RESERVED, parts[0]):
             raise UserError(f"--save_path {self.save_path} needs a folder of its own, such as final.")
 
+    def _check_strategies(self) -> None:
+        for kind, strategy in (("eval", self.eval_strategy), ("save", self.save_strategy)):
+            if strategy != "steps" and getattr(self, f"{kind}_steps") and not self.timed_steps:
+                self.notes.append(f"--{kind}_steps has no effect under --{kind}_strategy {strategy}.")
+        if self.save_strategy != "steps":
+            self.save_steps = 0
+        needs = {
+            "--keep_best": self.keep_best,
+            f"--lr_scheduler_type {self.lr_scheduler_type}": self.lr_scheduler_type in METRIC_SCHEDULES,
+            "Early stopping": (self.early_stopping_patience, self.early_stopping_threshold) != (None, None),
+        }
+        for feature in filter(needs.get, needs) if self.eval_strategy == "no" and not self.timed_steps else ():
+            raise UserError(f"{feature} follows the evaluations, so --eval_strategy must be steps or epoch.")
+
     def describe_schedule(self, num_steps: int) -> dict[str, Any]:
         """Return the keyword arguments of transformers' `get_scheduler`."""
         warmup = self.warmup_steps if self.warmup_ratio is None else math.ceil(round(self.warmup_ratio * num_steps, 9))
@@ -159,6 +183,11 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     def count_eval_steps(self, num_steps: int) -> int:
         """Return the steps between evaluations."""
         return self.eval_steps or math.ceil(num_steps / 10)
+
+    def evaluates_after(self, step: "Step", eval_steps: int) -> bool:
+        """Follow --eval_strategy. The last step counts as an epoch's end, as in transformers."""
+        is_due = step.finished_epoch if self.eval_strategy == "epoch" else step.number % eval_steps == 0
+        return self.eval_strategy != "no" and bool(is_due or step.is_last)
 
     @property
     def uses_wandb(self) -> bool:

@@ -31,7 +31,8 @@ _LENGTH_OPTIONS = ("max_steps", "num_train_epochs")
 _FIXED_OPTIONS = (
     "seed", "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio",
     "weight_decay", "max_grad_norm", "config_overrides", "lora", "optim", "load_in_4bit", "adam_beta1", "adam_beta2",
-    "quantize_experts",
+    "quantize_experts", "use_rslora", "use_dora", "freeze_parameters", "unfrozen_parameters", "eos_token",
+    "added_tokens",
 )  # fmt: skip
 _BATCH_OPTIONS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _MEMORY_OPTIONS = (

@@ -25,6 +25,8 @@ def require_room(
     """Refuse a disk that cannot hold what the run is sure to write, and warn if saving by the clock may fill it."""
     every, num_steps = options.save_steps, num_done if options.dry_run else plan.num_steps
     num_saves = -(-num_steps // every) - num_done // every if every else int(every is None)
+    if options.save_strategy == "epoch":  # the last step may end none
+        num_saves = plan.count_epochs(num_steps - 1) - plan.count_epochs(num_done) + 1
     num_saves = max(num_saves, options.keep_best) if num_steps > num_done else 0
     earlier = [path for path in list_checkpoints(folder.path).values() if is_ours(path)]
     replaced = folder.list_published() if options.overwrite_output_dir else earlier if num_saves else []

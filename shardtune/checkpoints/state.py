@@ -38,6 +38,7 @@ class RunState:
     optimizers: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # see optimizers.py
     schedulers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     fitted: dict[str, float] = dataclasses.field(default_factory=dict)  # by the latest evaluation, for the export
+    ends_epoch = False  # whether the step that has just run did; no field, so it is not stored
 
     @classmethod
     def fresh(
@@ -61,7 +62,7 @@ class RunState:
 
     def advance(self, step: Step) -> None:
         """Note that the step's update is done."""
-        self.step, self.stream = step.number, step.stream_state
+        self.step, self.stream, self.ends_epoch = step.number, step.stream_state, bool(step.finished_epoch)
 
     def describe(self) -> dict[str, Any]:
         """Return the content of run_config.json."""

@@ -19,6 +19,12 @@ class DataOptions(FileOptions):
         "auto", "auto (the tokenizer's chat template, else fourfourml), fourfourml, chatml, or a Jinja file"
     )
     template_kwargs: dict[str, Any] = option({}, "arguments of the chat template, such as enable_thinking=false")
+    eos_token: str | None = option(
+        None, "the tokenizer's end token, added if it is new; the export stops at it (default: the tokenizer's own)"
+    )
+    added_tokens: tuple[str, ...] = option(
+        (), "tokens to add, which the data may then spell; they train, also under LoRA"
+    )
     reasoning: Literal["template", "inline", "drop"] = option(
         "template", "a reply's reasoning goes where the template puts it, into a <think> block in the reply, or nowhere"
     )
@@ -40,6 +46,8 @@ class DataOptions(FileOptions):
         if self.no_mask and (self.mask_mode or self.last_turn_only):
             other = "--mask_mode 1" if self.mask_mode else "--last_turn_only"
             raise UserError(f"--no_mask trains on every token, and {other} on fewer. Keep one.")
+        if self.eos_token is not None and not self.eos_token.strip():
+            raise UserError("--eos_token is blank. Give a token such as '<|im_end|>', in quotes.")
         if self.min_completion_tokens >= self.max_length:
             raise UserError("--min_completion_tokens must be below --max_length, or every row would be dropped.")
         for name in sorted({"messages", "tools", "add_generation_prompt"} & self.template_kwargs.keys()):

@@ -17,7 +17,7 @@ class DecisionOptions(DataOptions):
     more_columns: ClassVar = tuple(name for names in DECISION_COLUMNS.values() for name in names)
     omitted: ClassVar[tuple[str, ...]] = (
         "sample_format", "template_kwargs", "reasoning", "preformatted", "last_turn_only", "no_mask", "mask_mode",
-        "min_completion_tokens", "text_rows", "roles", "group_by", "order_by",
+        "min_completion_tokens", "text_rows", "roles", "group_by", "order_by", "eos_token", "added_tokens",
     )  # fmt: skip
 
     columns: dict[str, Any] = option(

@@ -27,7 +27,7 @@ from shardtune.world import World
 
 @dataclasses.dataclass(kw_only=True)
 class SpeculateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
-    omitted: ClassVar = ("last_turn_only", "no_mask", "mask_mode", "min_completion_tokens")
+    omitted: ClassVar = ("last_turn_only", "no_mask", "mask_mode", "min_completion_tokens", "eos_token", "added_tokens")
 
     model_name_or_path: str = option(dataclasses.MISSING, "the target: a Hub name, a folder, or an output of sft.py")
     draft_model_path: str = option(dataclasses.MISSING, "an export of draft.py, a published draft, or a small model")

@@ -2,18 +2,20 @@
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
 
 from shardtune.cli import Options, option
-from shardtune.errors import UserError
+from shardtune.errors import UserError, explain_errors
 from shardtune.kernels.quantize import import_bitsandbytes
 
 Switch = Literal["auto", "on", "off"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MODEL_PATHS = ("model_name_or_path", "tokenizer_path", "base_model", "draft_model_path", "init_adapter")
+_NO_COMMAS = "Correct it. A comma starts the next one."
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -76,7 +78,11 @@ class ModelOptions(LoadOptions):
     shard_size: int | None = option(
         None, "shard over this many ranks, such as a node's, and replicate across them (default: all)", at_least=1
     )
-    optim: Literal["adamw", "adamw_8bit"] = option("adamw", "adamw_8bit keeps Adam's state in 8 bits, by bitsandbytes")
+    optim: Literal["adamw", "adamw_8bit", "muon"] = option(
+        "adamw", "adamw_8bit keeps Adam's state in 8 bits; muon takes the layers' matrices, and leaves AdamW the rest"
+    )
+    freeze_parameters: tuple[str, ...] = option((), "regular expressions: freeze each weight whose name has a match")
+    unfrozen_parameters: tuple[str, ...] = option((), "regular expressions: freeze each weight whose name has none")
     compile: bool = option(False, "compile each decoder layer with torch.compile")
     cp_size: int = option(1, "split each sequence over this many ranks", at_least=1)
 
@@ -100,6 +106,11 @@ class ModelOptions(LoadOptions):
     lora_target_parameters: tuple[str, ...] = option(
         (), "names of the fused expert weights to adapt, or none (default: those that --lora_target_modules covers)"
     )
+    use_rslora: bool = option(False, "rank-stabilised LoRA: scale by alpha / sqrt(r)")
+    use_dora: bool = option(False, "DoRA: also train the length of each row of an adapted weight")
+    lora_modules_to_save: tuple[str, ...] = option(
+        (), "names of modules that train whole beside the adapter, such as embed_tokens,lm_head"
+    )
     lora_tokens: tuple[str, ...] = option(
         (), "tokens whose embedding and head rows also train; new and never-trained chat tokens always do"
     )
@@ -109,7 +120,8 @@ class ModelOptions(LoadOptions):
 
     @property
     def adam_bytes(self) -> int:
-        return 8 if self.optim == "adamw" else 2
+        """Of the optimizer's state for each trained value. Muon keeps 4 fewer for its matrices."""
+        return 2 if self.optim == "adamw_8bit" else 8
 
     def check(self) -> None:
         super().check()
@@ -121,8 +133,15 @@ class ModelOptions(LoadOptions):
             raise UserError("Flash attention cannot run a tree. Use --batching packed, or --attn_impl auto.")
         if self.cpu_offload == "on" and self.reshard == "off":
             raise UserError("--reshard off would hold on the GPU what --cpu_offload on moves off it. Drop one of them.")
+        for name in ("freeze_parameters", "unfrozen_parameters"):
+            for pattern in getattr(self, name):
+                with explain_errors(f"--{name} {pattern} is no regular expression", _NO_COMMAS, (re.error,)):
+                    re.compile(pattern)
+        for name in (name for name in ("use_rslora", "use_dora") if getattr(self, name)):
+            self.notes += [] if self.lora or self.init_adapter else [f"Without --lora, --{name} has no effect."]
         if self.init_adapter:
-            for name in sorted({"lora_target_modules", "lora_target_parameters", "lora_expert_r"} & self.given):
+            targets = {"lora_target_modules", "lora_target_parameters", "lora_expert_r", "lora_modules_to_save"}
+            for name in sorted(targets & self.given):
                 self.notes.append(f"--{name} has no effect: --init_adapter brings its own targets.")
             if self.lora_init in ("olora", "pissa"):
                 self.notes.append(f"--lora_init {self.lora_init} has no effect: --init_adapter is the start.")
@@ -138,7 +157,7 @@ class ModelOptions(LoadOptions):
             raise UserError(f"--cp_size splits packed rows, so it cannot take --batching {self.batching}.")
         if self.load_in_4bit and (not self.lora or self.lora_init in ("olora", "pissa")):
             raise UserError("A 4-bit base cannot change, so --load_in_4bit needs --lora and --lora_init standard.")
-        for flag, is_used in (("--load_in_4bit", self.load_in_4bit), ("--optim adamw_8bit", self.optim != "adamw")):
+        for flag, is_used in (("--load_in_4bit", self.load_in_4bit), ("--optim adamw_8bit", self.adam_bytes == 2)):
             if is_used:
                 import_bitsandbytes(flag)
 

@@ -43,6 +43,7 @@ _MAY_CHANGE = ("batch_size", "askpass", "password_file", "dataset", "output")
 @dataclasses.dataclass(kw_only=True)
 class RegenerateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
     omitted: ClassVar = (
+        "eos_token", "added_tokens",
         "max_length", "preformatted", "no_mask", "mask_mode", "overlong", "min_completion_tokens", "cache_dir",
         "num_proc", "text_rows",
     )  # fmt: skip

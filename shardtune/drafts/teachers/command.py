@@ -40,7 +40,15 @@ class ProducerOptions(ServingOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class DumpOptions(ProducerOptions, FreezeOptions):
-    omitted: ClassVar = ("streaming", "shuffle_buffer", "mask_mode", "askpass", "password_file")
+    omitted: ClassVar = (
+        "streaming",
+        "shuffle_buffer",
+        "mask_mode",
+        "askpass",
+        "password_file",
+        "eos_token",
+        "added_tokens",
+    )
 
     max_length: int = option(2048, "the most tokens in a sequence; training takes the same", at_least=2)
     method: tuple[str, ...] = option((), "keep the taps that these methods read by default, such as eagle3,dflash")
