@@ -1,29 +1,25 @@
-"""Write the tables of docs/options.md from the options' declarations: `make docs`."""
+"""Write the tables of docs/options.md and docs/migrating.md from the code: `make docs`."""
 
 import sys
+import textwrap
 import typing
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("options.md")
+MIGRATING = PAGE.with_name("migrating.md")
 MARK = "<!-- `make docs` writes the rest. -->\n"
 sys.path.insert(0, str(PAGE.parent.parent))
 
 
 def render() -> str:
-    from infer import ChatOptions
     from shardtune.cli import declared_fields, describe_default, name_type
-    from shardtune.data.commands import FreezeOptions, InspectOptions
-    from shardtune.data.options import DatasetOptions
-    from shardtune.decisions.commands import ScoreOptions
-    from shardtune.decisions.options import DecideOptions
-    from shardtune.drafts.options import DraftOptions
-    from shardtune.drafts.speculate import SpeculateOptions
-    from shardtune.drafts.teachers.command import DumpOptions
-    from shardtune.files.commands import DecryptOptions, EncryptOptions
+    from shardtune.data.options import DatasetOptions, FreezeOptions, InspectOptions
+    from shardtune.decisions.options import DecideOptions, ScoreOptions
+    from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions
+    from shardtune.files.options import DecryptOptions, EncryptOptions
     from shardtune.models.options import ModelOptions
     from shardtune.options import TrainingOptions
-    from shardtune.serving.merge import MergeOptions
-    from shardtune.serving.regenerate import RegenerateOptions
+    from shardtune.serving.options import ChatOptions, MergeOptions, RegenerateOptions
 
     data, model = declared_fields(DatasetOptions), declared_fields(ModelOptions)
     training, chat = declared_fields(TrainingOptions), declared_fields(ChatOptions)
@@ -66,5 +62,30 @@ def render() -> str:
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
+def render_migrating() -> str:
+    from shardtune.migrating import table
+
+    def quote(names: typing.Iterable[str], prefix: str = "") -> str:
+        return ", ".join(f"`{prefix}{name}`" for name in " ".join(names).split())
+
+    def quote_row(row: table.Row) -> str:
+        return quote([*row.trl, *row.axolotl, *row.factory])
+
+    scripts = {name: f" ({script}.py)" for script, names in table.SCRIPT_OPTIONS.items() for name in names.split()}
+    meanings = (f"`{name}` {text}." for name, text in table.OTHER_MEANINGS.items() if isinstance(text, str))
+    lines = [""]
+    for text in (
+        f"**The same name, another meaning.** {' '.join(meanings)}",
+        f"**Automatic, so delete them:** {quote_row(table.AUTOMATIC)}.",
+        f"**Not supported:** {quote_row(table.UNSUPPORTED)}, and any name that is neither here nor ours.",
+    ):
+        lines += [textwrap.fill(text, 120, break_on_hyphens=False), ""]
+    lines += ["| TRL | axolotl | LLaMA-Factory | shardtune |", "|---|---|---|---|"]
+    for ours, *theirs in table.COUNTERPARTS:
+        lines.append(f"| {' | '.join(map(quote, theirs))} | {quote([ours])}{scripts.get(ours.split()[0], '')} |")
+    return MIGRATING.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+
+
 if __name__ == "__main__":
     PAGE.write_text(render())
+    MIGRATING.write_text(render_migrating())

@@ -1,16 +1,31 @@
 """The installed command. It stands above the scripts, and nothing imports it."""
 
+import ast
 import functools
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shardtune import __version__
-from shardtune.cli import run_command
+from shardtune.cli import Options, find_flag, parse_command, read_options, run_command
+from shardtune.data.options import FreezeOptions, InspectOptions
+from shardtune.decisions.options import DecideOptions, FreezeDecisionsOptions, InspectDecisionsOptions, ScoreOptions
+from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions, choose_dump_options
 from shardtune.errors import UserError, explain_os_errors
+from shardtune.files.options import DecryptOptions, EncryptOptions
+from shardtune.options import TrainingOptions
 from shardtune.places import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
+from shardtune.serving.options import ChatOptions, MergeOptions, RegenerateOptions
+
+# The options of each script, or of each of its commands. Their modules import neither torch nor transformers.
+SCRIPT_OPTIONS: dict[str, type[Options]] = {"sft": TrainingOptions, "draft": DraftOptions, "decide": DecideOptions}
+COMMAND_OPTIONS: dict[str, list[type[Options]]] = {
+    "infer": [ChatOptions, MergeOptions, ScoreOptions, SpeculateOptions, RegenerateOptions, DumpOptions],
+    "mydataset": [InspectOptions, FreezeOptions, EncryptOptions, DecryptOptions],
+}
+_FOR_DECISIONS = {InspectOptions: InspectDecisionsOptions, FreezeOptions: FreezeDecisionsOptions}
 
 _HELP = """Fine-tune language models with PyTorch FSDP2.
 
@@ -35,8 +50,31 @@ NPROC sets the ranks on a node (default: one per GPU)."""
 
 
 def run_script(name: str, argv: Sequence[str]) -> None:
-    sys.argv[0] = str(find_script(name))  # which --help goes by
+    spec = importlib.util.find_spec(name)
+    answer_early(Path(spec.origin) if spec and spec.origin else find_script(name), argv)
     importlib.import_module(name).main(argv)
+
+
+def answer_early(script: Path, argv: Sequence[str]) -> None:
+    """Exit with the help, or raise a mistake in the options, without the seconds that the script's imports take."""
+    sys.argv[0] = str(script)  # which --help goes by
+    source, config = script.read_text(), Path(find_flag("config", argv) or "")
+    description = ast.get_docstring(ast.parse(source), clean=False)
+    if config.is_fifo() or config.is_char_device():  # it can be read only once
+        return
+    if script.stem in COMMAND_OPTIONS:
+        commands = {cls.command_name: functools.partial(_read_command, cls) for cls in COMMAND_OPTIONS[script.stem]}
+        run_command(commands, argv or [""] * (script.stem == "mydataset"), description)
+        if not argv or argv[0] not in commands:  # the help was printed
+            raise SystemExit(0)
+    elif (cls := SCRIPT_OPTIONS.get(script.stem)) and f".{cls.__name__}, argv" in source:  # else it has its own options
+        read_options(cls, argv, description)
+
+
+def _read_command(cls: type[Options], argv: Sequence[str]) -> None:
+    if cls in _FOR_DECISIONS and "--decisions" in argv:
+        cls, argv = _FOR_DECISIONS[cls], [word for word in argv if word != "--decisions"]
+    parse_command(choose_dump_options(argv) if cls is DumpOptions else cls, argv, read_options)
 
 
 def launch(how: str, argv: Sequence[str]) -> None:
@@ -46,6 +84,7 @@ def launch(how: str, argv: Sequence[str]) -> None:
         return print(_LAUNCH_HELP)
     if place is None or (place and how != "slurm"):
         raise UserError(f"Name sft, draft or decide after {how}, and then its options.")
+    answer_early(find_script(argv[place]), argv[place + 1 :])  # not after a wait in the queue
     folder = find_folder("launch")
     runner = ["sbatch", *argv[:place]] if how == "slurm" else ["bash"]
     words = [*runner, str(folder / f"{how}.sh"), str(find_script(argv[place])), *argv[place + 1 :]]

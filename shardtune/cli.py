@@ -2,22 +2,22 @@
 
 import argparse
 import dataclasses
+import inspect
 import itertools
 import json
 import math
+import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar
 
-import yaml
-
-from shardtune.errors import UserError, exit_on_user_error, suggest, summarise
-from shardtune.places import SCRIPTS, adapt_commands, find_folder, list_presets, name_program, shorten
-
-TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+from shardtune.config_file import TRUTH, Entry, parse_scalar, read_config_or_preset
+from shardtune.errors import UserError, exit_on_user_error, suggest
+from shardtune.migrating.review import Review
+from shardtune.places import SCRIPTS, adapt_commands, name_program
 
 
 def option(
@@ -25,7 +25,7 @@ def option(
 ) -> Any:
     """Declare a field of an Options class.
 
-    Its type may be bool, int, float, str, a Literal, tuple[str, ...] (comma-separated), dict[str, Any]
+    Its type may be bool, int, float, str, a Literal, tuple[str, ...] (by commas or spaces), dict[str, Any]
     (JSON or key=value pairs), or a union of those and None. A default of dataclasses.MISSING makes it required.
     """
     metadata = {"help": help, "at_least": at_least, "above": above, "below": below}
@@ -41,12 +41,19 @@ class Options:
     omitted: ClassVar[tuple[str, ...]] = ()  # inherited options that make no sense here, and keep their defaults
     rivals: ClassVar[tuple[tuple[str, str], ...]] = ()  # one on the command line unsets the other in a config file
     varying_defaults: ClassVar[dict[str, str]] = {}  # words for those that `check` decides
+    first_in_help: ClassVar[tuple[str, ...]] = ()  # after the required ones; by default, those of the class itself
+    knows_other_trainers: ClassVar[bool] = False  # whether it takes TRL's names, and explains axolotl's
+    command_name: ClassVar[str] = ""  # these two are for `parse_command`
+    positional_name: ClassVar[str] = ""
 
     given: frozenset[str] = frozenset()  # the names that the user set, in the config file or on the command line
     notes: list[str] = dataclasses.field(default_factory=list)  # from check: what the user set to no effect
 
     def check(self) -> None:
         """Refuse combinations that make no sense. An override calls super().check() first."""
+
+    def check_with_torch(self) -> None:
+        """Follows `check`, with what takes seconds to import. The shardtune command runs `check` before any of that."""
 
 
 O = TypeVar("O", bound=Options)  # noqa: E741
@@ -70,61 +77,122 @@ def parse_options(
     positional: Sequence[str] = (),
     command: str = "",
 ) -> O:
-    """Build and check `cls`. The fields named in `positional` are given without a flag."""
+    """Build and check `cls`. The fields named in `positional` need no flag."""
+    options = read_options(cls, argv, description, positional, command)
+    options.check_with_torch()
+    return options
+
+
+def parse_command(cls: type[O], argv: Sequence[str], parse: Callable[..., O] = parse_options) -> O:
+    """Parse the options of a command of infer.py or mydataset.py. The docstring of `cls` is the command's help."""
+    return parse(cls, argv, cls.__doc__, cls.positional_name.split(), cls.command_name)
+
+
+def read_options(
+    cls: type[O],
+    argv: Sequence[str] | None,
+    description: str | None = None,
+    positional: Sequence[str] = (),
+    command: str = "",
+) -> O:
+    """Do all of `parse_options` that needs no torch."""
+    fields, hints = declared_fields(cls), typing.get_type_hints(cls)
+    words = _normalise_flags(argv)
+    positional = [name for name in positional if not any(word.split("=")[0] == f"--{name}" for word in words)]
+    flags = _read_flags(_build_parser(cls, description, positional, command), words, fields, hints, bool(positional))
+    entries = read_config_or_preset(flags.pop("config")) if "config" in flags else []
+    beaten = {*flags, *(name for pair in cls.rivals if flags.keys() & pair for name in pair)}
+    entries = [entry for entry in entries if entry.name not in beaten] + [Entry(*flag) for flag in flags.items()]
+    review = Review(
+        entries, fields, lambda name, raw: convert_value(fields[name], hints[name], raw), cls.knows_other_trainers
+    )
+    if review.mistakes:
+        raise review.explain()
+    values = review.defaults | review.values
+    try:
+        for name in (name for name in fields if name not in values and _is_required(fields[name])):
+            spelling = name.upper() if name in positional else f"--{name}"
+            raise UserError(f"{spelling} is required: {fields[name].metadata['help']}")
+        options = cls(given=frozenset(review.values), notes=review.notes, **values)
+        options.check()
+    except UserError as error:
+        raise review.explain(then=error) if review.changes else error from None
+    if review.changes:
+        raise review.explain()
+    return options
+
+
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is field.default_factory is dataclasses.MISSING
+
+
+def _build_parser(
+    cls: type[Options], description: str | None, positional: Sequence[str], command: str
+) -> argparse.ArgumentParser:
     fields, hints = declared_fields(cls), typing.get_type_hints(cls)
     script = Path(sys.argv[0])
     program = name_program(script.stem) if script.stem in SCRIPTS.values() else script.name
     parser = _Parser(
         prog=f"{program} {command}".strip(),
-        description=description and adapt_commands(description),
+        description=description and adapt_commands(inspect.cleandoc(description)),
         usage=" ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
+        add_help=False,
     )
-    parser.add_argument(
+    main, others = parser.add_argument_group("main options"), parser.add_argument_group("other options")
+    required = [name for name in fields if _is_required(fields[name])]
+    first = [name for name in (*required, *(cls.first_in_help or inspect.get_annotations(cls))) if name in fields]
+    (main if cls.first_in_help else others).add_argument(
         "--config", metavar="FILE|PRESET", help="a flat YAML file of these options; the command line wins"
     )
-    for name, field in fields.items():
-        default = describe_default(cls, name)
-        text = (field.metadata["help"] + f" (default: {default})" * bool(default)).replace("%", "%%")
+    for name in dict.fromkeys([*first, *fields]):
+        group, default = main if name in first else others, describe_default(cls, name)
+        text = (fields[name].metadata["help"] + f" (default: {default})" * bool(default)).replace("%", "%%")
+        kinds = [typing.get_origin(kind) or kind for kind in list_alternatives(hints[name])]
         if name in positional:
-            parser.add_argument(name, nargs="?", metavar=name.upper(), help=text)
-            continue
-        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in list_alternatives(hints[name]) else {}
-        parser.add_argument(f"--{name}", metavar=name_type(hints[name]), help=text, **bare)
-    words = _normalise_flags(argv)
-    for place, (word, following) in enumerate(itertools.pairwise(words.copy())) if positional else ():
+            main.add_argument(name, nargs="?", metavar=name.upper(), help=text)
+        elif bool in kinds or name == "activation_checkpointing":  # which is a switch in transformers
+            group.add_argument(f"--{name}", metavar=name_type(hints[name]), help=text, nargs="?", const="true")
+        elif tuple in kinds and not positional:  # or the list would take FILE
+            group.add_argument(f"--{name}", metavar=("A", "B"), help=text, nargs="+")
+        else:
+            group.add_argument(f"--{name}", metavar=name_type(hints[name]), help=text)
+    others.add_argument("-h", "--help", action="help", help="show this")
+    return parser
+
+
+def _read_flags(
+    parser: argparse.ArgumentParser, words: list[str], names: Collection[str], hints: dict[str, Any], has_file: bool
+) -> dict[str, str]:
+    """Return the command line's values by name, those of unknown flags too."""
+    for flag in dict.fromkeys(word.split("=")[0] for word in words if re.match(r"--\w+(=|$)", word)):
+        if flag[2:] not in (*names, "config", "help"):
+            parser.add_argument(flag, nargs="?" if has_file else "*", help=argparse.SUPPRESS)
+    for place, (word, following) in enumerate(itertools.pairwise(words.copy())) if has_file else ():
         if word.startswith("--") and hints.get(word[2:]) is bool and following.lower() not in TRUTH:
             words[place] += "=true"  # or the switch would take FILE for its value
-    namespace, unknown = parser.parse_known_args(words)
-    if unknown:
-        flag = unknown[0].split("=")[0]  # never echo the value: it may be a password
-        if not flag.startswith("--"):
-            raise UserError("An argument belongs to no option. Join several values with commas, and quote globs.")
-        raise UserError(_explain_unknown(flag[2:], fields, "--"))
-    raw = vars(namespace)
-    if "config" in raw:
-        config = _read_config_or_preset(raw.pop("config"), fields)
-        beaten = {name for pair in cls.rivals if raw.keys() & pair for name in pair}
-        raw = {name: value for name, value in config.items() if name not in beaten} | raw
-    for name, field in fields.items():
-        if name not in raw and field.default is field.default_factory is dataclasses.MISSING:
-            spelling = name.upper() if name in positional else f"--{name}"
-            raise UserError(f"{spelling} is required: {field.metadata['help']}")
-    options = cls(given=frozenset(raw), **{name: convert_value(fields[name], hints[name], raw[name]) for name in raw})
-    options.check()
-    return options
+    namespace, strays = parser.parse_known_args(words)
+    if strays:  # never echoed: it may be a password
+        raise UserError("An argument belongs to no option. Join several values with commas, and quote globs.")
+    return {
+        name: value if isinstance(value, str) else ",".join(value or ["true"])
+        for name, value in vars(namespace).items()
+    }
 
 
-def is_given(cls: type[Options], name: str, argv: Sequence[str]) -> bool:
+def is_given(name: str, argv: Sequence[str]) -> bool:
     """Tell whether the command line or its config file sets an option, before the rest is parsed."""
+    flag, config = find_flag(name, argv), find_flag("config", argv)
+    entries = read_config_or_preset(config) if config else []
+    return flag is not None or any(entry.name == name and entry.value is not None for entry in entries)
+
+
+def find_flag(name: str, argv: Sequence[str]) -> str | None:
     parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config")
     parser.add_argument(f"--{name}")
-    found = vars(parser.parse_known_args(_normalise_flags(argv))[0])
-    config = _read_config_or_preset(found["config"], declared_fields(cls)) if found["config"] else {}
-    return found[name] is not None or config.get(name) is not None
+    return getattr(parser.parse_known_args(_normalise_flags(argv))[0], name)
 
 
 def run_command(
@@ -169,70 +237,6 @@ def describe_default(cls: type[Options], name: str) -> str:
     return cls.varying_defaults.get(name) or ("" if is_silent else str(default))
 
 
-def _explain_unknown(name: str, fields: dict[str, Any], prefix: str) -> str:
-    if name.lower() in ("pass", "password", "passphrase"):
-        return "A password is never an option. Use --askpass, --password_file or the PASS variable."
-    if name == "method":
-        return f"Unknown option {prefix}method. To train a draft, run {name_program('draft')}."
-    return f"Unknown option {prefix}{name}.{suggest(name, fields, prefix) or ' See --help.'}"
-
-
-def _read_config_or_preset(name: str, fields: dict[str, Any]) -> dict[str, Any]:
-    presets, path = list_presets(), Path(name).expanduser()
-    if path.exists() and not path.is_dir():
-        return _read_config(str(path), fields)
-    if name not in presets:
-        hint = suggest(path.stem, presets) or f" The presets are: {', '.join(presets)}."
-        raise UserError(f"Cannot read --config {name}: it is neither a file nor a preset.{hint}")
-    examples = f"{shorten(find_folder('examples'))}/"  # so that a preset's data is found from any folder
-    raw = _read_config(str(presets[name]), fields)
-    return raw | {
-        key: text.replace("examples/", examples, 1) for key, text in raw.items() if str(text).startswith("examples/")
-    }
-
-
-def _read_config(path: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """Return scalars as text, like the command line's: YAML would read 1e-5 as a string and `on` as a boolean."""
-    try:
-        content = Path(path).read_bytes()
-        root, typed = yaml.compose(content), yaml.safe_load(content)
-    except OSError as error:
-        raise UserError(f"Cannot read --config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        reason = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else summarise(error)
-        raise UserError(f"--config {path} is not valid YAML ({reason}).") from None
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise UserError(f"--config {path} must hold lines of the form `name: value`.")
-    raw: dict[str, Any] = {}
-    for key, node in root.value:
-        name, where = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
-        if name not in fields:
-            raise UserError(f"{where}: {_explain_unknown(name, fields, '')}")
-        if name in raw:
-            raise UserError(f"{where}: {name} is set twice. Keep one.")
-        value = typed[key.value]
-        if isinstance(value, list):
-            value = ",".join(str(item) for item in value)
-        elif value is not None and isinstance(node, yaml.ScalarNode):
-            value = node.value
-        elif isinstance(node, yaml.MappingNode):
-            value = _read_mapping(node, value)
-        raw[name] = value
-    return raw
-
-
-def _read_mapping(node: yaml.MappingNode, values: dict[Any, Any]) -> dict[Any, Any]:
-    for key, child in node.value:
-        if isinstance(child, yaml.MappingNode) and key.value in values:
-            _read_mapping(child, values[key.value])
-        elif isinstance(values.get(key.value), str) and not child.style:  # unquoted, so 1e-2 is a number
-            values[key.value] = parse_scalar(child.value)
-    return values
-
-
 def list_alternatives(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
@@ -260,7 +264,8 @@ def convert_value(field: dataclasses.Field[Any], hint: Any, raw: Any) -> Any:
         if type(value) in (int, float):
             _check_bounds(field, value)
         return value
-    raise UserError(f"--{field.name} takes {name_type(hint)}, not {raw!r}.")
+    choices = [str(choice) for kind in kinds if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)]
+    raise UserError(f"--{field.name} takes {name_type(hint)}, not {raw!r}.{suggest(str(raw), choices, likeness=0.8)}")
 
 
 def _convert_to(kind: Any, raw: Any) -> Any:
@@ -283,13 +288,6 @@ def _parse_mapping(text: str) -> dict[str, Any]:
         return json.loads(text)
     pairs = (pair.split("=", 1) for pair in text.split(",") if pair.strip())
     return {key.strip(): parse_scalar(value.strip()) for key, value in pairs}
-
-
-def parse_scalar(text: str) -> Any:
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
-        return text
 
 
 def _check_bounds(field: dataclasses.Field[Any], value: float) -> None:

@@ -27,9 +27,9 @@ class Stopped(Exception):
         self.signal_number = signal_number
 
 
-def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+def suggest(name: str, known: Iterable[str], prefix: str = "", likeness: float = 0.6) -> str:
     """Return ' Did you mean X?' for the nearest known name, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=likeness)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 

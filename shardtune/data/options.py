@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import math
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 from shardtune.cli import declared_fields, option, option_values
 from shardtune.errors import UserError
 from shardtune.files.options import FileOptions
+
+_DEFAULT_EVAL_FRACTION = 0.05
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -126,3 +129,47 @@ def describe_selection(options: DatasetOptions) -> dict[str, str]:
         "--seed": (weighted or options.eval_fraction or options.streaming) and str(options.seed),
     }
     return {name: str(value) for name, value in used.items() if value}
+
+
+@dataclasses.dataclass(kw_only=True)
+class InspectOptions(DataOptions):
+    """Show what training would see: counts, lengths, the share of shared tokens, and the labels."""
+
+    command_name: ClassVar = "inspect"
+    positional_name: ClassVar = "file"
+
+    file: tuple[str, ...] = option(dataclasses.MISSING, "the data: anything that --train_dataset takes")
+    json: bool = option(False, "print only one JSON line per training sequence, with input_ids and labels")
+    num_shown: int = option(3, "how many rows to print with their labels marked", at_least=0)
+    global_batch_size: int = option(8, "the rows of one step, among which shared tokens are counted", at_least=1)
+
+    def check(self) -> None:
+        super().check()
+        if not self.file:
+            raise UserError("FILE is empty. Name the data to inspect.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class FreezeOptions(DatasetOptions):
+    """Tokenise once into train and validation splits, which `--train_dataset FOLDER` then takes as they are.
+
+    Without --eval_dataset or --eval_fraction, 5% of the rows become the validation split.
+    """
+
+    command_name: ClassVar = "freeze"
+    positional_name: ClassVar = "train_dataset"
+    varying_defaults: ClassVar = {"eval_fraction": f"{_DEFAULT_EVAL_FRACTION}, or 0 with --eval_dataset"}
+
+    output_dir: str = option(dataclasses.MISSING, "the new folder to write")
+
+    def check(self) -> None:
+        super().check()
+        if self.streaming or self.mask_mode:
+            name = "--streaming" if self.streaming else "--mask_mode"
+            raise UserError(f"{name} acts during training, and is not part of frozen data. Remove it here.")
+        if not {"eval_dataset", "eval_fraction"} & self.given:
+            self.eval_fraction = _DEFAULT_EVAL_FRACTION
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir).expanduser().absolute()

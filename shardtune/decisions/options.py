@@ -5,10 +5,11 @@ import re
 from typing import Any, ClassVar, Literal
 
 from shardtune.cli import option
-from shardtune.data.options import DataOptions
+from shardtune.data.options import DataOptions, FreezeOptions, InspectOptions
 from shardtune.errors import UserError
 from shardtune.files.names import DECISION_COLUMNS
 from shardtune.options import TrainingOptions
+from shardtune.serving.options import ServingOptions
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -53,3 +54,55 @@ class DecisionOptions(DataOptions):
 @dataclasses.dataclass(kw_only=True)
 class DecideOptions(DecisionOptions, TrainingOptions):
     default_lora_init: ClassVar = "standard"
+
+
+@dataclasses.dataclass(kw_only=True)
+class ScorerOptions(DecisionOptions, ServingOptions):
+    omitted: ClassVar = (
+        *DecisionOptions.omitted,
+        "no_option_list",
+        "num_options",
+        "seed",
+        "skip_bad_rows",
+        "cache_dir",
+        "num_proc",
+    )
+
+    max_length: int = option(None, "the most tokens in a branch (default: as in training)", at_least=8)
+    overlong: str = option(
+        "truncate", "a longer group has the end of its description cut (truncate), or fails (refuse)"
+    )  # type: ignore[assignment]
+    micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
+
+    def check(self) -> None:
+        if self.overlong not in ("truncate", "refuse"):
+            raise UserError(f"--overlong takes truncate|refuse, not {self.overlong!r}: each row gets an answer.")
+        self.max_length = self.max_length or DecisionOptions.max_length  # until `Scorer` reads the training's
+        super().check()
+
+
+@dataclasses.dataclass(kw_only=True)
+class ScoreOptions(ScorerOptions):
+    """Pick an option for each row. Where rows have labels, the metrics follow on standard error."""
+
+    command_name: ClassVar = "score"
+
+    dataset: tuple[str, ...] = option(dataclasses.MISSING, "decision rows, with or without labels")
+    json: bool = option(False, "print only one JSON line per row, with selected and probabilities")
+
+
+@dataclasses.dataclass(kw_only=True)
+class InspectDecisionsOptions(DecisionOptions, InspectOptions):
+    """Show what decide.py would see: counts, lengths, and the first groups."""
+
+    command_name: ClassVar = "inspect --decisions"
+    omitted: ClassVar = (*DecisionOptions.omitted, "global_batch_size")
+
+    json: bool = option(False, "print only one JSON line per row, with its branches and label")
+
+
+@dataclasses.dataclass(kw_only=True)
+class FreezeDecisionsOptions(DecisionOptions, FreezeOptions):
+    """Tokenise decision rows once into train and validation splits, for decide.py's `--train_dataset FOLDER`."""
+
+    command_name: ClassVar = "freeze --decisions"

@@ -1,28 +1,31 @@
-"""The options of draft.py: the shared ones with each method's defaults, and what cannot go together."""
+"""The options of draft.py, with each method's defaults, and of infer.py's commands for drafts."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from shardtune.cli import declared_fields, option, option_values
-from shardtune.drafts.method import Method
-from shardtune.drafts.methods import METHODS
+from shardtune.cli import declared_fields, is_given, option, option_values
+from shardtune.data.options import DataOptions, FreezeOptions
+from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.settings import DraftSettings
-from shardtune.drafts.teachers.dump import MANIFEST, read_manifest
-from shardtune.errors import UserError
+from shardtune.errors import UserError, suggest
 from shardtune.options import TrainingOptions
-from shardtune.serving.load import ServingOptions
+from shardtune.serving.options import SamplingOptions, ServingOptions
+
+if TYPE_CHECKING:
+    from shardtune.drafts.method import Method
 
 MethodName = Literal["standalone", "eagle3", "dflash", "eagle", "medusa", "domino", "dflash_lora"]
 _FOR_EVERY_METHOD = {"draft_model_path", "top_k", "top_p"}
 _FOR_NEW_DRAFTS = {"draft_layers", "draft_config", "draft_vocab_size", "block_size", "mask_token"}
 
 
-def take_defaults(settings: DraftSettings, method: type[Method]) -> None:
+def take_defaults(settings: DraftSettings, defaults: dict[str, Any]) -> None:
     given = settings.given | (
         {"warmup_steps", "warmup_ratio"} if {"warmup_steps", "warmup_ratio"} & settings.given else set()
     )
-    for name, value in method.defaults.items():
+    for name, value in defaults.items():
         if name not in given:
             setattr(settings, name, value)
 
@@ -36,8 +39,8 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
     )  # fmt: skip
     varying_defaults: ClassVar = {
         name: "by the method"
-        for method in METHODS.values()
-        for name, default in method.defaults.items()
+        for defaults in DEFAULTS.values()
+        for name, default in defaults.items()
         if default is not False and default not in (None, (), {}, getattr(DraftSettings, name, None))
     }
 
@@ -61,33 +64,36 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
     )
 
     @property
-    def method_class(self) -> type[Method]:
+    def method_class(self) -> type["Method"]:
+        from shardtune.drafts.methods import METHODS
+
         return METHODS[self.method]
 
     def check(self) -> None:
-        method = self.method_class
-        take_defaults(self, method)
+        defaults = DEFAULTS[self.method]
+        take_defaults(self, defaults)
         for name in sorted((declared_fields(DraftSettings).keys() | {"lora"}) & self.given - _FOR_EVERY_METHOD):
-            if name not in method.defaults and getattr(self, name) is not False:
-                takers = ", ".join(other for other, cls in METHODS.items() if name in cls.defaults)
+            if name not in defaults and getattr(self, name) is not False:
+                takers = ", ".join(other for other in DEFAULTS if name in DEFAULTS[other])
                 raise UserError(f"--{name} is not for --method {self.method}, only for: {takers}. Drop it.")
             if name in _FOR_NEW_DRAFTS and self.draft_model_path and not self.draft_random_init:
                 raise UserError(
                     f"--{name} shapes a new draft, and --draft_model_path brings its own. Drop one of them."
                 )
-        method.check_options(self)
-        if (folder := Path(next(iter(self.train_dataset), "")).expanduser()).joinpath(MANIFEST).exists():
-            self.max_length = self.max_length if "max_length" in self.given else read_manifest(folder)["max_length"]
+        if self.method == "dflash_lora":
+            if not self.lora:
+                raise UserError("This method's draft is an adapter, so it cannot do without --lora.")
+            self.init_adapter = self.draft_model_path
+            if "min_completion_tokens" not in self.given:
+                self.min_completion_tokens = 2 * (self.block_size or 0)
         super().check()
         weights, _ = self.loss_weights, self.tap_numbers
-        if not weights or ("regression" in weights and "regression" not in method.defaults["losses"]):
+        if not weights or ("regression" in weights and "regression" not in defaults["losses"]):
             raise UserError("--losses needs a loss with a weight above 0, and regression is only for --method eagle.")
         for name in (name for name in ("top_p", "base_loss_start") if getattr(self, name) > 1):
             raise UserError(f"--{name} must be at most 1, not {getattr(self, name)}.")
         if self.batching == "tree":
             raise UserError("Drafts train on rows that share no tokens. Use --batching auto, packed or padded.")
-        if self.cp_size > 1 and not method.splits_context:
-            raise UserError(f"--cp_size is only for the EAGLE methods: {self.method} needs whole sequences. Drop it.")
         if self.lora and self.find_base():
             raise UserError(
                 "The target is an adapter, and this run would add a second. Give its merged/ as the target."
@@ -95,9 +101,94 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
         for name in sorted({"draft_only_steps", "preservation_weight"} & self.given) if not self.lora else ():
             raise UserError(f"--{name} steers the co-training of the target, so it needs --lora.")
 
+    def check_with_torch(self) -> None:
+        from shardtune.drafts.teachers.dump import MANIFEST, read_manifest
+
+        super().check_with_torch()
+        if (folder := Path(next(iter(self.train_dataset), "")).expanduser()).joinpath(MANIFEST).exists():
+            self.max_length = self.max_length if "max_length" in self.given else read_manifest(folder)["max_length"]
+        if self.cp_size > 1 and not self.method_class.splits_context:
+            raise UserError(f"--cp_size is only for the EAGLE methods: {self.method} needs whole sequences. Drop it.")
+
     def describe_method(self) -> dict[str, str]:
         values, free = option_values(self), ("draft_model_path", "lookahead")
         names = [
             name for name in declared_fields(DraftSettings) if name in self.method_class.defaults or "top_" in name
         ]
         return {f"--{name}": str(values[name]) for name in ("method", *names) if name not in free}
+
+
+@dataclasses.dataclass(kw_only=True)
+class SpeculateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
+    """Decode with a draft, and report its acceptance and the speed-up over the target alone."""
+
+    command_name: ClassVar = "speculate"
+    omitted: ClassVar = ("last_turn_only", "no_mask", "mask_mode", "min_completion_tokens")
+
+    model_name_or_path: str = option(dataclasses.MISSING, "the target: a Hub name, a folder, or an output of sft.py")
+    draft_model_path: str = option(dataclasses.MISSING, "an export of draft.py, a published draft, or a small model")
+    dataset: tuple[str, ...] = option(
+        dataclasses.MISSING, "chats; each row's messages before its last reply are a prompt"
+    )
+    max_length: int = option(8192, "the most tokens of a row", at_least=2)
+    max_new_tokens: int = option(128, "the longest reply", at_least=2)
+    num_prompts: int | None = option(None, "decode only the first this many rows", at_least=1)
+    lookahead: int | None = option(None, "tokens proposed in a round (default: by the method)", at_least=1)
+    tree: tuple[str, ...] = option((), "Medusa and DFlash: verify this many candidates at each position, as in 3,2,1")
+    json: bool = option(False, "print only one JSON object")
+
+    def check(self) -> None:
+        super().check()
+        self.last_turn_only = True
+        if not self.dataset:
+            raise UserError("--dataset is empty. Name at least one file.")
+        if not all(width.isdecimal() and 1 <= int(width) <= 32 for width in self.tree) or (
+            self.tree and self.lookahead
+        ):
+            raise UserError("--tree takes numbers from 1 to 32, such as 3,2,1, and its length replaces --lookahead.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class ProducerOptions(ServingOptions):
+    """Stream the target's states to a running draft.py."""
+
+    command_name: ClassVar = "dump"
+
+    teacher_dir: str | None = option(None, "write no dump, but answer the draft.py that is given this same folder")
+    micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
+
+
+@dataclasses.dataclass(kw_only=True)
+class DumpOptions(ProducerOptions, FreezeOptions):
+    """Write the target's states or top-k policy for a dataset, to train on as `draft.py --train_dataset FOLDER`.
+
+    The same command goes on after an interruption. With --teacher_dir, stream the states to a running draft.py instead.
+    """
+
+    command_name: ClassVar = "dump"
+    positional_name: ClassVar = ""
+    omitted: ClassVar = ("streaming", "shuffle_buffer", "mask_mode", "askpass", "password_file")
+
+    max_length: int = option(2048, "the most tokens in a sequence; training takes the same", at_least=2)
+    method: tuple[str, ...] = option((), "keep the taps that these methods read by default, such as eagle3,dflash")
+    taps: tuple[str, ...] = option((), "further hidden states to keep, where N is the input of layer N")
+    top_k: int | None = option(None, "write the target's likeliest tokens in place of its states", at_least=1)
+    top_p: float = option(0.95, "with --top_k: keep those that make up this much probability", above=0)
+    temperature: float = option(1.0, "with --top_k: the temperature of that policy", above=0)
+    shard_tokens: int = option(32768, "tokens in a shard, which is the most that an interruption loses", at_least=1)
+    dry_run: bool = option(False, "print the size, and exit")
+
+    def check(self) -> None:
+        super().check()
+        for name in set(self.method) - DEFAULTS.keys() | {"dflash_lora"} & set(self.method):
+            raise UserError(f"--method {name} does not train from a dump.{suggest(name, DEFAULTS.keys() - {name})}")
+        if self.top_k and (self.taps or set(self.method) - {"standalone"}):
+            raise UserError("--top_k keeps no states, so it serves only --method standalone. Drop it, or --taps.")
+        if not (self.top_k or self.taps or self.method):
+            raise UserError("Say what to keep: --method for a draft's usual states, --taps, or --top_k for the policy.")
+        for name in sorted({"top_p", "temperature"} & self.given) if not self.top_k else ():
+            raise UserError(f"--{name} filters the policy, so it needs --top_k.")
+
+
+def choose_dump_options(argv: Sequence[str]) -> type[ProducerOptions]:
+    return ProducerOptions if is_given("teacher_dir", argv) else DumpOptions

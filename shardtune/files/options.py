@@ -1,6 +1,6 @@
 """The options that say how files are opened and read."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, Literal
 
 from shardtune.cli import Options, option
@@ -57,3 +57,26 @@ class FileOptions(PasswordOptions):
             "a".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise UserError(f"--encoding {self.encoding} is unknown. Use a name such as cp1251 or gbk.") from None
+
+
+@dataclass(kw_only=True)
+class EncryptOptions(PasswordOptions):
+    """Encrypt a file with a password, as age."""
+
+    command_name: ClassVar = "encrypt"
+    positional_name: ClassVar = "file"
+
+    file: str = option(MISSING, "the file to encrypt; an .enc file is converted, under the same password")
+    output: str | None = option(None, "where to write it (default: FILE.age)")
+    armor: bool = option(False, "write text that survives mail and copy-and-paste")
+
+
+@dataclass(kw_only=True)
+class DecryptOptions(PasswordOptions):
+    """Write out the plaintext of a protected file."""
+
+    command_name: ClassVar = "decrypt"
+    positional_name: ClassVar = "file"
+
+    file: str = option(MISSING, "an age file, a zip with a password, or an .enc file")
+    output: str | None = option(None, "where to write it, or - for standard output (default: FILE without its suffix)")

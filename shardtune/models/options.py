@@ -4,16 +4,15 @@ import dataclasses
 import os
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Literal
-
-import torch
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shardtune.cli import Options, option
 from shardtune.errors import UserError, explain_errors
-from shardtune.kernels.quantize import import_bitsandbytes
+
+if TYPE_CHECKING:
+    import torch
 
 Switch = Literal["auto", "on", "off"]
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MODEL_PATHS = ("model_name_or_path", "tokenizer_path", "base_model", "draft_model_path", "init_adapter")
 _NO_COMMAS = "Correct it. A comma starts the next one."
 
@@ -45,17 +44,16 @@ class LoadOptions(Options):
         """A tokenizer from elsewhere has none of the model's commits."""
         return self.revision if getattr(self, "tokenizer_path", None) in (None, self.model_name_or_path) else None
 
-    def compute_dtype(self, device: torch.device) -> torch.dtype:
-        if self.dtype != "auto":
-            return DTYPES[self.dtype]
-        if device.type == "cpu":
-            return torch.float32
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    def compute_dtype(self, device: "torch.device") -> "torch.dtype":
+        from shardtune.models.dtypes import choose_dtype
+
+        return choose_dtype(self.dtype, device)
 
 
 @dataclasses.dataclass(kw_only=True)
 class ModelOptions(LoadOptions):
     default_lora_init: ClassVar[Any] = "olora"
+    knows_other_trainers: ClassVar = True
 
     fp16: bool = option(False, "the same as --dtype fp16")
     attn_impl: Literal["auto", "flash_attention_2", "flex_attention", "sdpa", "eager"] = option(
@@ -157,11 +155,16 @@ class ModelOptions(LoadOptions):
             raise UserError(f"--cp_size splits packed rows, so it cannot take --batching {self.batching}.")
         if self.load_in_4bit and (not self.lora or self.lora_init in ("olora", "pissa")):
             raise UserError("A 4-bit base cannot change, so --load_in_4bit needs --lora and --lora_init standard.")
+
+    def check_with_torch(self) -> None:
+        from shardtune.kernels.quantize import import_bitsandbytes
+
+        super().check_with_torch()
         for flag, is_used in (("--load_in_4bit", self.load_in_4bit), ("--optim adamw_8bit", self.adam_bytes == 2)):
             if is_used:
                 import_bitsandbytes(flag)
 
-    def wants_liger(self, device: torch.device) -> bool:
+    def wants_liger(self, device: "torch.device") -> bool:
         can_run = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
         if self.liger == "on" and not can_run:
             raise UserError("--liger on needs a GPU. Use --liger auto, which leaves it off on the CPU.")

@@ -2,13 +2,14 @@
 
 import inspect
 import math
-from typing import Any
+from typing import Any, Literal
 
-import torch
-import transformers
+from shardtune.errors import UserError, explain_errors
 
-from shardtune.errors import UserError, explain_errors, suggest
-
+ScheduleName = Literal[
+    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt",
+    "reduce_lr_on_plateau", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay", "greedy",
+]  # fmt: skip
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
 
 
@@ -23,9 +24,9 @@ def complete_schedule_arguments(name: str, arguments: dict[str, Any], num_steps:
 
 def check_schedule(name: str, arguments: dict[str, Any], learning_rate: float) -> None:
     """Try the schedule on a stand-in optimizer, so that a wrong argument is found before the model loads."""
-    names = [kind.value for kind in transformers.SchedulerType]
-    if name not in names:
-        raise UserError(f"--lr_scheduler_type {name} is none of: {', '.join(names)}.{suggest(name, names)}")
+    import torch  # not at the top: options are parsed without it
+    import transformers
+
     if arguments and name in ("constant", "constant_with_warmup"):
         raise UserError(f"--lr_scheduler_type {name} takes no --lr_scheduler_kwargs.")
     stand_in, num_steps = torch.optim.SGD([torch.zeros(1)], lr=learning_rate), 10**9

@@ -178,9 +178,9 @@ def test_password_mistakes_end_every_rank_before_the_model_loads(train, private,
 
 def test_a_misspelt_option_is_said_once(defaults):
     variables = {"NNODES": 1, "NPROC": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": commands.find_free_port()}
-    launcher = commands.start("elastic.sh", defaults | {"lora_rank": 1}, is_forked=False, MAX_RESTARTS=0, **variables)
+    launcher = commands.start("elastic.sh", defaults | {"lora_rr": 1}, is_forked=False, MAX_RESTARTS=0, **variables)
     status, output = commands.finish(launcher)
-    assert (status, output) == (1, "error: Unknown option --lora_rank. Did you mean --lora_r?\n")
+    assert (status, output) == (1, "error: Unknown option --lora_rr. Did you mean --lora_r?\n")
 
 
 def test_chat(train, tmp_path, capfd):

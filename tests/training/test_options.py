@@ -6,7 +6,7 @@ from support.ranks import ROOT
 from docs import write_options
 from shardtune.cli import option_values, parse_options
 from shardtune.errors import UserError
-from shardtune.files.commands import EncryptOptions
+from shardtune.files.options import EncryptOptions
 from shardtune.models.files import needs_download
 from shardtune.options import TrainingOptions
 
@@ -83,7 +83,7 @@ def test_mistakes(words, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seed: 1\nlora_rank: 8", "line 2: Unknown option lora_rank. Did you mean lora_r?"),
+        ("seed: 1\nlora_alfha: 8", "line 2: Unknown option lora_alfha. Did you mean lora_alpha?"),
         ("seed: 1\nseed: 2", "set twice"),
         ("- a", "name: value"),
         ("seed: [", "not valid YAML"),
@@ -112,6 +112,7 @@ def test_each_preset_trains_a_tiny_model(train, data, name):
 
 def test_the_option_reference_is_up_to_date():
     assert write_options.PAGE.read_text() == write_options.render(), "run `make docs`"
+    assert write_options.MIGRATING.read_text() == write_options.render_migrating(), "run `make docs`"
 
 
 def test_a_preset_is_found_by_name_with_its_data_unless_a_file_has_that_name(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""What the options of TRL, axolotl and LLaMA-Factory are called here."""

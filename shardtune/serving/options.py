@@ -1,0 +1,95 @@
+"""The options of infer.py's commands on language models."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from shardtune.cli import Options, option
+from shardtune.data.options import DataOptions
+from shardtune.errors import BAD_JSON, UserError, explain_errors
+from shardtune.models.options import LoadOptions
+
+
+@dataclasses.dataclass(kw_only=True)
+class ServingOptions(LoadOptions):
+    tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name (default: the model's)")
+    base_model: str | None = option(None, "an adapter's base, if it is no longer where the adapter says")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.revision and not self.base_model:  # an adapter goes with the commit that it was trained on
+            self.revision = self._read_adapter_config().get("revision")
+
+    def _read_adapter_config(self) -> dict[str, Any]:
+        path = Path(self.model_name_or_path) / "adapter_config.json"
+        with explain_errors(f"{path} is damaged", "Copy the adapter again.", BAD_JSON):
+            return json.loads(path.read_text()) if path.exists() else {}
+
+    def find_base(self) -> str | None:
+        """Return the base model's path, or None if the model is no adapter."""
+        config = self._read_adapter_config()
+        return self.base_model or config.get("base_model_name_or_path") if config else None
+
+    def find_tokenizer(self) -> str:
+        has_own = (Path(self.model_name_or_path) / "tokenizer_config.json").exists()
+        return self.tokenizer_path or (None if has_own else self.find_base()) or self.model_name_or_path
+
+    def check(self) -> None:
+        super().check()
+        if self._read_adapter_config() and not self.find_base():
+            raise UserError(f"The adapter {self.model_name_or_path} does not name its base. Give it as --base_model.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class SamplingOptions(Options):
+    max_new_tokens: int = option(512, "the longest reply", at_least=1)
+    temperature: float = option(0.0, "0 takes the likeliest token; no repetition penalty applies", at_least=0)
+    top_p: float = option(1.0, "sample among the likeliest tokens that make up this much probability", above=0)
+    seed: int | None = option(None, "makes sampling repeatable", at_least=0)
+
+    def check(self) -> None:
+        super().check()
+        if self.top_p > 1:
+            raise UserError(f"--top_p must be at most 1, not {self.top_p}.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class ChatOptions(SamplingOptions, ServingOptions):
+    """Talk to a model or an adapter. /reset starts a new conversation, and /exit or Ctrl-D leaves."""
+
+    command_name: ClassVar = "chat"
+
+    prompt: str | None = option(None, "answer this and exit, instead of reading messages from standard input")
+    system: str | None = option(None, "a system prompt")
+    sample_format: str = option("auto", "as in training; an export brings the format that it was trained with")
+    template_kwargs: dict[str, Any] = option({}, "arguments of the chat template, such as enable_thinking=false")
+
+
+@dataclasses.dataclass(kw_only=True)
+class MergeOptions(ServingOptions):
+    """Merge a LoRA adapter into its base, on the CPU. The result is a plain transformers model, with its tokenizer."""
+
+    command_name: ClassVar = "merge"
+    omitted: ClassVar = ("dtype",)
+
+    model_name_or_path: str = option(dataclasses.MISSING, "the folder of a peft adapter")
+    output_dir: str = option(dataclasses.MISSING, "a new folder for the merged model")
+    save_dtype: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "the merged model's type; auto is the base's")
+
+
+@dataclasses.dataclass(kw_only=True)
+class RegenerateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
+    """Rewrite each reply with the model's own, for a draft to learn. The same command goes on after an interruption."""
+
+    command_name: ClassVar = "regenerate"
+    omitted: ClassVar = (
+        "max_length", "preformatted", "no_mask", "mask_mode", "overlong", "min_completion_tokens", "cache_dir",
+        "num_proc", "text_rows",
+    )  # fmt: skip
+
+    dataset: tuple[str, ...] = option(dataclasses.MISSING, "chats, in any layout that training reads")
+    output: str = option(dataclasses.MISSING, "the JSONL file to write; .age is added if the input is protected")
+    last_turn_only: bool = option(False, "rewrite only the last reply of each conversation")
+    batch_size: int = option(32, "conversations generated at once", at_least=1)
+    part_rows: int = option(256, "rows saved at a time, which is the most that an interruption loses", at_least=1)
