@@ -85,7 +85,9 @@ def translate_pattern(value: str, _: Given) -> Advice:
     """peft takes a regular expression, which as a rule ends in the layers' names: ...(q|k|v)_proj."""
     if re.fullmatch(r"[\w.,\s-]*", value):
         return write(lora_target_modules=value)
-    if not (match := re.search(r"(\w*)\((?:\?:)?([\w|]+)\)(\w*)\$?$", value)):
+    group = r"\((?:\?:)?([\w|]+)\)"
+    match = re.search(rf"(\w*){group}(\w*)\$?$", value)
+    if not match or "|" in re.sub(group, "", value):  # another branch has other names
         return unsupported("Name the layers in place of a pattern; the default is every linear layer of the text model")
     names = ",".join(f"{match[1]}{part}{match[3]}" for part in match[2].split("|"))
     return write("It takes names, which count in every layer of the text model", lora_target_modules=names)
@@ -136,7 +138,7 @@ def translate_kd_weights(_: str, given: Given) -> Advice:
 
 
 def translate_special_tokens(value: dict[str, Any], given: Given) -> Advice:
-    added = [*filter(None, [given.get("tokens")]), *(value.get("additional_special_tokens") or ())]
+    added = value.get("additional_special_tokens") or ()  # `translate_tokens` takes them, where there are both
     settings = {"eos_token": value.get("eos_token"), "added_tokens": not given.get("tokens") and ",".join(added)}
     lost = sorted(value.keys() - {"eos_token", "additional_special_tokens", "pad_token"})
     remark = f"The tokenizer keeps its own {' and '.join(lost)}" if lost else ""
@@ -145,7 +147,9 @@ def translate_special_tokens(value: dict[str, Any], given: Given) -> Advice:
     return unsupported(remark) if lost else automatic("No pad token is needed")
 
 
-def translate_tokens(value: str, given: Given) -> Advice:
+def translate_tokens(value: Any, given: Given) -> Advice:
+    if isinstance(value, dict):  # the older name of special_tokens
+        return translate_special_tokens(value, {})
     more = (given.get("special_tokens") or {}).get("additional_special_tokens") or ()
     return write(added_tokens=",".join([value, *more]))
 
@@ -190,14 +194,16 @@ _DETECTED_KEYS = {"ds_type", "message_property_mappings", "message_field_role", 
 def translate_datasets(option: str) -> Translate:
     """Return the translation of a list of `load_dataset`'s arguments, as TRL and axolotl have it, into `option`."""
 
-    def translate(value: Any, _: Given) -> Advice:
-        names, weights, remarks = [], [], []
+    def translate(value: Any, given: Given) -> Advice:
+        names: list[str] = []
+        weights, remarks = [], []
         columns: dict[str, set[str | None]] = {part: set() for part in _COLUMN_KEYS.values()}
         for item in [{"path": value}] if isinstance(value, str) else value:
             item = {key: each for key, each in item.items() if each is not None}
             path, (split, _, rows) = item.pop("path"), str(item.pop("split", "train")).partition("[")
             if "/" not in path and isinstance(files := item.get("data_files"), str | list):  # the path is a format
-                names.append(files if isinstance(item.pop("data_files"), str) else ",".join(files))
+                names.append(files if isinstance(files, str) else ",".join(files))
+                del item["data_files"]
             else:
                 names.append(_name_dataset(path, item.pop("name", None), split))
             share = re.fullmatch(r":(\d+)%\]", rows) if option == "train_dataset" else None

@@ -20,6 +20,7 @@ _SHORT_NAMES = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
 }
+_OTHER_DEFAULTS = "Defaults differ from other trainers', as in the batch and the schedule: see docs/migrating.md."
 _DELETE = "changes nothing: delete it"
 
 
@@ -57,6 +58,7 @@ class Review:
             self._compare_meanings(entry)
         for entry, advice in self._advised.items():
             self._spell_advice(entry, advice)
+        self.notes += [_OTHER_DEFAULTS] * self._is_foreign
 
     @property
     def values(self) -> dict[str, Any]:
@@ -74,8 +76,7 @@ class Review:
         lines = [f"Change these options{f' of {entries[0].path}' * bool(entries[0].path)}:"]
         lines += [f"  {f'line {entry.line}: ' * bool(entry.path)}{problems[entry]}" for entry in entries]
         lines += [f"After that: {then}"] * bool(then) + self._cautions
-        if self._is_foreign:
-            lines.append("Some defaults differ too: see the repository's docs/migrating.md.")
+        lines += [_OTHER_DEFAULTS] * self._is_foreign
         return UserError("\n".join(lines))
 
     def _look_up(self, entry: Entry) -> tuple[Any, bool] | None:

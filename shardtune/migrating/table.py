@@ -157,7 +157,9 @@ COUNTERPARTS = [
         {"kto_chosen_weight": "desirable_weight", "kto_rejected_weight": "undesirable_weight",
          "ref_model": "ref_model_name_or_path"}),
     Row("teacher_model_name_or_path teacher_revision kl_weight kl_direction temperature",
-        {"teacher_model_revision": "teacher_revision", "beta": advice.translate_beta},
+        {"teacher_model_revision": "teacher_revision", "beta": advice.translate_beta,
+         "temperature": lambda value, given: write(temperature=value) if "teacher_model_name_or_path" in given
+         else unsupported()},
         {"kd_trainer": {"true": write("Name it: it runs beside the student", teacher_model_name_or_path="TEACHER"),
                         "false": _NOTHING},
          "kd_alpha kd_ce_alpha": advice.translate_kd_weights, "kd_temperature": "temperature"}),
@@ -179,6 +181,7 @@ AUTOMATIC = Row(
         "sample_packing": _PACKING,
         "plugins": automatic("Fused kernels are built in; any other plugin has no counterpart"),
         "*sample_packing* batch_flattening pad_to_sequence_len *_attention flash_attn* *_kernel *cross_entropy "
+        "use_*kernels use_*moe experts_implementation device_map low_cpu_mem_usage "
         "model_type tokenizer_type eot_tokens dataset_prepared_path shuffle_merged_datasets lora_fan_in_fan_out "
         "dp_shard_size strict": automatic(),
     },
@@ -188,7 +191,7 @@ AUTOMATIC = Row(
         "freeze_multi_modal_projector pissa_convert use_unsloth*": automatic(),
     },
 )
-# Any name that is nowhere else is not supported either. These have a harmless value, or something to say.
+# Any name that is nowhere else is not supported either. These have a harmless value, advice, or a like name here.
 UNSUPPORTED = Row(
     "",
     {
@@ -211,6 +214,9 @@ UNSUPPORTED = Row(
         "wandb_entity wandb_mode": unsupported("Set the variable of that name, in capitals"),
         "reward_model process_reward_model diffusion*": {"false": _NOTHING, "*": _OTHER_JOB},
         "processor_type": unsupported("Only text is trained"),
+        "dp_replicate_size": {"1": _NOTHING, "*": unsupported("shard_size says over how many ranks to shard")},
+        "profiler_steps": unsupported("profile_step names one step"),
+        "bos_token use_mora": unsupported(),
         "tensor_parallel_size expert_parallel_size": {"1": _NOTHING},
     },
     {

@@ -119,6 +119,7 @@ def test_trls_names_work_in_a_file_and_the_command_line_wins(tmp_path):
     (path := tmp_path / "trl.yaml").write_text("dataset_name: a/b\ndataset_config: en\nbf16: true\nuse_peft: true")
     options = parse(f"--model_name_or_path m --config {path} --dataset_train_split sft --dtype fp32 --lora false")
     assert (options.train_dataset, options.dtype, options.lora) == (("a/b#en@sft",), "fp32", False)
+    assert "Defaults differ" in options.notes[-1] and not parse(REQUIRED).notes
     assert "--bf16 contradicts --dtype" in refuse(f"{REQUIRED} --bf16 --dtype fp16")
 
 
@@ -166,7 +167,12 @@ def test_one_error_has_every_kind_of_mistake_and_no_secret():
     assert "After that: A stream's length" in refuse(f"{REQUIRED} --streaming --sequence_len 8")
 
 
-@pytest.mark.parametrize("name", ["micro_batch_size", "load_in_8bit", "adam_beta3", "fp8", "lora_rank_pattern"])
+def test_a_pattern_of_several_branches_is_not_cut_to_its_last():
+    error = refuse(f"{REQUIRED} --adapter lora --lora_target_modules '.*(q|v)_proj|.*(up|down)_proj'")
+    assert "--lora_target_modules: not supported" in error and "up_proj" not in error
+
+
+@pytest.mark.parametrize("name", ["micro_batch_size", "load_in_8bit", "adam_beta3", "fp8", "bos_token", "lora_rank_pattern"])
 def test_another_option_with_a_like_name_is_not_suggested(name):
     assert "Did you mean" not in refuse(f"{REQUIRED} --{name} 2")
 
