@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -39,7 +40,7 @@ _HELP = """Fine-tune language models with PyTorch FSDP2.
     shardtune --version
 
 Each takes --help."""
-_LAUNCH_HELP = """Run sft, draft or decide under torchrun, with time to save when it is stopped.
+_LAUNCH_HELP = """Run a training script under torchrun, with time to save when it is stopped.
 
     shardtune launch one_node sft --config lora_8b --train_dataset chats.jsonl
     NNODES=2 NODE_RANK=0 MASTER_ADDR=node0 shardtune launch multi_node sft --config run.yaml
@@ -67,8 +68,13 @@ def answer_early(script: Path, argv: Sequence[str]) -> None:
         run_command(commands, argv or [""] * (script.stem == "mydataset"), description)
         if not argv or argv[0] not in commands:  # the help was printed
             raise SystemExit(0)
-    elif (cls := SCRIPT_OPTIONS.get(script.stem)) and f".{cls.__name__}, argv" in source:  # else it has its own options
+    elif (cls := SCRIPT_OPTIONS.get(script.stem)) and _parses_with(cls, source):
         read_options(cls, argv, description)
+
+
+def _parses_with(cls: type[Options], source: str) -> bool:
+    """An edited script may have options of its own."""
+    return bool(re.search(rf"\b{cls.__name__}, argv", source)) and f"class {cls.__name__}" not in source
 
 
 def _read_command(cls: type[Options], argv: Sequence[str]) -> None:
@@ -79,11 +85,11 @@ def _read_command(cls: type[Options], argv: Sequence[str]) -> None:
 
 def launch(how: str, argv: Sequence[str]) -> None:
     """Become a script of launch/. For Slurm, what precedes the command is sbatch's."""
-    place = next((place for place, word in enumerate(argv) if word in ("sft", "draft", "decide")), None)
+    place = next((place for place, word in enumerate(argv) if word in SCRIPT_OPTIONS), None)
     if place is None and {"-h", "--help"} & set(argv):
         return print(_LAUNCH_HELP)
     if place is None or (place and how != "slurm"):
-        raise UserError(f"Name sft, draft or decide after {how}, and then its options.")
+        raise UserError(f"Name one of {', '.join(SCRIPT_OPTIONS)} after {how}, and then its options.")
     answer_early(find_script(argv[place]), argv[place + 1 :])  # not after a wait in the queue
     folder = find_folder("launch")
     runner = ["sbatch", *argv[:place]] if how == "slurm" else ["bash"]
