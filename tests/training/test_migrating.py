@@ -172,7 +172,9 @@ def test_a_pattern_of_several_branches_is_not_cut_to_its_last():
     assert "--lora_target_modules: not supported" in error and "up_proj" not in error
 
 
-@pytest.mark.parametrize("name", ["micro_batch_size", "load_in_8bit", "adam_beta3", "fp8", "bos_token", "lora_rank_pattern"])
+@pytest.mark.parametrize(
+    "name", ["micro_batch_size", "load_in_8bit", "adam_beta3", "fp8", "bos_token", "lora_rank_pattern"]
+)
 def test_another_option_with_a_like_name_is_not_suggested(name):
     assert "Did you mean" not in refuse(f"{REQUIRED} --{name} 2")
 
