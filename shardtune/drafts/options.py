@@ -123,7 +123,7 @@ class SpeculateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: i
     """Decode with a draft, and report its acceptance and the speed-up over the target alone."""
 
     command_name: ClassVar = "speculate"
-    omitted: ClassVar = ("last_turn_only", "no_mask", "mask_mode", "min_completion_tokens")
+    omitted: ClassVar = ("last_turn_only", "no_mask", "mask_mode", "min_completion_tokens", "eos_token", "added_tokens")
 
     model_name_or_path: str = option(dataclasses.MISSING, "the target: a Hub name, a folder, or an output of sft.py")
     draft_model_path: str = option(dataclasses.MISSING, "an export of draft.py, a published draft, or a small model")
@@ -167,7 +167,9 @@ class DumpOptions(ProducerOptions, FreezeOptions):
 
     command_name: ClassVar = "dump"
     positional_name: ClassVar = ""
-    omitted: ClassVar = ("streaming", "shuffle_buffer", "mask_mode", "askpass", "password_file")
+    omitted: ClassVar = (
+        "streaming", "shuffle_buffer", "mask_mode", "askpass", "password_file", "eos_token", "added_tokens",
+    )  # fmt: skip
 
     max_length: int = option(2048, "the most tokens in a sequence; training takes the same", at_least=2)
     method: tuple[str, ...] = option((), "keep the taps that these methods read by default, such as eagle3,dflash")

@@ -85,7 +85,7 @@ class RegenerateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: 
     command_name: ClassVar = "regenerate"
     omitted: ClassVar = (
         "max_length", "preformatted", "no_mask", "mask_mode", "overlong", "min_completion_tokens", "cache_dir",
-        "num_proc", "text_rows",
+        "num_proc", "text_rows", "eos_token", "added_tokens",
     )  # fmt: skip
 
     dataset: tuple[str, ...] = option(dataclasses.MISSING, "chats, in any layout that training reads")

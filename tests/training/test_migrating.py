@@ -19,10 +19,7 @@ from shardtune.optim.schedule import ScheduleName
 from shardtune.options import TrainingOptions
 
 # Options that the table leads to, and no script declares. The error calls such a key not supported.
-UNDECLARED = {
-    "eval_strategy", "save_strategy", "use_rslora", "use_dora", "lora_modules_to_save", "unfrozen_parameters",
-    "eos_token", "added_tokens", "hub_model_id", "eval_generations", *" ".join(table.SCRIPT_OPTIONS.values()).split(),
-}  # fmt: skip
+UNDECLARED = {"hub_model_id", "eval_generations", *" ".join(table.SCRIPT_OPTIONS.values()).split()}
 REQUIRED = "--model_name_or_path m --train_dataset d"
 AXOLOTL = r"""
 base_model: owner/model
@@ -49,7 +46,10 @@ warmup_steps: 0.1
 bf16: auto
 wandb_watch:
 adam_beta3: 0.9
-special_tokens: {pad_token: <pad>}
+special_tokens: {pad_token: <pad>, eos_token: <|end|>, additional_special_tokens: [<b>]}
+tokens: [<a>]
+evals_per_epoch: 1
+peft_use_dora: true
 """
 FACTORY = """
 model_name_or_path: owner/model
@@ -120,6 +120,8 @@ def test_trls_names_work_in_a_file_and_the_command_line_wins(tmp_path):
     options = parse(f"--model_name_or_path m --config {path} --dataset_train_split sft --dtype fp32 --lora false")
     assert (options.train_dataset, options.dtype, options.lora) == (("a/b#en@sft",), "fp32", False)
     assert "Defaults differ" in options.notes[-1] and not parse(REQUIRED).notes
+    assert options.eval_dataset == ()
+    assert parse(f"--model_name_or_path m --config {path} --eval_strategy epoch").eval_dataset == ("a/b#en@test",)
     assert "--bf16 contradicts --dtype" in refuse(f"{REQUIRED} --bf16 --dtype fp16")
 
 
@@ -132,7 +134,8 @@ def test_an_axolotl_config_works_at_the_second_try(tmp_path):
             "--train_dataset owner/chats#en a.jsonl --dataset_weights 0.2 1 --columns messages=talk --overlong drop "
             "--eval_fraction 0.05 --lora_target_modules up_proj q_proj --per_device_train_batch_size 3 --max_steps 9 "
             "--gradient_accumulation_steps 1 --num_train_epochs 2 --lr_scheduler_type cosine_with_min_lr "
-            "--lr_scheduler_kwargs min_lr_rate=0.2 --warmup_ratio 0.1"
+            "--lr_scheduler_kwargs min_lr_rate=0.2 --warmup_ratio 0.1 --eos_token <|end|> --added_tokens <a> <b> "
+            "--eval_strategy epoch --use_dora"
         )
     )
     assert "sample_packing: automatic: delete it" in error and "adam_beta3: not supported" in error
@@ -224,7 +227,7 @@ def test_the_table_leads_to_options_and_values_that_exist():
                     convert_value(declared_fields(cls)[name], typing.get_type_hints(cls)[name], value)
                 except UserError:
                     refused.add(value)
-    assert refused == {"muon", "auto", "tensorboard", "mlflow"}
+    assert refused == {"auto", "tensorboard", "mlflow"}
     for script, names in table.SCRIPT_OPTIONS.items():
         assert all(name in declared_fields(SCRIPT_OPTIONS[script]) for name in set(names.split()) - UNDECLARED)
     assert not [name for name in declared_fields(TrainingOptions) if table.look_up(name)]
