@@ -12,36 +12,26 @@
 To score in your own program: `from infer import load_scorer`.
 """
 
-import dataclasses
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-from shardtune.cli import option, parse_options, run_command
+from shardtune.cli import parse_command, run_command
 from shardtune.data.options import DataOptions
 from shardtune.decisions.commands import run_score
 from shardtune.decisions.scorer import load_scorer
 from shardtune.drafts.speculate import run_speculate
 from shardtune.drafts.teachers.command import run_dump
-from shardtune.serving.chat import SamplingOptions, load_served_format, stream_reply
-from shardtune.serving.load import ServingOptions, load_trained
+from shardtune.serving.chat import load_served_format, stream_reply
+from shardtune.serving.load import load_trained
 from shardtune.serving.merge import run_merge
+from shardtune.serving.options import ChatOptions
 from shardtune.serving.regenerate import run_regenerate
 
 __all__ = ["load_scorer", "main"]
 
 
-@dataclasses.dataclass(kw_only=True)
-class ChatOptions(SamplingOptions, ServingOptions):
-    prompt: str | None = option(None, "answer this and exit, instead of reading messages from standard input")
-    system: str | None = option(None, "a system prompt")
-    sample_format: str = option("auto", "as in training; an export brings the format that it was trained with")
-    template_kwargs: dict[str, Any] = option({}, "arguments of the chat template, such as enable_thinking=false")
-
-
 def chat(argv: Sequence[str]) -> None:
-    """Talk to a model or an adapter. /reset starts a new conversation, and /exit or Ctrl-D leaves."""
-    options = parse_options(ChatOptions, argv, chat.__doc__, command="chat")
+    options = parse_command(ChatOptions, argv)
     model = load_trained(options)
     data_options = DataOptions(
         sample_format=options.sample_format,
@@ -55,7 +45,7 @@ def chat(argv: Sequence[str]) -> None:
         return
     messages, is_typed = list(opening), sys.stdin.isatty()
     if is_typed:
-        print(chat.__doc__, file=sys.stderr)
+        print(ChatOptions.__doc__, file=sys.stderr)
     while True:
         try:
             text = input("> " if is_typed else "").strip()

@@ -19,9 +19,10 @@ from shardtune.errors import UserError
 from shardtune.fastpath.choose import foresee_batching
 from shardtune.memory.footprint import Footprint, MemoryPlan
 from shardtune.memory.plan import GIB, USABLE, choose_plan
+from shardtune.models.dtypes import DTYPES
 from shardtune.models.freezing import freeze_weights
 from shardtune.models.load import choose_auto_class, load_config, quieten_transformers
-from shardtune.models.options import DTYPES, ModelOptions
+from shardtune.models.options import ModelOptions
 from shardtune.models.parts import check_positions, freeze_other_modalities
 from shardtune.options import TrainingOptions
 from shardtune.world import World

@@ -6,13 +6,11 @@ import re
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-import torch
-
 from shardtune.cli import option
 from shardtune.data.options import DatasetOptions
 from shardtune.errors import UserError
 from shardtune.models.options import ModelOptions, Switch
-from shardtune.optim.schedule import METRIC_SCHEDULES, check_schedule, complete_schedule_arguments
+from shardtune.optim.schedule import METRIC_SCHEDULES, ScheduleName, check_schedule, complete_schedule_arguments
 
 if TYPE_CHECKING:
     from shardtune.batching.dealing import Step
@@ -25,12 +23,19 @@ _RESERVED = r"merged|wandb|(step|epoch)_\d+|metrics\.jsonl|progress\.json|run_co
 @dataclasses.dataclass(kw_only=True)
 class TrainingOptions(DatasetOptions, ModelOptions):
     rivals: ClassVar = (("warmup_steps", "warmup_ratio"),)
+    first_in_help: ClassVar = (
+        "model_name_or_path", "train_dataset", "eval_dataset", "eval_fraction", "output_dir", "lora", "max_length",
+        "learning_rate", "num_train_epochs", "global_batch_size", "resume",
+    )  # fmt: skip
 
     train_dataset: tuple[str, ...] = option((), "required: files, folders, globs or Hub names; or one frozen folder")
     per_device_train_batch_size: int = option(2, "a factor of the global batch; see --global_batch_size", at_least=1)
     gradient_accumulation_steps: int = option(4, "a factor of the global batch; see --global_batch_size", at_least=1)
     global_batch_size: int | None = option(
-        None, "rows a step (default: the two options above times the number of data-parallel ranks)", at_least=1
+        None,
+        "rows a step (default: --per_device_train_batch_size times --gradient_accumulation_steps times the number of "
+        "data-parallel ranks)",
+        at_least=1,
     )
     per_device_eval_batch_size: int = option(
         2, "when given, the most sequences in an evaluation micro-batch; otherwise the token budget decides", at_least=1
@@ -43,7 +48,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     adam_beta1: float = option(0.9, "the decay of Adam's mean", at_least=0, below=1)
     adam_beta2: float = option(0.999, "the decay of Adam's second moment", at_least=0, below=1)
     max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 does not clip", at_least=0)
-    lr_scheduler_type: str = option("constant_with_warmup", "any of transformers' scheduler names")
+    lr_scheduler_type: ScheduleName = option("constant_with_warmup", "any of transformers' scheduler names")
     lr_scheduler_kwargs: dict[str, Any] = option({}, "the scheduler's own arguments, such as min_lr_rate=0.05")
     warmup_steps: int = option(15, "steps over which the learning rate rises from 0", at_least=0)
     warmup_ratio: float | None = option(None, "the warm-up as a share of all steps", at_least=0, below=1)
@@ -116,8 +121,6 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         hardware = {"num_gpus", "gpu_memory_gib", "gpus_per_node", "gpu_tflops"}
         for name in sorted(hardware & self.given) if not self.estimate else ():
             raise UserError(f"--{name} only describes the hardware to --estimate. torchrun decides what a run uses.")
-        if self.memory_snapshot_step and not torch.cuda.is_available():
-            raise UserError("--memory_snapshot_step needs a GPU. Use --profile_step on the CPU.")
         if self.timed_steps:
             if self.resume:
                 raise UserError(
@@ -131,7 +134,6 @@ class TrainingOptions(DatasetOptions, ModelOptions):
             raise UserError("--max_steps 0 would train nothing. Use --dry_run to export the untrained model.")
         if self.max_steps == -1:
             self.max_steps = None
-        check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
         if self.warmup_ratio is not None and "warmup_steps" in self.given:
             raise UserError("--warmup_ratio and --warmup_steps both set the warm-up. Give one of them.")
         if self.lr_scheduler_type in ("constant", *METRIC_SCHEDULES):
@@ -172,6 +174,14 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         }
         for feature in filter(needs.get, needs) if self.eval_strategy == "no" and not self.timed_steps else ():
             raise UserError(f"{feature} follows the evaluations, so --eval_strategy must be steps or epoch.")
+
+    def check_with_torch(self) -> None:
+        import torch
+
+        super().check_with_torch()
+        if self.memory_snapshot_step and not torch.cuda.is_available():
+            raise UserError("--memory_snapshot_step needs a GPU. Use --profile_step on the CPU.")
+        check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
 
     def describe_schedule(self, num_steps: int) -> dict[str, Any]:
         """Return the keyword arguments of transformers' `get_scheduler`."""

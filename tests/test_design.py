@@ -11,7 +11,8 @@ from support.ranks import ROOT
 from shardtune.cli import Options, declared_fields
 
 LAYERS = [
-    {"errors", "places"}, {"cli", "world"}, {"files"}, {"data"}, {"batching"}, {"kernels"}, {"models"},
+    {"errors", "places"}, {"config_file"}, {"migrating"},
+    {"cli", "world"}, {"files"}, {"data"}, {"batching"}, {"kernels"}, {"models"},
     {"sharding"}, {"lora", "optim"}, {"options"}, {"memory"}, {"fastpath", "output"}, {"estimate", "evaluation"},
     {"checkpoints"}, {"tracking"}, {"run", "serving"}, {"decisions", "drafts"}, {"api", "__main__"},
 ]  # fmt: skip

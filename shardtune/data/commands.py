@@ -1,23 +1,21 @@
 """The commands that show and freeze tokenised data."""
 
-import dataclasses
 import itertools
 import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from shardtune.cli import option, parse_options
+from shardtune.cli import parse_command
 from shardtune.data.dataset import IGNORED, SupervisedDataset
 from shardtune.data.entries import find_entry, open_entries
 from shardtune.data.frozen import check_destination, describe_encoding, write_frozen
 from shardtune.data.load import Datasets, list_sources, load_datasets
-from shardtune.data.options import DataOptions, DatasetOptions
+from shardtune.data.options import FreezeOptions, InspectOptions
 from shardtune.data.sample import Sample
 from shardtune.data.store import Store
 from shardtune.data.text import count_common
@@ -27,49 +25,11 @@ from shardtune.files.password import obtain_password
 from shardtune.world import World
 
 _NUM_TRIAL_STEPS = 50
-_DEFAULT_EVAL_FRACTION = 0.05
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-@dataclasses.dataclass(kw_only=True)
-class InspectOptions(DataOptions):
-    file: tuple[str, ...] = option(dataclasses.MISSING, "the data: anything that --train_dataset takes")
-    json: bool = option(False, "print only one JSON line per training sequence, with input_ids and labels")
-    num_shown: int = option(3, "how many rows to print with their labels marked", at_least=0)
-    global_batch_size: int = option(8, "the rows of one step, among which shared tokens are counted", at_least=1)
-
-    def check(self) -> None:
-        super().check()
-        if not self.file:
-            raise UserError("FILE is empty. Name the data to inspect.")
-
-
-@dataclasses.dataclass(kw_only=True)
-class FreezeOptions(DatasetOptions):
-    varying_defaults: ClassVar = {"eval_fraction": f"{_DEFAULT_EVAL_FRACTION}, or 0 with --eval_dataset"}
-
-    output_dir: str = option(dataclasses.MISSING, "the new folder to write")
-
-    def check(self) -> None:
-        super().check()
-        if self.streaming or self.mask_mode:
-            name = "--streaming" if self.streaming else "--mask_mode"
-            raise UserError(f"{name} acts during training, and is not part of frozen data. Remove it here.")
-        if not {"eval_dataset", "eval_fraction"} & self.given:
-            self.eval_fraction = _DEFAULT_EVAL_FRACTION
-        self.check_folder()
-
-    def check_folder(self) -> None:
-        check_destination(self.folder)
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.output_dir).expanduser().absolute()
-
-
 def run_inspect(argv: Sequence[str]) -> None:
-    """Show what training would see: counts, lengths, the share of shared tokens, and the labels."""
-    options = parse_options(InspectOptions, argv, run_inspect.__doc__, ["file"], "inspect")
+    options = parse_command(InspectOptions, argv)
     world, entries = World(), [find_entry(item) for item in options.file]
     chat_format = load_chat_format(require_tokenizer(options.tokenizer_path), options, takes_weights=True)
     password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
@@ -88,18 +48,10 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def run_freeze(argv: Sequence[str]) -> None:
-    """Tokenise once into train and validation splits, which `--train_dataset FOLDER` then takes as they are.
-
-    Without --eval_dataset or --eval_fraction, 5% of the rows become the validation split.
-    """
-    options = parse_options(FreezeOptions, argv, run_freeze.__doc__, find_positional(argv), "freeze")
+    options = parse_command(FreezeOptions, argv)
+    check_destination(options.folder)
     chat_format = load_chat_format(require_tokenizer(options.tokenizer_path), options, takes_weights=True)
     freeze(options, chat_format, obtain_password(options, list_sources(options), World()))
-
-
-def find_positional(argv: Sequence[str]) -> list[str]:
-    """The data to freeze may be given with its flag or without."""
-    return [] if any(word.replace("-", "_").startswith("__train_dataset") for word in argv) else ["train_dataset"]
 
 
 def freeze(options: FreezeOptions, row_format: RowFormat, password: str | None) -> None:

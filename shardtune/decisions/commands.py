@@ -1,52 +1,32 @@
 """The commands for decision rows: score them, look at them, and freeze them."""
 
 import collections
-import dataclasses
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
 import numpy as np
 
-from shardtune.cli import option, parse_options
+from shardtune.cli import parse_command
 from shardtune.data import commands
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import find_entry, open_entries
+from shardtune.data.frozen import check_destination
 from shardtune.data.load import list_sources
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.decisions.encode import DecisionFormat, load_decision_format, make_decision_format
 from shardtune.decisions.groups import Group
 from shardtune.decisions.metrics import Answers, list_groups, pad_scores
-from shardtune.decisions.options import DecisionOptions
-from shardtune.decisions.scorer import Scorer, ScorerOptions
+from shardtune.decisions.options import FreezeDecisionsOptions, InspectDecisionsOptions, ScoreOptions
+from shardtune.decisions.scorer import Scorer
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password
 from shardtune.files.rows import read_rows
 from shardtune.world import World
 
 
-@dataclasses.dataclass(kw_only=True)
-class ScoreOptions(ScorerOptions):
-    dataset: tuple[str, ...] = option(dataclasses.MISSING, "decision rows, with or without labels")
-    json: bool = option(False, "print only one JSON line per row, with selected and probabilities")
-
-
-@dataclasses.dataclass(kw_only=True)
-class InspectOptions(DecisionOptions, commands.InspectOptions):
-    omitted: ClassVar = (*DecisionOptions.omitted, "global_batch_size")
-
-    json: bool = option(False, "print only one JSON line per row, with its branches and label")
-
-
-@dataclasses.dataclass(kw_only=True)
-class FreezeOptions(DecisionOptions, commands.FreezeOptions):
-    pass
-
-
 def run_score(argv: Sequence[str]) -> None:
-    """Pick an option for each row. Where rows have labels, the metrics follow on standard error."""
-    options = parse_options(ScoreOptions, argv, run_score.__doc__, command="score")
+    options = parse_command(ScoreOptions, argv)
     entries = [find_entry(item) for item in options.dataset]
     if not entries or any(entry.split for entry in entries):
         raise UserError("--dataset needs files of decision rows. A frozen folder serves only for training.")
@@ -77,8 +57,7 @@ def run_score(argv: Sequence[str]) -> None:
 
 
 def run_inspect(argv: Sequence[str]) -> None:
-    """Show what decide.py would see: counts, lengths, and the first groups."""
-    options = parse_options(InspectOptions, argv, run_inspect.__doc__, ["file"], "inspect --decisions")
+    options = parse_command(InspectDecisionsOptions, argv)
     entries = [find_entry(item) for item in options.file]
     tokenizer = load_tokenizer(commands.require_tokenizer(options.tokenizer_path), options.trust_remote_code)
     row_format = make_decision_format(tokenizer, options)
@@ -90,9 +69,8 @@ def run_inspect(argv: Sequence[str]) -> None:
 
 
 def run_freeze(argv: Sequence[str]) -> None:
-    """Tokenise decision rows once into train and validation splits, for decide.py's `--train_dataset FOLDER`."""
-    positional = commands.find_positional(argv)
-    options = parse_options(FreezeOptions, argv, run_freeze.__doc__, positional, "freeze --decisions")
+    options = parse_command(FreezeDecisionsOptions, argv)
+    check_destination(options.folder)
     path = commands.require_tokenizer(options.tokenizer_path)
     password = obtain_password(options, list_sources(options), World())
     commands.freeze(options, load_decision_format(path, options, password), password)

@@ -1,15 +1,14 @@
 """Load what decide.py saved, and score new rows with it."""
 
-import dataclasses
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from shardtune.cli import option, parse_options, spell_options
+from shardtune.cli import parse_options, spell_options
 from shardtune.data.tally import Tally
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.decisions.encode import GroupEncoder, Labels, make_decision_format
@@ -17,43 +16,17 @@ from shardtune.decisions.export import Settings, load_scoring_model
 from shardtune.decisions.groups import Group
 from shardtune.decisions.metrics import Floats, log_softmax, score_groups
 from shardtune.decisions.model import BranchScores
-from shardtune.decisions.options import DecisionOptions
+from shardtune.decisions.options import ScorerOptions
 from shardtune.errors import UserError
 from shardtune.fastpath.choose import prove_for_inference
 from shardtune.files.faults import BadRow
 from shardtune.files.rows import Row
 from shardtune.models.load import quieten_transformers
 from shardtune.models.parts import count_positions
-from shardtune.serving.load import ServingOptions, choose_device
+from shardtune.serving.load import choose_device
 from shardtune.world import World
 
 _ROWS_AT_A_TIME = 256
-
-
-@dataclasses.dataclass(kw_only=True)
-class ScorerOptions(DecisionOptions, ServingOptions):
-    omitted: ClassVar = (
-        *DecisionOptions.omitted,
-        "no_option_list",
-        "num_options",
-        "seed",
-        "skip_bad_rows",
-        "cache_dir",
-        "num_proc",
-    )
-
-    max_length: int = option(None, "the most tokens in a branch (default: as in training)", at_least=8)
-    overlong: str = option(
-        "truncate", "a longer group has the end of its description cut (truncate), or fails (refuse)"
-    )  # type: ignore[assignment]
-    micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
-
-    def check(self) -> None:
-        if self.overlong not in ("truncate", "refuse"):
-            raise UserError(f"--overlong takes truncate|refuse, not {self.overlong!r}: each row gets an answer.")
-        settings = Settings.read(self.model_name_or_path, self.revision)
-        self.no_option_list, self.max_length = settings.no_option_list, self.max_length or settings.max_length
-        super().check()
 
 
 class Choice(NamedTuple):
@@ -70,6 +43,8 @@ class Scorer:
             Settings.read(options.model_name_or_path, options.revision),
             World(device=choose_device()),
         )
+        options.no_option_list = settings.no_option_list
+        options.max_length = options.max_length if "max_length" in options.given else settings.max_length
         self.row_format = make_decision_format(
             load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision), options
         )

@@ -19,8 +19,8 @@ from shardtune.drafts.settings import DraftSettings
 from shardtune.drafts.target import Target
 from shardtune.errors import UserError
 from shardtune.lora.adapter import Adapter
+from shardtune.models.dtypes import DTYPES
 from shardtune.models.files import read_weight
-from shardtune.models.options import DTYPES
 from shardtune.output.check import Contents
 from shardtune.output.export import Exporter, ModelExporter
 from shardtune.places import name_program
@@ -125,7 +125,7 @@ def find_method(path: str) -> str:
 def load_draft(path: str, target: Target) -> Method:
     """Load a draft for decoding, on the target's device and in its type."""
     method, settings = METHODS[find_method(path)], DraftSettings()
-    take_defaults(settings, method)
+    take_defaults(settings, method.defaults)
     draft = method.load(path, settings, target)
     with torch.no_grad():  # buffers, such as RoPE's frequencies, keep their width
         for weight in (*draft.parameters(), *target.model.parameters()):

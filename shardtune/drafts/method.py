@@ -69,10 +69,6 @@ class Method(nn.Module):
         self.config, self.settings, self.target = config, settings, target
 
     @classmethod
-    def check_options(cls, options: Any) -> None:
-        """Refuse or complete draft.py's options, once the defaults are in."""
-
-    @classmethod
     def configure(cls, settings: DraftSettings, target: Target) -> Config:
         """Return a new draft's config."""
         raise NotImplementedError

@@ -5,56 +5,27 @@ import json
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from shardtune.cli import option, parse_options
+from shardtune.cli import parse_command
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import find_entry, open_entries
-from shardtune.data.options import DataOptions
 from shardtune.drafts.decode import Decoder, Sampler, cut_prompt, summarise_rounds
 from shardtune.drafts.export import load_draft
 from shardtune.drafts.method import Method
+from shardtune.drafts.options import SpeculateOptions
 from shardtune.drafts.target import load_served_target, load_target_format
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password
-from shardtune.serving.chat import SamplingOptions, list_stop_ids
-from shardtune.serving.load import ServingOptions
+from shardtune.serving.chat import list_stop_ids
 from shardtune.world import World
 
 
-@dataclasses.dataclass(kw_only=True)
-class SpeculateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
-    omitted: ClassVar = ("last_turn_only", "no_mask", "mask_mode", "min_completion_tokens", "eos_token", "added_tokens")
-
-    model_name_or_path: str = option(dataclasses.MISSING, "the target: a Hub name, a folder, or an output of sft.py")
-    draft_model_path: str = option(dataclasses.MISSING, "an export of draft.py, a published draft, or a small model")
-    dataset: tuple[str, ...] = option(
-        dataclasses.MISSING, "chats; each row's messages before its last reply are a prompt"
-    )
-    max_length: int = option(8192, "the most tokens of a row", at_least=2)
-    max_new_tokens: int = option(128, "the longest reply", at_least=2)
-    num_prompts: int | None = option(None, "decode only the first this many rows", at_least=1)
-    lookahead: int | None = option(None, "tokens proposed in a round (default: by the method)", at_least=1)
-    tree: tuple[str, ...] = option((), "Medusa and DFlash: verify this many candidates at each position, as in 3,2,1")
-    json: bool = option(False, "print only one JSON object")
-
-    def check(self) -> None:
-        super().check()
-        self.last_turn_only = True
-        if not self.dataset:
-            raise UserError("--dataset is empty. Name at least one file.")
-        if not all(width.isdecimal() and 1 <= int(width) <= 32 for width in self.tree) or (
-            self.tree and self.lookahead
-        ):
-            raise UserError("--tree takes numbers from 1 to 32, such as 3,2,1, and its length replaces --lookahead.")
-
-
 def run_speculate(argv: Sequence[str]) -> None:
-    """Decode with a draft, and report its acceptance and the speed-up over the target alone."""
-    options = parse_options(SpeculateOptions, argv, run_speculate.__doc__, command="speculate")
+    options = parse_command(SpeculateOptions, argv)
     world, entries = World(), [find_entry(item) for item in options.dataset]
     password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
     chat_format = load_target_format(options)

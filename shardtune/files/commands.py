@@ -1,7 +1,6 @@
 """The commands `encrypt` and `decrypt`. Neither overwrites a file or leaves half of one behind."""
 
 import contextlib
-import dataclasses
 import io
 import os
 import sys
@@ -9,33 +8,20 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardtune.cli import option, parse_options
+from shardtune.cli import parse_command
 from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.age import WrongPassword
 from shardtune.files.atomic import open_atomically
 from shardtune.files.encryption import decrypt_bytes, encrypt_bytes, find_protection, unlock
 from shardtune.files.faults import MAX_MEMORY_BYTES
-from shardtune.files.options import PasswordOptions
+from shardtune.files.options import DecryptOptions, EncryptOptions
 from shardtune.files.password import NUM_TRIES, has_terminal, obtain_password, prompt, read_password
 from shardtune.files.sources import Source
 
 
-@dataclasses.dataclass(kw_only=True)
-class EncryptOptions(PasswordOptions):
-    file: str = option(dataclasses.MISSING, "the file to encrypt; an .enc file is converted, under the same password")
-    output: str | None = option(None, "where to write it (default: FILE.age)")
-    armor: bool = option(False, "write text that survives mail and copy-and-paste")
-
-
-@dataclasses.dataclass(kw_only=True)
-class DecryptOptions(PasswordOptions):
-    file: str = option(dataclasses.MISSING, "an age file, a zip with a password, or an .enc file")
-    output: str | None = option(None, "where to write it, or - for standard output (default: FILE without its suffix)")
-
-
 def run_encrypt(argv: Sequence[str]) -> None:
     variable = os.environ.pop("PASS", None)
-    options = parse_options(EncryptOptions, argv, "Encrypt a file with a password, as age.", ["file"], "encrypt")
+    options = parse_command(EncryptOptions, argv)
     converts = _check_encryptable(options.file)
     output = options.output or f"{options.file[:-4] if converts else options.file}.age"
     if output == "-":
@@ -57,7 +43,7 @@ def run_encrypt(argv: Sequence[str]) -> None:
 
 
 def run_decrypt(argv: Sequence[str]) -> None:
-    options = parse_options(DecryptOptions, argv, "Write out the plaintext of a protected file.", ["file"], "decrypt")
+    options = parse_command(DecryptOptions, argv)
     protection = find_protection(options.file)
     if protection is None:
         raise UserError(f"{options.file} is not protected, so there is nothing to decrypt. Use it as it is.")

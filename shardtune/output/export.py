@@ -15,8 +15,8 @@ from shardtune.kernels.quantize import round_weights
 from shardtune.lora.adapter import Adapter
 from shardtune.lora.load import apply_adapter
 from shardtune.lora.merge import merge_adapter, require_mergeable
+from shardtune.models.dtypes import DTYPES
 from shardtune.models.load import load_config, load_pretrained
-from shardtune.models.options import DTYPES
 from shardtune.models.parts import find_layers, find_table, list_end_ids, name_parameters
 from shardtune.models.towers import build_whole, has_text_class, is_text_class
 from shardtune.options import TrainingOptions

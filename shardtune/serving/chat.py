@@ -1,13 +1,11 @@
 """Generate replies, in the context that training used."""
 
-import dataclasses
 import sys
 from typing import Any
 
 import torch
 import transformers
 
-from shardtune.cli import Options, option
 from shardtune.data.options import DataOptions
 from shardtune.data.template import Message, TemplateFailure, Tools
 from shardtune.data.tokenizer import ChatFormat, load_chat_format
@@ -15,19 +13,7 @@ from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
 from shardtune.models.parts import count_positions, list_end_ids
 from shardtune.serving.load import ServingOptions
-
-
-@dataclasses.dataclass(kw_only=True)
-class SamplingOptions(Options):
-    max_new_tokens: int = option(512, "the longest reply", at_least=1)
-    temperature: float = option(0.0, "0 takes the likeliest token; no repetition penalty applies", at_least=0)
-    top_p: float = option(1.0, "sample among the likeliest tokens that make up this much probability", above=0)
-    seed: int | None = option(None, "makes sampling repeatable", at_least=0)
-
-    def check(self) -> None:
-        super().check()
-        if self.top_p > 1:
-            raise UserError(f"--top_p must be at most 1, not {self.top_p}.")
+from shardtune.serving.options import SamplingOptions
 
 
 def encode_prompt(

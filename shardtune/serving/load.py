@@ -8,43 +8,12 @@ from typing import Any
 import torch
 import transformers
 
-from shardtune.cli import option
-from shardtune.errors import BAD_JSON, UserError, explain_errors
+from shardtune.errors import UserError
 from shardtune.lora.load import apply_adapter
 from shardtune.models.load import load_pretrained, quieten_transformers
-from shardtune.models.options import LoadOptions
 from shardtune.places import name_program
+from shardtune.serving.options import ServingOptions
 from shardtune.world import set_gpu_defaults
-
-
-@dataclasses.dataclass(kw_only=True)
-class ServingOptions(LoadOptions):
-    tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name (default: the model's)")
-    base_model: str | None = option(None, "an adapter's base, if it is no longer where the adapter says")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.revision and not self.base_model:  # an adapter goes with the commit that it was trained on
-            self.revision = self._read_adapter_config().get("revision")
-
-    def _read_adapter_config(self) -> dict[str, Any]:
-        path = Path(self.model_name_or_path) / "adapter_config.json"
-        with explain_errors(f"{path} is damaged", "Copy the adapter again.", BAD_JSON):
-            return json.loads(path.read_text()) if path.exists() else {}
-
-    def find_base(self) -> str | None:
-        """Return the base model's path, or None if the model is no adapter."""
-        config = self._read_adapter_config()
-        return self.base_model or config.get("base_model_name_or_path") if config else None
-
-    def find_tokenizer(self) -> str:
-        has_own = (Path(self.model_name_or_path) / "tokenizer_config.json").exists()
-        return self.tokenizer_path or (None if has_own else self.find_base()) or self.model_name_or_path
-
-    def check(self) -> None:
-        super().check()
-        if self._read_adapter_config() and not self.find_base():
-            raise UserError(f"The adapter {self.model_name_or_path} does not name its base. Give it as --base_model.")
 
 
 def choose_device() -> torch.device:

@@ -4,35 +4,25 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Literal
 
-from shardtune.cli import option, parse_options
+from shardtune.cli import parse_command
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError, explain_errors
 from shardtune.lora.merge import merge_adapter
-from shardtune.models.options import DTYPES
+from shardtune.models.dtypes import DTYPES
 from shardtune.output.check import Contents, publish_checked
 from shardtune.output.companions import Companions
 from shardtune.output.export import repair_generation_config
 from shardtune.output.folder import require_space
 from shardtune.output.model import ModelWriter
 from shardtune.places import spell_command
-from shardtune.serving.load import ServingOptions, load_on_cpu
+from shardtune.serving.load import load_on_cpu
+from shardtune.serving.options import MergeOptions
 from shardtune.world import World
 
 
-@dataclasses.dataclass(kw_only=True)
-class MergeOptions(ServingOptions):
-    omitted: ClassVar = ("dtype",)
-
-    model_name_or_path: str = option(dataclasses.MISSING, "the folder of a peft adapter")
-    output_dir: str = option(dataclasses.MISSING, "a new folder for the merged model")
-    save_dtype: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "the merged model's type; auto is the base's")
-
-
 def run_merge(argv: Sequence[str]) -> None:
-    """Merge a LoRA adapter into its base, on the CPU. The result is a plain transformers model, with its tokenizer."""
-    options = parse_options(MergeOptions, argv, run_merge.__doc__, command="merge")
+    options = parse_command(MergeOptions, argv)
     path, base, target = (
         options.model_name_or_path,
         options.find_base(),

@@ -1,21 +1,19 @@
 """The command `infer.py regenerate`: rewrite a dataset's replies with a model's own, in parts that survive a stop."""
 
 import collections
-import dataclasses
 import itertools
 import json
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from shardtune.cli import option, option_values, parse_options
+from shardtune.cli import option_values, parse_command
 from shardtune.data.encode import SKIP_THEM, RowEncoder
-from shardtune.data.options import DataOptions
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError, explain_os_errors
@@ -27,8 +25,9 @@ from shardtune.files.password import obtain_password
 from shardtune.files.rows import read_rows
 from shardtune.files.sources import Source, find_sources, hash_source
 from shardtune.models.parts import count_positions
-from shardtune.serving.chat import SamplingOptions, encode_prompt, generate, list_stop_ids, load_served_format
-from shardtune.serving.load import ServingOptions, load_trained
+from shardtune.serving.chat import encode_prompt, generate, list_stop_ids, load_served_format
+from shardtune.serving.load import load_trained
+from shardtune.serving.options import RegenerateOptions
 from shardtune.world import World
 
 _NOTES = {
@@ -40,24 +39,8 @@ _NOTES = {
 _MAY_CHANGE = ("batch_size", "askpass", "password_file", "dataset", "output")
 
 
-@dataclasses.dataclass(kw_only=True)
-class RegenerateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
-    omitted: ClassVar = (
-        "eos_token", "added_tokens",
-        "max_length", "preformatted", "no_mask", "mask_mode", "overlong", "min_completion_tokens", "cache_dir",
-        "num_proc", "text_rows",
-    )  # fmt: skip
-
-    dataset: tuple[str, ...] = option(dataclasses.MISSING, "chats, in any layout that training reads")
-    output: str = option(dataclasses.MISSING, "the JSONL file to write; .age is added if the input is protected")
-    last_turn_only: bool = option(False, "rewrite only the last reply of each conversation")
-    batch_size: int = option(32, "conversations generated at once", at_least=1)
-    part_rows: int = option(256, "rows saved at a time, which is the most that an interruption loses", at_least=1)
-
-
 def run_regenerate(argv: Sequence[str]) -> None:
-    """Rewrite each reply with the model's own, for a draft to learn. The same command goes on after an interruption."""
-    options = parse_options(RegenerateOptions, argv, run_regenerate.__doc__, command="regenerate")
+    options = parse_command(RegenerateOptions, argv)
     sources = [source for item in options.dataset for source in find_sources(item)]
     is_protected = any(source.protected for source in sources)
     output = Path(options.output.removesuffix(".age") + ".age" if is_protected else options.output).expanduser()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shardtune.drafts import engines
 from shardtune.drafts.attention import Pair, Spans, attend_to_past, join
 from shardtune.drafts.blocks import BlockMethod
+from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.layers import Attend, Layer, Rotary, complete_config, make_norm, read_shape
 from shardtune.drafts.method import Config, Pick, Propose, TapReader, Weights
 from shardtune.drafts.rows import Rows
@@ -22,11 +23,7 @@ _FOR_TRANSFORMERS = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "en
 
 class DFlash(TapReader, BlockMethod):
     architectures: ClassVar = ("DFlashDraftModel", "DominoDraftModel")
-    defaults: ClassVar = {
-        "learning_rate": 6e-4, "lr_scheduler_type": "cosine", "warmup_ratio": 0.04, "num_train_epochs": 6,
-        "max_length": 3072, "losses": ("ce",), "lookahead": None, "taps": (), "draft_layers": 5, "draft_config": {},
-        "block_size": 16, "num_anchors": 512, "loss_decay_gamma": None, "mask_token": None,
-    }  # fmt: skip
+    defaults: ClassVar = DEFAULTS["dflash"]
     num_exports: ClassVar = 2
     engines: ClassVar = {
         "vLLM": engines.serve_by_vllm("dflash"),

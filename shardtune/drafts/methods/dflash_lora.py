@@ -21,6 +21,7 @@ from shardtune.data.sample import Sample
 from shardtune.drafts.attention import Spans
 from shardtune.drafts.blocks import BlockMethod
 from shardtune.drafts.cached import make_mask, name_cache
+from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.loss import Prediction, lose_as
 from shardtune.drafts.method import Config, Pick, Propose, read_config
 from shardtune.drafts.rows import Rows
@@ -33,12 +34,7 @@ from shardtune.lora.load import apply_adapter
 
 class DFlashLora(BlockMethod):
     teachers: ClassVar = ("online",)
-    defaults: ClassVar = {
-        "learning_rate": 2e-4, "lr_scheduler_type": "cosine", "warmup_ratio": 0.04, "num_train_epochs": 3,
-        "max_length": 2048, "lora": True, "lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05,
-        "lora_target_modules": ("q_proj", "k_proj", "v_proj", "o_proj"), "losses": ("ce",), "lookahead": None,
-        "block_size": 16, "loss_decay_gamma": 0.0, "mask_token": None, "context_len": 0,
-    }  # fmt: skip
+    defaults: ClassVar = DEFAULTS["dflash_lora"]
 
     def __init__(self, config: Config, settings: DraftSettings, target: Target) -> None:
         super().__init__(config, settings, target)
@@ -49,14 +45,6 @@ class DFlashLora(BlockMethod):
         target.adapter_is_draft, self.taps = True, range(target.num_layers)
         self.set_blocks(config["block_size"], config["mask_token_id"])
         self.rows_per_token = 1
-
-    @classmethod
-    def check_options(cls, options: Any) -> None:
-        if not options.lora:
-            raise UserError("This method's draft is an adapter, so it cannot do without --lora.")
-        options.init_adapter = options.draft_model_path
-        if "min_completion_tokens" not in options.given:
-            options.min_completion_tokens = 2 * options.block_size
 
     @classmethod
     def build(cls, settings: DraftSettings, target: Target) -> Self:

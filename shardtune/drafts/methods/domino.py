@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardtune.batching.packing import Integers
 from shardtune.drafts import engines
+from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.loss import Lesson, Prediction
 from shardtune.drafts.method import Config, Pick, Weights
 from shardtune.drafts.methods.dflash import DFlash
@@ -38,7 +39,7 @@ class Domino(DFlash):
     shift: ClassVar = 1
     guesses_are_independent: ClassVar = False
     num_exports: ClassVar = 1
-    defaults: ClassVar = DFlash.defaults | {"num_anchors": 256, "base_loss_start": 1.0, "base_loss_span": 1.0}
+    defaults: ClassVar = DEFAULTS["domino"]
     engines: ClassVar = {"SGLang": engines.serve_by_sglang("DFLASH")}
 
     def __init__(self, config: Config, settings: DraftSettings, target: Target) -> None:

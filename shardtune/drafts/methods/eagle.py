@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardtune.drafts import engines
 from shardtune.drafts.attention import Pair
+from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.feedback import Feedback
 from shardtune.drafts.layers import Attend, Layer, Rotary, Rotation, complete_config, read_shape
 from shardtune.drafts.loss import Prediction, Teacher, lose_as
@@ -24,11 +25,7 @@ _FROM_TARGET = ("vocab_size", "max_position_embeddings", "bos_token_id", "eos_to
 
 class Eagle(Feedback):
     architectures: ClassVar = ("LlamaForCausalLM", "LlamaForCausalLMEagle")
-    defaults: ClassVar = {
-        "learning_rate": 3e-5, "adam_beta2": 0.95, "max_grad_norm": 0.5, "warmup_steps": 2000, "num_train_epochs": 20,
-        "max_length": 2048, "losses": ("regression", "soft_ce=0.1"), "lookahead": 3, "draft_layers": 1,
-        "draft_config": {}, "feature_noise": 0.1, "gaussian_noise": False,
-    }  # fmt: skip
+    defaults: ClassVar = DEFAULTS["eagle"]
     num_exports: ClassVar = 2
     engines: ClassVar = {"vLLM": engines.serve_by_vllm("eagle"), "SGLang": engines.serve_by_sglang("EAGLE", "/sglang")}
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardtune.drafts import engines
 from shardtune.drafts.attention import Pair, Spans
+from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.feedback import Feedback
 from shardtune.drafts.layers import Attend, Layer, Rotary, Rotation, complete_config, make_norm, read_shape
 from shardtune.drafts.loss import Lesson, Mix, Prediction, Teacher, lose_as
@@ -32,12 +33,7 @@ class Eagle3(TapReader, Feedback):
         "Eagle3DraftModel",
         "Eagle3Speculator",
     )
-    defaults: ClassVar = {
-        "learning_rate": 1e-4, "lr_scheduler_type": "cosine", "warmup_ratio": 0.015, "max_grad_norm": 0.5,
-        "num_train_epochs": 10, "max_length": 4096, "lora": False, "lora_r": 64, "lora_alpha": 16, "lora_dropout": 0.0,
-        "losses": ("soft_ce",), "lookahead": 3, "taps": (), "num_draft_positions": 7, "position_decay": 0.8,
-        "draft_vocab_size": None, "draft_config": {}, "draft_only_steps": 0, "preservation_weight": 0.1,
-    }  # fmt: skip
+    defaults: ClassVar = DEFAULTS["eagle3"]
     engines: ClassVar = {
         "vLLM": engines.serve_by_vllm("eagle3"),
         "SGLang": engines.serve_by_sglang("EAGLE3"),

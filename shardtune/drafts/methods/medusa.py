@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.loss import Prediction, Teacher
 from shardtune.drafts.method import Census, Config, Method, Pick, Propose
 from shardtune.drafts.rows import Rows
@@ -31,11 +32,7 @@ class _Block(nn.Module):
 class Medusa(Method):
     architectures: ClassVar = ("MedusaModel",)
     guesses_are_independent: ClassVar = True
-    defaults: ClassVar = {
-        "learning_rate": 1e-3, "lr_scheduler_type": "cosine", "warmup_ratio": 0.1, "num_train_epochs": 2,
-        "max_length": 2048, "losses": ("ce",), "lookahead": None, "draft_layers": 1, "num_draft_positions": 3,
-        "position_decay": 1.0,
-    }  # fmt: skip
+    defaults: ClassVar = DEFAULTS["medusa"]
 
     def __init__(self, config: Config, settings: DraftSettings, target: Target) -> None:
         super().__init__(config, settings, target)

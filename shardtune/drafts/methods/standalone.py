@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.drafts import engines
 from shardtune.drafts.cached import CachedModel
+from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.layers import complete_config
 from shardtune.drafts.loss import Lesson, Prediction, Teacher, lose_on_sum
 from shardtune.drafts.method import Method, Pick, Propose, Weights
@@ -26,11 +27,7 @@ from shardtune.models.parts import find_layers, has_experts
 
 class Standalone(Method):
     teachers: ClassVar = ("online", "states", "sparse")
-    defaults: ClassVar = {
-        "learning_rate": 1e-4, "lr_scheduler_type": "cosine", "warmup_ratio": 0.03, "max_length": 2048,
-        "losses": ("tvd",), "lookahead": 4, "draft_layers": 2, "draft_config": {}, "draft_random_init": False,
-        "freeze_embeddings": False, "swap_vocabulary": False,
-    }  # fmt: skip
+    defaults: ClassVar = DEFAULTS["standalone"]
     engines: ClassVar = {
         "vLLM": engines.serve_by_vllm("draft_model"),
         "SGLang": engines.serve_by_sglang("STANDALONE"),

@@ -1,93 +1,46 @@
 """The command `infer.py dump`."""
 
-import dataclasses
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
-from shardtune.cli import is_given, option, parse_options
+from shardtune.cli import parse_command
 from shardtune.data import frozen
-from shardtune.data.commands import FreezeOptions, write_splits
+from shardtune.data.commands import write_splits
 from shardtune.data.load import list_sources, load_datasets
 from shardtune.data.options import describe_selection
 from shardtune.data.store import split_by_size
 from shardtune.drafts.methods import METHODS
-from shardtune.drafts.options import take_defaults
+from shardtune.drafts.options import DumpOptions, ProducerOptions, choose_dump_options, take_defaults
 from shardtune.drafts.plan import list_samples
 from shardtune.drafts.settings import DraftSettings
 from shardtune.drafts.target import Target, check_taps, load_served_target, load_target_format
 from shardtune.drafts.teachers import dump
 from shardtune.drafts.teachers.provider import StateReader, hash_target
 from shardtune.drafts.teachers.served import produce
-from shardtune.errors import UserError, suggest
+from shardtune.errors import UserError
 from shardtune.files.atomic import write_atomically
 from shardtune.files.sources import hash_source
 from shardtune.output.folder import require_space
 from shardtune.places import name_program
-from shardtune.serving.load import ServingOptions
 from shardtune.world import World
 
 
-@dataclasses.dataclass(kw_only=True)
-class ProducerOptions(ServingOptions):
-    teacher_dir: str | None = option(None, "write no dump, but answer the draft.py that is given this same folder")
-    micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
-
-
-@dataclasses.dataclass(kw_only=True)
-class DumpOptions(ProducerOptions, FreezeOptions):
-    omitted: ClassVar = (
-        "streaming",
-        "shuffle_buffer",
-        "mask_mode",
-        "askpass",
-        "password_file",
-        "eos_token",
-        "added_tokens",
-    )
-
-    max_length: int = option(2048, "the most tokens in a sequence; training takes the same", at_least=2)
-    method: tuple[str, ...] = option((), "keep the taps that these methods read by default, such as eagle3,dflash")
-    taps: tuple[str, ...] = option((), "further hidden states to keep, where N is the input of layer N")
-    top_k: int | None = option(None, "write the target's likeliest tokens in place of its states", at_least=1)
-    top_p: float = option(0.95, "with --top_k: keep those that make up this much probability", above=0)
-    temperature: float = option(1.0, "with --top_k: the temperature of that policy", above=0)
-    shard_tokens: int = option(32768, "tokens in a shard, which is the most that an interruption loses", at_least=1)
-    dry_run: bool = option(False, "print the size, and exit")
-
-    def check_folder(self) -> None:
-        if not (self.folder / frozen.MANIFEST).exists():  # else the dump goes on
-            super().check_folder()
-
-    def check(self) -> None:
-        super().check()
-        for name in set(self.method) - METHODS.keys() | {"dflash_lora"} & set(self.method):
-            raise UserError(f"--method {name} does not train from a dump.{suggest(name, METHODS.keys() - {name})}")
-        if self.top_k and (self.taps or set(self.method) - {"standalone"}):
-            raise UserError("--top_k keeps no states, so it serves only --method standalone. Drop it, or --taps.")
-        if not (self.top_k or self.taps or self.method):
-            raise UserError("Say what to keep: --method for a draft's usual states, --taps, or --top_k for the policy.")
-        for name in sorted({"top_p", "temperature"} & self.given) if not self.top_k else ():
-            raise UserError(f"--{name} filters the policy, so it needs --top_k.")
-
-
 def run_dump(argv: Sequence[str]) -> None:
-    """Write the target's states or top-k policy for a dataset, to train on as `draft.py --train_dataset FOLDER`.
-
-    The same command goes on after an interruption. With --teacher_dir, stream the states to a running draft.py instead.
-    """
-    if is_given(DumpOptions, "teacher_dir", argv):
-        served = parse_options(ProducerOptions, argv, run_dump.__doc__, command="dump")
+    if choose_dump_options(argv) is ProducerOptions:
+        served = parse_command(ProducerOptions, argv)
         count = produce(
             Path(served.teacher_dir or "").expanduser(), lambda: StateReader(load_served_target(served), served)
         )
         return print(f"The run has finished. This process answered {count:,} micro-batches.", file=sys.stderr)
-    options = parse_options(DumpOptions, argv, run_dump.__doc__, command="dump")
+    options = parse_command(DumpOptions, argv)
     folder, sources, world = options.folder, list_sources(options), World()
+    if not (folder / frozen.MANIFEST).exists():  # else the dump goes on
+        frozen.check_destination(folder)
     if any(source.protected for source in sources):
         raise UserError("A dump would show protected data in the clear: its states give the tokens away. Train online.")
     chat_format = load_target_format(options)
@@ -128,7 +81,7 @@ def _choose_taps(given: tuple[str, ...], method_names: Sequence[str], target: Ta
     taps = set(DraftSettings(taps=given).tap_numbers)
     check_taps(sorted(taps), target, is_default=False)
     for method in (METHODS[name] for name in method_names if "taps" in METHODS[name].defaults):
-        take_defaults(settings := DraftSettings(), method)
+        take_defaults(settings := DraftSettings(), method.defaults)
         with torch.device("meta"):
             taps.update(method.build(settings, target).taps)
     return sorted(taps)
