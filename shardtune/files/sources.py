@@ -11,11 +11,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shardtune.errors import BAD_JSON, UserError, explain_errors, explain_os_errors, suggest
+from shardtune.errors import BAD_JSON, UserError, explain_errors, explain_os_errors
 from shardtune.files.archives import HEAD_BYTES
 from shardtune.files.changes import FileChanged, Stamp, SteadyFile, take_stamp
 from shardtune.files.encryption import find_protection
 from shardtune.files.names import is_data_name, is_paperwork, pick_data_files, sort_naturally, split_name
+from shardtune.files.paths import is_local, suggest_path
 
 _HUB_NAME = re.compile(r"(?P<prefix>hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(#(?P<config>[^@]+))?(@(?P<split>[\w.-]+))?")
 
@@ -53,14 +54,12 @@ def find_sources(spec: str) -> list[Source]:
     if os.path.exists(path):
         return _expand(path)
     hub = _HUB_NAME.fullmatch(spec)
-    if hub and (hub["prefix"] or not (is_data_name(hub["name"]) or os.path.exists(spec.split("/")[0]))):
+    if hub and (hub["prefix"] or not (is_data_name(hub["name"]) or is_local(hub["name"]))):
         return [_fetch_from_hub(spec, hub["name"], hub["config"], hub["split"])]
     if "://" in spec:
         raise UserError(f"{spec} is neither a local path nor a Hub name (OWNER/NAME#CONFIG@SPLIT). Download it first.")
     if not re.search(r"[*?\[]", path):
-        folder, name = os.path.split(path)
-        neighbours = [os.path.basename(found) for found in glob.glob(os.path.join(glob.escape(folder), "*"))]
-        hint = suggest(name, neighbours, os.path.join(folder, "")) or " Check the path."
+        hint = suggest_path(path) or " Check the path."
         raise UserError(f"{spec or 'An empty path'} does not exist.{hint}")
     matches = sort_naturally(glob.glob(path, recursive=True))
     if not matches:

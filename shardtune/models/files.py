@@ -10,9 +10,10 @@ from pathlib import Path
 import huggingface_hub
 import safetensors
 import torch
-import transformers
 from safetensors.torch import load_file
 from torch import Tensor
+
+from shardtune.files.paths import find_file
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -20,12 +21,6 @@ _USUAL_FILES = (
     "LICENSE", "LICENSE.txt", "NOTICE", "chat_template.json", "merges.txt", "preprocessor_config.json",
     "processor_config.json", "tokenizer.model", "video_preprocessor_config.json", "vocab.json",
 )  # fmt: skip
-
-
-def find_file(path: str, name: str, revision: str | None = None, may_download: bool = True) -> Path | None:
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    found = transformers.utils.cached_file(path, name, revision=revision, local_files_only=not may_download, **lenient)
-    return Path(found) if found else None
 
 
 def list_files(path: str, revision: str | None = None) -> list[str]:

@@ -17,6 +17,7 @@ import transformers
 from torch import nn
 
 from shardtune.errors import UserError, suggest, summarise
+from shardtune.files.paths import refuse_mistyped, suggest_path
 from shardtune.models.files import needs_download
 from shardtune.models.options import LoadOptions
 from shardtune.models.parts import declare_tying, freeze_other_modalities, is_tied, says_tied
@@ -43,6 +44,9 @@ def _is_first_on_node() -> bool:
 def load_config(options: LoadOptions, needs_head: bool = True) -> Any:
     """Return the model's config, with --config_overrides. A scorer does not need the vocabulary's head."""
     path, revision = options.model_name_or_path, options.revision
+    refuse_mistyped(path)
+    if (adapter := getattr(options, "init_adapter", None)) and not os.path.exists(adapter):
+        raise UserError(f"--init_adapter {adapter} does not exist.{suggest_path(adapter) or ' Name a local folder.'}")
     if (Path(path) / "adapter_config.json").exists():
         raise UserError(f"{path} is an adapter. Give its base as --model_name_or_path, and it as --init_adapter.")
     try:
@@ -77,13 +81,11 @@ def _explain_failure(path: str, revision: str | None, error: Exception) -> UserE
     folder = Path(path)
     if (folder / "run_config.json").exists():
         return UserError(f"Cannot load the model {path}: it is a run's folder. Name an export, such as {folder}/final.")
-    if not folder.exists() and (path.startswith((".", "/")) or ("/" in path and folder.parent.is_dir())):
-        hint = suggest(folder.name, (near.name for near in folder.parent.glob("*")), f"{folder.parent}/")
-        return UserError(f"Cannot load the model {path}: there is no such folder.{hint or ' Check the path.'}")
     where = f" at --revision {revision}" if revision and not folder.exists() else ""
     return UserError(
         f"Cannot load the model {path}{where} ({summarise(error)}). "
         "Give a Hugging Face name that you have access to, or a folder with config.json and weights."
+        + suggest_path(path)
     )
 
 
