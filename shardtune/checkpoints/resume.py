@@ -20,11 +20,12 @@ from shardtune.errors import UserError, explain_errors
 from shardtune.evaluation import choose_metric
 from shardtune.fastpath.objective import FastPath
 from shardtune.files.atomic import begin_folder, finish_folder
+from shardtune.files.paths import suggest_path
 from shardtune.files.sources import hash_file
 from shardtune.memory.footprint import MemoryPlan
 from shardtune.models.files import find_adapter_weights
 from shardtune.options import TrainingOptions
-from shardtune.output.folder import OutputFolder, explain_write_failure, set_aside
+from shardtune.output.folder import OutputFolder, explain_write_failure, read_json_or_empty, set_aside
 from shardtune.world import World, list_differences
 
 _LENGTH_OPTIONS = ("max_steps", "num_train_epochs")
@@ -123,6 +124,20 @@ class Resume:
             state.best.step = state.best.cost = None
 
 
+def peek_saved_options(options: TrainingOptions, world: World) -> dict[str, Any]:
+    """Return the options of the run that --resume goes on with, if there is one. Every rank must call this.
+
+    Any of the run's checkpoints will do, unverified. `find_resume` picks one later, and compares the model and data.
+    """
+    if not options.resume:
+        return {}
+    named = [] if options.resume is True else [Path(options.resume).expanduser()]
+    own = disk.list_checkpoints(Path(options.output_dir).expanduser()).values()
+    states = (read_json_or_empty(path / disk.STATE) for path in [*named, *own])
+    newest = max(world.gather(next(filter(None, states), {})), key=lambda state: state.get("started", 0))
+    return newest.get("options", {})
+
+
 def find_resume(
     options: TrainingOptions, datasets: Datasets, metric_names: Sequence[str], folder: OutputFolder, world: World
 ) -> Resume:
@@ -151,7 +166,8 @@ def find_resume(
             if own and (checkpoint is None or own.state.run_id == checkpoint.state.run_id):
                 checkpoint, options.overwrite_output_dir = own, False  # the first start has overwritten already
         if checkpoint is None:
-            raise UserError(f"--resume {options.resume} is not a complete checkpoint. Name a step_N folder of a run.")
+            hint = suggest_path(os.path.expanduser(options.resume)) or " Name a step_N folder of a run."
+            raise UserError(f"--resume {options.resume} is not a complete checkpoint.{hint}")
         other_run = world.broadcast(folder.read_run_id()) not in (None, checkpoint.state.run_id)
         if other_run and not options.overwrite_output_dir:
             raise UserError(f"{folder.path} holds another run. Add --overwrite_output_dir, or choose another folder.")
@@ -161,8 +177,10 @@ def find_resume(
         raise checkpoint.refuse(changes)
     if saved.global_batch_size != fresh.global_batch_size:
         world.say(f"Keeping the checkpoint's global batch of {saved.global_batch_size} rows.")
-    best = dataclasses.replace(saved.best) if saved.best.metric == fresh.best.metric else fresh.best
-    if saved.best.metric != best.metric:
+    is_default = options.best_metric is saved.options.get("best_metric") is None  # an added set may now come first
+    is_kept = saved.best.metric == fresh.best.metric or (is_default and saved.best.metric in metric_names)
+    best = dataclasses.replace(saved.best) if is_kept else fresh.best
+    if saved.best.metric not in (None, best.metric):
         world.say(f"The best step was judged by {saved.best.metric}. It is sought anew, by {best.metric}.")
     settings = [name for name in saved.options if name in _LENGTH_OPTIONS or name.startswith("early_stopping")]
     if options.extend and best.stop_reason and any(saved.options[name] != fresh.options[name] for name in settings):
@@ -216,4 +234,9 @@ def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) ->
     if options.global_batch_size not in (None, saved.global_batch_size):
         changes.append(f"--global_batch_size was {saved.global_batch_size} and is now {options.global_batch_size}")
     earlier = {name: value for name, value in saved.fingerprint.items() if name not in _LATER_FINGERPRINTS}
-    return changes + [f"{name} changed" for name in list_differences(earlier, fresh.fingerprint)]
+    eval_sets = {value for name, value in fresh.fingerprint.items() if name.startswith("eval set")}
+    return changes + [
+        f"{name} changed"
+        for name in list_differences(earlier, fresh.fingerprint)
+        if not name.startswith("eval set") or earlier.get(name) not in (None, *eval_sets)  # more may be added, anywhere
+    ]
