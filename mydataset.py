@@ -1,6 +1,7 @@
 """Look at, freeze and protect training data.
 
     python mydataset.py inspect train.jsonl --tokenizer_path HuggingFaceTB/SmolLM2-135M-Instruct
+    python mydataset.py inspect --config demo
     python mydataset.py freeze train.jsonl --tokenizer_path HuggingFaceTB/SmolLM2-135M-Instruct --output_dir frozen
     python mydataset.py encrypt train.jsonl
     python mydataset.py decrypt train.jsonl.age
@@ -11,7 +12,7 @@ For your own training loop: `from mydataset import SupervisedDataset`.
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardtune.cli import run_command
 from shardtune.data.dataset import SupervisedDataset
@@ -22,11 +23,17 @@ __all__ = ["SupervisedDataset", "main"]
 
 def run_on_rows(name: str, argv: Sequence[str]) -> None:
     """Run inspect or freeze, for the kind of row that the arguments name."""
+    inspect: Callable[[Sequence[str]], None]
     if "--decisions" in argv:
         from shardtune.decisions import commands  # it brings transformers' models, which take seconds to import
+
+        inspect = commands.run_inspect
     else:
         from shardtune.data import commands  # type: ignore[no-redef]
-    {"inspect": commands.run_inspect, "freeze": commands.run_freeze}[name]([w for w in argv if w != "--decisions"])
+        from shardtune.options import TrainingOptions
+
+        inspect = functools.partial(commands.run_inspect, training=TrainingOptions)  # type: ignore[call-arg]
+    {"inspect": inspect, "freeze": commands.run_freeze}[name]([word for word in argv if word != "--decisions"])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,7 +1,10 @@
 """The commands that show and freeze tokenised data."""
 
+import collections
+import dataclasses
 import itertools
 import json
+import math
 import os
 import re
 import sys
@@ -11,13 +14,12 @@ from typing import Any
 import numpy as np
 
 from shardtune.cli import parse_command
+from shardtune.data.cuts import describe_losses, restore_lengths
 from shardtune.data.dataset import IGNORED, SupervisedDataset
-from shardtune.data.entries import find_entry, open_entries
 from shardtune.data.frozen import check_destination, describe_encoding, write_frozen
 from shardtune.data.load import Datasets, list_sources, load_datasets
-from shardtune.data.options import FreezeOptions, InspectOptions
+from shardtune.data.options import DatasetOptions, FreezeOptions, InspectOptions
 from shardtune.data.sample import Sample
-from shardtune.data.store import Store
 from shardtune.data.text import count_common
 from shardtune.data.tokenizer import RowFormat, load_chat_format
 from shardtune.errors import UserError
@@ -25,17 +27,27 @@ from shardtune.files.password import obtain_password
 from shardtune.world import World
 
 _NUM_TRIAL_STEPS = 50
+_NUM_BINS, _BAR_WIDTH = 10, 40
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def run_inspect(argv: Sequence[str]) -> None:
-    options = parse_command(InspectOptions, argv)
-    world, entries = World(), [find_entry(item) for item in options.file]
-    chat_format = load_chat_format(require_tokenizer(options.tokenizer_path), options, takes_weights=True)
-    password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
-    stores = [part.store for part in open_entries(entries, options, chat_format, password, world)]
-    dataset = SupervisedDataset.from_stores(stores, None, bool(options.mask_mode), {})
-    print_lines(_dump(dataset) if options.json else _summarise(dataset, stores, chat_format.tokenizer, options))
+def run_inspect(argv: Sequence[str], cls: type[InspectOptions] = InspectOptions) -> None:
+    options = parse_command(cls, argv)
+    chat_format = load_chat_format(require_tokenizer(options.find_tokenizer()), options, True, options.find_revision())
+    password = obtain_password(options, list_sources(options), World())
+    rows = load_training_rows(options, chat_format, password)
+    if options.json:
+        return print_lines(_dump(rows))
+    if rows.count_cuts()["unmeasured"]:
+        print("Tokenising again, to measure every row that is cut.", file=sys.stderr)
+        rows = load_training_rows(dataclasses.replace(options, measures_every_cut=True), chat_format, password)
+    print_lines(_summarise(rows, chat_format.tokenizer, options))
+
+
+def load_training_rows(options: DatasetOptions, row_format: RowFormat, password: str | None) -> SupervisedDataset:
+    rows, _ = load_datasets(options, row_format, password, World())
+    assert isinstance(rows, SupervisedDataset)
+    return rows
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -55,7 +67,10 @@ def run_freeze(argv: Sequence[str]) -> None:
 
 
 def freeze(options: FreezeOptions, row_format: RowFormat, password: str | None) -> None:
-    sizes = write_splits(options, row_format, load_datasets(options, row_format, password, World()), password)
+    datasets = load_datasets(options, row_format, password, World())
+    if losses := describe_losses(datasets[0].count_cuts(), options):  # training on the folder can no longer tell
+        print(f"warning: {losses}", file=sys.stderr)
+    sizes = write_splits(options, row_format, datasets, password)
     print(f"froze {sizes}. Train with --train_dataset {options.output_dir}", file=sys.stderr)
 
 
@@ -87,29 +102,48 @@ def _dump(dataset: SupervisedDataset) -> Iterator[str]:
             yield json.dumps(line | ({"weights": weights} if set(weights) - {0, 1} else {}))
 
 
-def _summarise(
-    dataset: SupervisedDataset, stores: list[Store], tokenizer: Any, options: InspectOptions
-) -> Iterator[str]:
-    lengths = np.concatenate([Store(store.content, by_sequence=True).measure_rows() for store in stores])
-    if any(store.tally.counts["weights"] for store in stores):  # those are stored among the tokens
-        lengths = np.array([len(sample) for row in range(len(dataset)) for sample in dataset.samples(row)])
-    if options.mask_mode:
-        num_labels = sum(sample.num_labels for row in range(len(dataset)) for sample in dataset.samples(row))
-    else:
-        num_labels = sum(store.num_labels for store in stores)
-    shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="higher")
-    shared = _measure_sharing(dataset, options.global_batch_size, options.seed)
-    yield f"rows       {len(dataset):,}"
+def _summarise(dataset: SupervisedDataset, tokenizer: Any, options: InspectOptions) -> Iterator[str]:
+    """The figures are of the files, before rows are held out or repeated."""
+    rows, batch_size = dataset.select_all(), options.count_global_batch(1)
+    lengths, counts = rows.measure_sequences(), rows.count_cuts()
+    num_labels = counts["labels"]
+    if counts["weights"] or options.mask_mode:  # weights are stored among the tokens
+        sizes = np.array([(len(sample), sample.num_labels) for row in range(len(rows)) for sample in rows.samples(row)])
+        lengths, num_labels = sizes[:, 0], sizes[:, 1].sum()
+    uncut = restore_lengths(lengths.tolist(), counts)
+    shortest, median, high, longest = np.percentile(list(uncut.elements()), [0, 50, 95, 100], method="higher")
+    shared = _measure_sharing(dataset, batch_size, options.seed)
+    yield f"rows       {len(rows):,}" + f", and {len(dataset):,} in an epoch" * (len(dataset) != len(rows))
     yield f"sequences  {len(lengths):,}"
     yield f"tokens     {lengths.sum():,}, of which {num_labels:,} are labels ({num_labels / lengths.sum():.0%})"
-    yield f"length     shortest {shortest:,}, median {median:,}, 95% within {high:,}, longest {longest:,}"
-    yield f"shared     {shared:.0%} of the tokens in a step of {options.global_batch_size} rows repeat a prefix"
+    yield f"shared     {shared:.0%} of the tokens in a step of {batch_size} rows repeat a prefix"
+    if counts["lost_labels"] > 0:
+        yield f"lost       {counts['lost_labels']:,} labels: {describe_losses(counts, options)}"
+    elif counts["read"]:  # frozen data keeps no record
+        yield f"lost       no labels to --max_length {options.max_length}"
+    when = ", before cutting" * bool(counts["read"])
+    yield f"length     shortest {shortest:,}, median {median:,}, 95% within {high:,}, longest {longest:,}{when}"
+    yield from _draw_histogram(uncut, options.max_length)
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     marks = ("\x1b[32m", "\x1b[0m") if coloured else ("[[", "]]")
     for row in range(min(options.num_shown, len(dataset))):
         for sample in dataset.samples(row):
             yield f"\nrow {dataset.locate(row)[1]}, {len(sample)} tokens, with {marks[0]}labels{marks[1]} marked:"
             yield _mark_labels(sample, tokenizer, marks)
+
+
+def _draw_histogram(lengths: collections.Counter[int], max_length: int) -> Iterator[str]:
+    """The bins end at powers of two, halfway between those if there is room, and at the cut."""
+    shortest, longest = min(lengths), max(lengths)
+    ends = [factor << power for power in range(longest.bit_length()) for factor in (2, 3)]
+    if sum(shortest <= end < longest for end in ends) >= _NUM_BINS:
+        ends = ends[::2]
+    ends = [*sorted({end for end in (*ends, max_length) if shortest <= end < longest}), longest]
+    bins = list(zip([shortest, *(end + 1 for end in ends)], ends, strict=False))
+    counts = [sum(count for length, count in lengths.items() if start <= length <= end) for start, end in bins]
+    for (start, end), count in zip(bins, counts, strict=True):
+        bar = "#" * math.ceil(_BAR_WIDTH * count / max(counts)) + " over --max_length" * (count and start > max_length)
+        yield f"  {start:>7,} to {end:<7,} {count:>9,} {bar}".rstrip()
 
 
 def _measure_sharing(dataset: SupervisedDataset, batch_size: int, seed: int) -> float:

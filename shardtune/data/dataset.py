@@ -1,6 +1,7 @@
 """Tokenised rows with random access."""
 
 import bisect
+import collections
 import itertools
 import os
 from collections.abc import Sequence
@@ -11,9 +12,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from shardtune.cli import parse_options, spell_options
+from shardtune.data.auto_length import settle_length
+from shardtune.data.cuts import Counts
 from shardtune.data.entries import describe_entries, find_entry, open_entries
 from shardtune.data.mapping import Mapping
-from shardtune.data.options import DataOptions
+from shardtune.data.options import DataOptions, Length
 from shardtune.data.sample import FlaggedTokens, Sample, unpack
 from shardtune.data.store import Indices, Store
 from shardtune.data.tokenizer import load_chat_format, make_chat_format
@@ -41,7 +44,7 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         self,
         path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         tokenizer: Any,
-        max_length: int = DataOptions.max_length,
+        max_length: Length = DataOptions.max_length,
         *,
         password: str | None = None,
         weights: bool = False,
@@ -53,7 +56,9 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         else:
             chat_format = make_chat_format(tokenizer, chosen, weights)
         items = path.split(",") if isinstance(path, str) else [path] if isinstance(path, os.PathLike) else path
-        opened = open_entries([find_entry(str(item).strip()) for item in items], chosen, chat_format, password, World())
+        entries = [find_entry(str(item).strip()) for item in items]
+        settle_length(chosen, entries, chat_format)
+        opened = open_entries(entries, chosen, chat_format, password, World())
         stores = [Store(part.store.content, by_sequence=True) for part in opened]
         self._fill(stores, None, bool(chosen.mask_mode), describe_entries(opened, "data"))
         self.tokenizer, self._gives_weights = chat_format.tokenizer, weights
@@ -66,6 +71,10 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         dataset = cls.__new__(cls)
         dataset._fill(stores, rows, thin, fingerprint)
         return dataset
+
+    def select_all(self) -> "SupervisedDataset":
+        """Return each row of its files once, also those that were held out."""
+        return self.from_stores(self._stores, None, self._thin, self.fingerprint)
 
     def _fill(self, stores: list[Store], rows: Indices | None, thin: bool, fingerprint: dict[str, str]) -> None:
         self._stores, self._thin, self.fingerprint = stores, thin, fingerprint
@@ -90,6 +99,23 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         """Return each row's number of tokens, without reading them."""
         lengths = np.concatenate([store.measure_rows() for store in self._stores])
         return lengths if isinstance(self._rows, range) else lengths[self._rows]
+
+    def measure_sequences(self) -> Indices:
+        """Return the length of each sequence in its files. This reads all their tokens."""
+        return np.concatenate([Store(store.content, by_sequence=True).measure_rows() for store in self._stores])
+
+    def measure_longest(self) -> int:
+        """Return a length that no sequence exceeds."""
+        lengths = self.measure_rows()
+        is_one_sequence = len(self.samples(int(lengths.argmax()))) == 1
+        return int(lengths.max() if is_one_sequence else min(lengths.max(), self.measure_sequences().max()))
+
+    def count_cuts(self) -> Counts:
+        """Return what --max_length did to its files, for `describe_losses`."""
+        counts: Counts = collections.Counter()
+        for store in self._stores:
+            counts.update(store.count_cuts())
+        return counts
 
     def locate(self, row: int) -> tuple[FlaggedTokens, int]:
         """Return a row's flagged tokens, and which row of the input it came from, counting through all files."""

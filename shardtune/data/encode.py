@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import copy
+import dataclasses
 import functools
 import itertools
 import json
@@ -11,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from shardtune.data.options import DataOptions
+from shardtune.data.cuts import Counts, count_cut_rows, count_losses, take_first_tokens
+from shardtune.data.options import NO_LIMIT, DataOptions
 from shardtune.data.preformatted import cut_preformatted
 from shardtune.data.sample import LABEL, START, find_weights, flag_label, write_weights
 from shardtune.data.sequences import Turn, fit_sequences, join_turns
@@ -21,7 +24,7 @@ from shardtune.data.text import TextEncoder
 from shardtune.data.turns import TurnCutter
 from shardtune.data.weighing import PieceFinder
 from shardtune.errors import UserError
-from shardtune.files.faults import BadRow, notify
+from shardtune.files.faults import BadRow, collect_notes, notify
 from shardtune.files.layouts import Conversation, WeightedText, to_record
 from shardtune.files.rows import Row
 from shardtune.files.segments import Segments
@@ -33,7 +36,6 @@ NO_WEIGHTS = (
 )
 SKIP_THEM = " To leave out such rows, pass --skip_bad_rows."
 _NUM_NEIGHBOURS = 50
-Counts = collections.Counter[str]
 
 
 class Encoder:
@@ -45,14 +47,20 @@ class Encoder:
         self.options, self.protected = options, protected
         self._has_good_row = False
 
-    def encode_row(self, row: Row, tally: Tally, neighbours: Iterable[Row] = ()) -> list[list[int]]:
+    def encode_row(
+        self, row: Row, tally: Tally, neighbours: Iterable[Row] = (), num_represented: int = 0
+    ) -> list[list[int]]:
         """Return the training rows that `row` gives: one, several pieces of a long text, or none if dropped.
 
         If it is bad, a few `neighbours` are tried: skipping is no advice for a fault that every row has.
+        If it is cut, what it loses is counted `num_represented` times.
         """
         tally.counts["read"] += 1
         try:
-            return self._encode_parsed(row, tally.counts)
+            num_cut, rows = count_cut_rows(tally.counts), self._encode_parsed(row, tally.counts)
+            if count_cut_rows(tally.counts) > num_cut:
+                self.measure_cut(row, rows, num_represented, tally.counts)
+            return rows
         except BadRow as error:
             message = f"{row.where}: {str(error).rstrip('.')}."
         if self.options.skip_bad_rows:
@@ -73,6 +81,9 @@ class Encoder:
         """Raises BadRow."""
         raise NotImplementedError
 
+    def measure_cut(self, row: Row, kept: list[list[int]], num_represented: int, counts: Counts) -> None:
+        """Count what a row has lost to --max_length, for the kinds of row that can lose labels."""
+
 
 def is_unwanted(fields: dict[str, Any], mapped: Iterable[str], counts: Counts) -> bool:
     """For rows that are not chats: obey a weight of 0, and refuse any other but 1."""
@@ -85,6 +96,8 @@ def is_unwanted(fields: dict[str, Any], mapped: Iterable[str], counts: Counts) -
 
 class RowEncoder(Encoder):
     """For chats and plain text."""
+
+    _is_measuring = False
 
     def __init__(
         self, text: TextEncoder, template: Template, options: DataOptions, protected: bool, takes_weights: bool = False
@@ -122,6 +135,18 @@ class RowEncoder(Encoder):
                 counts["weights"] += num_weights
         return rows
 
+    def measure_cut(self, row: Row, kept: list[list[int]], num_represented: int, counts: Counts) -> None:
+        counts["unmeasured"] += not num_represented
+        if num_represented and self.options.max_length < NO_LIMIT:
+            whole = copy.copy(self)
+            whole.options = dataclasses.replace(self.options, max_length=NO_LIMIT, overlong="truncate")
+            whole._is_measuring = True
+            with contextlib.suppress(BadRow), collect_notes({}):  # a fault past the cut does no harm
+                count_losses(whole.encode(row, collections.Counter()), kept, num_represented, counts)
+
+    def _fit(self, sequences: Iterable[list[int]], counts: Counts) -> list[list[int]]:
+        return fit_sequences(take_first_tokens(sequences) if self._is_measuring else sequences, self.options, counts)
+
     def _encode_segments(self, record: Segments, counts: Counts) -> list[list[int]]:
         tokens, limit = list[int](), self.options.max_length
         for piece, weight in record.pieces:
@@ -135,7 +160,7 @@ class RowEncoder(Encoder):
             flags = flag_label(weight)
             tokens += [token | flags for token in piece]
         self._check_no_mask([weight for _, weight in record.pieces])
-        return fit_sequences([tokens], self.options, counts)
+        return self._fit([tokens], counts)
 
     def _check_no_mask(self, weights: Iterable[float]) -> None:
         if self.options.no_mask and (others := set(weights) - {1}):
@@ -178,7 +203,7 @@ class RowEncoder(Encoder):
                 turns = itertools.chain(turns, [Turn(text.rstrip(), "")])
             else:
                 counts["trailing"] += 1
-        return fit_sequences(join_turns(turns, self.text, self.options, lambda _: True), self.options, counts)
+        return self._fit(join_turns(turns, self.text, self.options, lambda _: True), counts)
 
     def _encode_conversation(self, record: Conversation, counts: Counts) -> list[list[int]]:
         options, raw = self.options, record.messages
@@ -216,7 +241,7 @@ class RowEncoder(Encoder):
             shortest = cutter.render_shortest(messages[: indices[number + 1]], tools)
             return len(self.text.encode(self.text.clip(shortest, options.max_length))) > options.max_length
 
-        rows = fit_sequences(join_turns(turns, self.text, options, is_last_that_fits), options, counts)
+        rows = self._fit(join_turns(turns, self.text, options, is_last_that_fits), counts)
         if rows and not options.no_mask:
             counts["trailing"] += has_rest
             counts["opening"] += messages[0]["role"] == "assistant"

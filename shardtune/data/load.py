@@ -2,6 +2,7 @@
 
 import os
 
+from shardtune.data.auto_length import describe_length, fit_to_stream, settle_length
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import describe_entries, find_entry, find_eval_entries, open_entries
 from shardtune.data.mixing import select_rows
@@ -34,8 +35,12 @@ def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str 
     with world.together():
         train_entries = [find_entry(item) for item in options.train_dataset]
         eval_entries = find_eval_entries(options)
+        settle_length(options, train_entries + eval_entries, row_format)
         if options.streaming:
+            fit_to_stream(options, train_entries, row_format)
             stream, train_entries = RowStream(train_entries, options, row_format), []
+    if options.auto_length:
+        world.say(describe_length(options))
     opened = open_entries(train_entries + eval_entries, options, row_format, password, world)
     train_parts, eval_parts = opened[: len(train_entries)], opened[len(train_entries) :]
     eval_sets = {
@@ -73,4 +78,4 @@ def measure_longest(
     """Return a length that no sequence exceeds."""
     if isinstance(train_set, RowStream):
         return max_length
-    return min(max_length, max(int(rows.measure_rows().max()) for rows in (train_set, *eval_sets.values())))
+    return min(max_length, max(rows.measure_longest() for rows in (train_set, *eval_sets.values())))

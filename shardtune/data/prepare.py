@@ -23,6 +23,7 @@ from tqdm import tqdm
 
 from shardtune import __version__
 from shardtune.data.cache import cache_encrypted, cache_plainly, hold_in_memory, locate_cache
+from shardtune.data.cuts import count_represented
 from shardtune.data.encode import Encoder
 from shardtune.data.mapping import Mapping
 from shardtune.data.options import DataOptions, describe_options
@@ -70,9 +71,8 @@ def prepare_store(
         tqdm.write(note, file=sys.stderr)
 
     suffixes = [Path(source.path).suffixes for source in sources]  # they can decide how the bytes are read
-    key = hash_json(
-        [VERSION, _hash_code(), row_format.cache_key, describe_options(options), encoder.key, hashes, suffixes]
-    )
+    settings = [describe_options(options), options.measures_every_cut]
+    key = hash_json([VERSION, _hash_code(), row_format.cache_key, settings, encoder.key, hashes, suffixes])
     if protected:
         return cache_encrypted(locate_cache(options.cache_dir), key, derive_secret(protected[0], password), write, say)
     if encoder.protected:  # a plain table that takes a protected one's labels
@@ -190,7 +190,9 @@ def _encode_chunk(chunk: _Chunk, encoder: Encoder) -> _Encoded:
     lengths, origins = [], []
     with collect_notes(tally.notes):
         for origin, row in chunk:
-            for piece in encoder.encode_row(pickle.loads(row), tally, (pickle.loads(other) for _, other in chunk)):
+            neighbours = (pickle.loads(other) for _, other in chunk)
+            num_represented = 1 if encoder.options.measures_every_cut else count_represented(origin)
+            for piece in encoder.encode_row(pickle.loads(row), tally, neighbours, num_represented):
                 tokens += piece
                 lengths.append(len(piece))
                 origins.append(origin)

@@ -5,6 +5,7 @@ origin: which row of the input it came from); a JSON footer; the footer's length
 """
 
 import array
+import collections
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -92,6 +93,12 @@ class Store:
     def measure_rows(self) -> Indices:
         """Return each row's length in tokens."""
         return np.diff(self._ends, prepend=0)
+
+    def count_cuts(self) -> collections.Counter[str]:
+        """Return the tally's counts, with the tokens and labels that were kept."""
+        counts = self.tally.counts.copy()
+        counts.update(labels=self.num_labels, tokens=self.num_tokens - counts["weights"])
+        return counts
 
     def __len__(self) -> int:
         return len(self._ends)

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from shardtune.data.cuts import Counts, count_represented
 from shardtune.data.entries import Entry
 from shardtune.data.frozen import describe_encoding
 from shardtune.data.mixing import BUFFER, FILE_ORDER, WEIGHT, count_copies, draw
 from shardtune.data.options import DatasetOptions, describe_selection
-from shardtune.data.sample import FlaggedTokens, Sample, unpack
+from shardtune.data.sample import LABEL, FlaggedTokens, Sample, unpack
 from shardtune.data.tally import Tally
 from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError, explain_os_errors
@@ -67,8 +68,16 @@ class RowStream:
         self._tally = Tally()
         self._buffer: list[tuple[_Key, FlaggedTokens]] = []
         self._notes: dict[str, None] = {}
+        self._first_counts: Counts | None = None
         with self._report_notes():
             self._start_epoch()  # finds a bad first row or an empty file before the model loads
+        self._first_counts = self._tally.counts.copy()
+        self._first_counts.update(
+            tokens=sum(len(tokens) for _, tokens in self._buffer),
+            labels=sum(int(np.count_nonzero(tokens & LABEL)) for _, tokens in self._buffer),
+        )
+        is_whole = len(self._buffer) < options.shuffle_buffer
+        self.num_rows = len(self._buffer) if is_whole else None  # of an epoch, if the buffer holds one
 
     def take(self, num_rows: int) -> list[list[Sample]]:
         """Return the next rows: fewer at the end of an epoch, but at least one."""
@@ -101,6 +110,11 @@ class RowStream:
     def peek(self) -> list[list[Sample]]:
         """Return the rows in the shuffle buffer, without taking them."""
         return [unpack(tokens, False) for _, tokens in self._buffer]
+
+    def count_cuts(self) -> Counts:
+        """Return what --max_length did to the rows that first filled the buffer, for `describe_losses`."""
+        assert self._first_counts is not None
+        return self._first_counts
 
     def report(self) -> str | None:
         """Say what was cut or dropped so far, over all epochs."""
@@ -196,7 +210,8 @@ class RowStream:
             self._unchecked.add(file)
 
     def _encode(self, entry: int, file: int, row: Row, tally: Tally) -> list[tuple[_Key, FlaggedTokens]]:
-        pieces = enumerate(self._encoders[entry].encode_row(row, tally))
+        num_represented = count_represented(tally.counts["read"]) if self._first_counts is None else 0
+        pieces = enumerate(self._encoders[entry].encode_row(row, tally, (), num_represented))
         return [((entry, file, row.index, piece), np.array(tokens, dtype=np.uint32)) for piece, tokens in pieces]
 
 

@@ -1,5 +1,6 @@
 """Choose the fastest memory settings that fit, wherever an option says `auto`."""
 
+import bisect
 import contextlib
 import dataclasses
 import itertools
@@ -8,9 +9,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from shardtune.data.auto_length import limit_to_positions
 from shardtune.errors import UserError
 from shardtune.memory.footprint import Footprint, MemoryPlan
 from shardtune.models.options import ModelOptions
+from shardtune.options import TrainingOptions
 from shardtune.world import World
 
 GIB = 2**30
@@ -19,6 +22,8 @@ USABLE = 0.85  # of free memory; the rest is for fragmentation, kernels' workspa
 _TOKEN_RANGE = {"cpu": (512, 1024), "cuda": (4096, 16384)}
 _OFFLOAD_TOKENS = 65536  # there, each micro-batch waits for weights and gradients to cross the bus, so few are best
 _GROWTH_TOKENS = 512
+# For --max_length auto. Free memory wavers, and few lengths let the next run find its tokens in the cache.
+_LENGTHS = [factor << power for power in range(8, 17) for factor in (2, 3)]
 
 
 def measure_free_host_bytes() -> int:
@@ -29,6 +34,33 @@ def measure_free_host_bytes() -> int:
         counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
         free = min(free, int((group / "memory.max").read_text()) - int(counts["anon"]) - int(counts["shmem"]))
     return free
+
+
+def measure_free_bytes(world: World) -> tuple[int, int]:
+    """Return the least that any rank has, on its device and on its host. Every rank must call this."""
+    on_gpu, host_bytes = world.device.type == "cuda", measure_free_host_bytes() // world.local_size
+    reports = world.gather((torch.cuda.mem_get_info(world.device)[0] if on_gpu else host_bytes, host_bytes))
+    return min(device for device, _ in reports), min(host for _, host in reports)
+
+
+def limit_to_memory(footprint: Footprint, options: TrainingOptions, num_ranks: int, free_bytes: int) -> None:
+    """Lower --max_length auto to the model's positions, and to what the leanest plan has room for.
+
+    CPU offload is slow, so auto counts on it only for a model that does not fit without.
+    """
+
+    def fits(length: int, settings: ModelOptions) -> bool:
+        num_tokens = length * options.sequences_at_once
+        leanest = choose_plan(footprint, settings, num_tokens, num_ranks, 0, num_tokens)
+        return footprint.count_peak_bytes(leanest) <= free_bytes * USABLE
+
+    limit_to_positions(options, footprint.model.config)
+    on_device = dataclasses.replace(options, cpu_offload="off") if options.cpu_offload == "auto" else options
+    settings = on_device if fits(TrainingOptions.max_length, on_device) else options
+    if not fits(options.max_length, settings):
+        num_fitting = bisect.bisect(_LENGTHS, False, key=lambda length: not fits(length, settings))
+        reason = "the most that fits in memory" if num_fitting else "the least that auto takes, as memory is short"
+        options.lower_length(_LENGTHS[max(num_fitting - 1, 0)], reason)
 
 
 def plan_memory(
@@ -45,9 +77,7 @@ def plan_memory(
     """
     if warning := footprint.judge_adapter():
         world.say(f"Warning: {warning}")
-    on_gpu, host_bytes = world.device.type == "cuda", measure_free_host_bytes() // world.local_size
-    reports = world.gather((torch.cuda.mem_get_info(world.device)[0] if on_gpu else host_bytes, host_bytes))
-    free_bytes, host_bytes = map(min, zip(*reports, strict=True))
+    on_gpu, (free_bytes, host_bytes) = world.device.type == "cuda", measure_free_bytes(world)
     plan = choose_plan(footprint, options, longest, world.size, free_bytes, most_tokens)
     if saved:
         plan = dataclasses.replace(saved, longest=plan.longest, most_tokens=plan.most_tokens, free_bytes=free_bytes)
