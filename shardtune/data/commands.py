@@ -27,7 +27,7 @@ from shardtune.files.password import obtain_password
 from shardtune.world import World
 
 _NUM_TRIAL_STEPS = 50
-_NUM_BINS, _BAR_WIDTH = 10, 40
+_NUM_BINS, _BAR_WIDTH = 8, 40
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -133,12 +133,10 @@ def _summarise(dataset: SupervisedDataset, tokenizer: Any, options: InspectOptio
 
 
 def _draw_histogram(lengths: collections.Counter[int], max_length: int) -> Iterator[str]:
-    """The bins end at powers of two, halfway between those if there is room, and at the cut."""
+    """Lengths have a long tail, so each bin is wider than the last by one factor. The cut also ends a bin."""
     shortest, longest = min(lengths), max(lengths)
-    ends = [factor << power for power in range(longest.bit_length()) for factor in (2, 3)]
-    if sum(shortest <= end < longest for end in ends) >= _NUM_BINS:
-        ends = ends[::2]
-    ends = [*sorted({end for end in (*ends, max_length) if shortest <= end < longest}), longest]
+    edges = np.geomspace(shortest, longest, _NUM_BINS + 1)[1:].round().astype(int).tolist()
+    ends = sorted({*edges, *[max_length] * (shortest <= max_length < longest)})
     bins = list(zip([shortest, *(end + 1 for end in ends)], ends, strict=False))
     counts = [sum(count for length, count in lengths.items() if start <= length <= end) for start, end in bins]
     for (start, end), count in zip(bins, counts, strict=True):

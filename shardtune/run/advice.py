@@ -18,7 +18,7 @@ def warn_of_settings(options: TrainingOptions, plan: StepPlan, adapter: Adapter 
     """Call this before the model is sharded, since it reads the weights."""
     if world.is_main:
         warnings = [] if options.timed_steps else [_judge_warmup(options, plan), _judge_max_steps(plan)]
-        warnings += [describe_losses(plan.rows.count_cuts(), options), adapter and _judge_dropout(adapter, options)]
+        warnings += [describe_losses(plan.rows.count_cuts(), options), _judge_dropout(adapter, options)]
         for warning in filter(None, warnings):
             world.say(f"warning: {warning}")
 
@@ -49,8 +49,8 @@ def _judge_max_steps(plan: StepPlan) -> str | None:
     )
 
 
-def _judge_dropout(adapter: Adapter, options: TrainingOptions) -> str | None:
-    if (noise := measure_dropout_noise(adapter)) < _LARGE_NOISE:
+def _judge_dropout(adapter: Adapter | None, options: TrainingOptions) -> str | None:
+    if adapter is None or (noise := measure_dropout_noise(adapter)) < _LARGE_NOISE:
         return None
     return (
         f"{options.lora_init} has moved a part of the base into the adapter, where dropout falls on it. That noise is "

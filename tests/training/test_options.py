@@ -97,7 +97,7 @@ def test_mistakes_in_a_file(tmp_path, text, message):
     assert message in str(error.value)
 
 
-@pytest.mark.parametrize("name", ["demo", "lora_8b", "full_8b", "offload_70b", "classic"])
+@pytest.mark.parametrize("name", ["demo", "lora", "lora_8b", "full_8b", "offload_70b", "classic"])
 def test_each_preset_trains_a_tiny_model(train, data, name):
     settings = {
         "config": ROOT / f"configs/{name}.yaml",

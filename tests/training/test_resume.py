@@ -158,6 +158,7 @@ def test_without_a_shared_disk_whichever_node_has_the_checkpoint_serves_it(train
         ({"global_batch_size": 5}, "--global_batch_size was 4"),
         ({"global_batch_size": None, "gradient_accumulation_steps": 9}, "--gradient_accumulation_steps"),
         ({"max_length": 90}, "--max_length"),
+        ({"eval_dataset": None}, "eval set 1 changed"),
         ({"sample_format": "fourfourml"}, "tokenizer changed"),
         ({"mask_mode": 1}, "--mask_mode"),
         ({"lora": True}, "--lora"),
