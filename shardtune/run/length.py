@@ -9,6 +9,7 @@ from shardtune.checkpoints.resume import peek_saved_options
 from shardtune.data.auto_length import RESUMED
 from shardtune.memory.footprint import Footprint
 from shardtune.memory.plan import limit_to_memory, measure_free_bytes
+from shardtune.models.freezing import choose_frozen
 from shardtune.options import TrainingOptions
 from shardtune.world import World
 
@@ -31,5 +32,7 @@ def limit_length(
         return
     free_bytes, _ = measure_free_bytes(world)
     with world.together(), torch.random.fork_rng(devices=[]):
-        footprint = count(build_weightless(options), options, options.compute_dtype(world.device), world.device.type)
+        for weight in choose_frozen(model := build_weightless(options), options):
+            weight.requires_grad_(False)
+        footprint = count(model, options, options.compute_dtype(world.device), world.device.type)
         limit_to_memory(footprint, options, world.size, free_bytes)
