@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from shardtune.cli import run_command
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.files.commands import run_decrypt, run_encrypt
+from shardtune.options import InspectRunOptions
 
 __all__ = ["SupervisedDataset", "main"]
 
@@ -30,9 +31,8 @@ def run_on_rows(name: str, argv: Sequence[str]) -> None:
         inspect = commands.run_inspect
     else:
         from shardtune.data import commands  # type: ignore[no-redef]
-        from shardtune.options import TrainingOptions
 
-        inspect = functools.partial(commands.run_inspect, training=TrainingOptions)  # type: ignore[call-arg]
+        inspect = functools.partial(commands.run_inspect, cls=InspectRunOptions)  # type: ignore[call-arg]
     {"inspect": inspect, "freeze": commands.run_freeze}[name]([word for word in argv if word != "--decisions"])
 
 

@@ -104,7 +104,7 @@ def _dump(dataset: SupervisedDataset) -> Iterator[str]:
 
 def _summarise(dataset: SupervisedDataset, tokenizer: Any, options: InspectOptions) -> Iterator[str]:
     """The figures are of the files, before rows are held out or repeated."""
-    rows, batch_size = dataset.select_all(), options.count_global_batch(1)
+    rows, batch_size = dataset.select_all(), options.count_step_rows()
     lengths, counts = rows.measure_sequences(), rows.count_cuts()
     num_labels = counts["labels"]
     if counts["weights"] or options.mask_mode:  # weights are stored among the tokens
