@@ -25,11 +25,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(decisions.DecideOptions, argv, __doc__)
         if options.estimate:
-            with torch.device("meta"):
-                model = decisions.replace_head(sft.add_lora(st.build_weightless(options), options))
-            return st.print_estimate(options, model, read_data=decisions.plan_group_steps)
+            return st.print_estimate(options, build_weightless(options), read_data=decisions.plan_group_steps)
         with sft.init_distributed() as world, st.start_run(options, world) as folder:
             train(options, world, folder)
+
+
+def build_weightless(options: decisions.DecideOptions) -> torch.nn.Module:
+    with torch.device("meta"):
+        return decisions.replace_head(sft.build_weightless(options))
 
 
 def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFolder) -> None:
@@ -39,6 +42,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
         source, revision = options.tokenizer_path or options.model_name_or_path, options.tokenizer_revision
         row_format = decisions.load_decision_format(source, options, password, world.local_rank, revision)
         branching, is_protected = row_format.branching, st.reads_protected(options)
+    st.limit_length(options, build_weightless, world)
     train_set, eval_sets = st.load_datasets(options, row_format, password, world)
     longest_branch, largest_tree = decisions.measure_groups(train_set, eval_sets, branching, options.max_length)
     evaluation = decisions.EvalSets(eval_sets, train_set, branching, is_protected, world)
@@ -69,6 +73,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
         model.get_output_embeddings().requires_grad_(True)
     st.freeze_weights(model, token_ids, options, world)
     exporter = decisions.ScorerExporter(model, adapter, row_format, state, is_protected, options, world)
+    st.warn_of_settings(options, plan, adapter, world)
 
     footprint = st.Footprint(model, options, dtype, world.device.type)
     memory = st.plan_memory(footprint, options, min(largest_tree, 2 * longest_branch), None, world, resume.memory)

@@ -26,9 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(drafts.DraftOptions, argv, __doc__)
         if options.estimate:
-            draft = drafts.build_weightless_draft(options)
-            with torch.device("meta"):
-                sft.add_lora(draft.target.model, options)
+            draft = build_weightless(options)
             return st.print_estimate(
                 options, draft, drafts.DraftFootprint, functools.partial(drafts.plan_draft_steps, draft)
             )
@@ -36,10 +34,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             train(options, world, folder)
 
 
+def build_weightless(options: drafts.DraftOptions) -> Any:
+    draft = drafts.build_weightless_draft(options)
+    with torch.device("meta"):
+        sft.add_lora(draft.target.model, options)
+    return draft
+
+
 def train(options: drafts.DraftOptions, world: st.World, folder: st.OutputFolder) -> None:
     # The teacher is the target itself, unless a `provider` has its hidden states from a dump or another process.
     world.say(drafts.describe_engines(options))
     password = st.ask_password(options, world)
+    st.limit_length(options, build_weightless, world, drafts.DraftFootprint)
     with world.together():
         st.load_config(drafts.locate_base(options))
         provider, chat_format = drafts.choose_teacher(options, drafts.load_target_format(options), password, world)
@@ -95,6 +101,7 @@ def train_with(
     if options.lora:
         adapter = st.start_adapter(sft.add_lora(target.model, options), [], chat_format.tokenizer, options, world)
         resume.require_same("the adapter", adapter.fingerprint())
+    st.warn_of_settings(options, plan, adapter, world)
 
     # FSDP shards each of the target's layers. The draft goes with the root.
     model = drafts.DraftLoss(draft, provider, liger, dtype, world)

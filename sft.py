@@ -30,9 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(st.TrainingOptions, argv, __doc__)
         if options.estimate:
-            with torch.device("meta"):
-                model = add_lora(st.build_weightless(options), options)
-            return st.print_estimate(options, model)
+            return st.print_estimate(options, build_weightless(options))
         with init_distributed() as world, st.start_run(options, world) as folder:
             train(options, world, folder)
 
@@ -53,6 +51,7 @@ def load_data(options: st.TrainingOptions, world: st.World, takes_weights: bool 
         st.load_config(options)  # a mistyped model fails now, not after tokenising
         path = options.tokenizer_path or options.model_name_or_path
         chat_format = st.load_chat_format(path, options, takes_weights, options.tokenizer_revision)
+    st.limit_length(options, build_weightless, world)  # under --max_length auto
     return *st.load_datasets(options, chat_format, password, world), chat_format
 
 
@@ -116,6 +115,11 @@ def add_lora(model: Any, options: st.TrainingOptions) -> Any:
             config.alpha_pattern[r".*\.experts\..*"] = options.lora_alpha * rank**power / options.lora_r**power
     with st.explain_peft():
         return get_peft_model(model, config).get_base_model()
+
+
+def build_weightless(options: st.TrainingOptions) -> Any:
+    with torch.device("meta"):
+        return add_lora(st.build_weightless(options), options)
 
 
 def shard(model: st.Objective, memory: st.MemoryPlan, options: st.TrainingOptions, world: st.World) -> None:
@@ -209,6 +213,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
     # This is the place to freeze weights.
     st.freeze_weights(model, new_token_ids, options, world)
     exporter = st.ModelExporter(model, adapter, chat_format, options, world)
+    st.warn_of_settings(options, plan, adapter, world)
 
     # Wherever an option says auto, the memory plan takes the fastest setting that fits.
     footprint = st.Footprint(model, options, dtype, world.device.type)

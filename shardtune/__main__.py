@@ -11,12 +11,12 @@ from pathlib import Path
 
 from shardtune import __version__
 from shardtune.cli import Options, find_flag, parse_command, read_options, run_command
-from shardtune.data.options import FreezeOptions, InspectOptions
+from shardtune.data.options import FreezeOptions
 from shardtune.decisions.options import DecideOptions, FreezeDecisionsOptions, InspectDecisionsOptions, ScoreOptions
 from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions, choose_dump_options
 from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.options import DecryptOptions, EncryptOptions
-from shardtune.options import TrainingOptions
+from shardtune.options import InspectRunOptions, TrainingOptions
 from shardtune.places import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
 from shardtune.serving.options import ChatOptions, MergeOptions, RegenerateOptions
 
@@ -24,9 +24,9 @@ from shardtune.serving.options import ChatOptions, MergeOptions, RegenerateOptio
 SCRIPT_OPTIONS: dict[str, type[Options]] = {"sft": TrainingOptions, "draft": DraftOptions, "decide": DecideOptions}
 COMMAND_OPTIONS: dict[str, list[type[Options]]] = {
     "infer": [ChatOptions, MergeOptions, ScoreOptions, SpeculateOptions, RegenerateOptions, DumpOptions],
-    "mydataset": [InspectOptions, FreezeOptions, EncryptOptions, DecryptOptions],
+    "mydataset": [InspectRunOptions, FreezeOptions, EncryptOptions, DecryptOptions],
 }
-_FOR_DECISIONS = {InspectOptions: InspectDecisionsOptions, FreezeOptions: FreezeDecisionsOptions}
+_FOR_DECISIONS = {InspectRunOptions: InspectDecisionsOptions, FreezeOptions: FreezeDecisionsOptions}
 
 _HELP = """Fine-tune language models with PyTorch FSDP2.
 

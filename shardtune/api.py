@@ -40,6 +40,8 @@ from shardtune.options import TrainingOptions
 from shardtune.output.export import ModelExporter
 from shardtune.output.folder import OutputFolder
 from shardtune.places import spell_command
+from shardtune.run.advice import warn_of_settings
+from shardtune.run.length import limit_length
 from shardtune.run.start import defer_signals, start_run
 from shardtune.sharding.fsdp import accumulate, read_scalars
 from shardtune.sharding.weights import WeightPlacer

@@ -13,12 +13,13 @@ import torch
 from shardtune.batching.dealing import Packing
 from shardtune.batching.packing import Batching
 from shardtune.batching.plan import StepPlan
+from shardtune.data.auto_length import describe_length
 from shardtune.data.load import ask_password, load_datasets, measure_longest
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError
 from shardtune.fastpath.choose import foresee_batching
 from shardtune.memory.footprint import Footprint, MemoryPlan
-from shardtune.memory.plan import GIB, USABLE, choose_plan
+from shardtune.memory.plan import GIB, USABLE, choose_plan, limit_to_memory
 from shardtune.models.dtypes import DTYPES
 from shardtune.models.freezing import freeze_weights
 from shardtune.models.load import choose_auto_class, load_config, quieten_transformers
@@ -70,6 +71,9 @@ def print_estimate(
     footprint = count(model, options, DTYPES.get(options.dtype, torch.bfloat16), "cuda")
     world = World(size=options.num_gpus, context_size=options.cp_size)
     batching = foresee_batching(footprint.model, footprint.shares_prefixes, options, world)
+    free_bytes = int(options.gpu_memory_gib * GIB - _CUDA_CONTEXT_BYTES)
+    if options.auto_length:
+        limit_to_memory(footprint, options, options.num_gpus, free_bytes)
     steps, longest, warnings = None, options.max_length, []
     if options.train_dataset != ("none",):
         try:
@@ -79,10 +83,11 @@ def print_estimate(
         else:
             check_positions(footprint.model, longest)
     most_tokens = steps.count_most_tokens(world) if steps else None
-    free_bytes = int(options.gpu_memory_gib * GIB - _CUDA_CONTEXT_BYTES)
     plan = choose_plan(footprint, options, longest, options.num_gpus, free_bytes, most_tokens)
 
     lines = _describe_memory(footprint, plan, options)
+    if options.auto_length:
+        lines["Length"] = f"{describe_length(options)} This is for sequences of up to {longest:,} tokens."
     lines["Least"] = _describe_least(footprint, options, longest)
     lines |= _describe_steps(steps, batching, footprint, plan, options, world) if steps else {}
     num_positions = getattr(footprint.model.config.get_text_config(), "max_position_embeddings", None)

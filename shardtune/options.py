@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shardtune.cli import option
-from shardtune.data.options import DatasetOptions
+from shardtune.data.options import DatasetOptions, InspectOptions
 from shardtune.errors import UserError
 from shardtune.models.options import ModelOptions, Switch
 from shardtune.optim.schedule import METRIC_SCHEDULES, ScheduleName, check_schedule, complete_schedule_arguments
@@ -23,7 +23,7 @@ _RESERVED = r"merged|wandb|(step|epoch)_\d+|metrics\.jsonl|progress\.json|run_co
 @dataclasses.dataclass(kw_only=True)
 class TrainingOptions(DatasetOptions, ModelOptions):
     rivals: ClassVar = (("warmup_steps", "warmup_ratio"),)
-    first_in_help: ClassVar = (
+    first_in_help: ClassVar[tuple[str, ...]] = (
         "model_name_or_path", "train_dataset", "eval_dataset", "eval_fraction", "output_dir", "lora", "max_length",
         "learning_rate", "num_train_epochs", "global_batch_size", "resume",
     )  # fmt: skip
@@ -222,3 +222,17 @@ class TrainingOptions(DatasetOptions, ModelOptions):
             self.global_batch_size
             or self.per_device_train_batch_size * self.gradient_accumulation_steps * num_data_ranks
         )
+
+
+@dataclasses.dataclass(kw_only=True)
+class InspectRunOptions(InspectOptions, TrainingOptions):
+    __doc__ = f"{InspectOptions.__doc__}\n\nIt takes a run's own --config and options."
+
+    def check_with_torch(self) -> None:
+        """The run may be meant for another machine."""
+
+    def find_revision(self) -> str | None:
+        return self.tokenizer_revision
+
+    def count_step_rows(self) -> int:
+        return self.count_global_batch(1)

@@ -4,20 +4,33 @@ import dataclasses
 import json
 import math
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shardtune.cli import declared_fields, option, option_values
 from shardtune.errors import UserError
 from shardtune.files.options import FileOptions
 
 _DEFAULT_EVAL_FRACTION = 0.05
+NO_LIMIT = 2**17  # tokens
+if TYPE_CHECKING:  # `check` makes it a number
+    Length = int
+else:
+    Length = int | Literal["auto"]
 
 
 @dataclasses.dataclass(kw_only=True)
 class DataOptions(FileOptions):
+    sequences_at_once: ClassVar[int] = 1  # of --max_length, that memory must have room for
+
+    auto_length: bool = False
+    length_reason: str = ""  # for auto's choice, once it is made
+    measures_every_cut: bool = False  # and not a sample of a large file's
+
     tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name; training defaults to the model's")
     trust_remote_code: bool = option(False, "run Python code that comes with the model or tokenizer")
-    max_length: int = option(1024, "the most tokens in a sequence", at_least=2)
+    max_length: Length = option(
+        1024, "the most tokens in a sequence; auto cuts only what the model's positions or the memory force", at_least=2
+    )
     sample_format: str = option(
         "auto", "auto (the tokenizer's chat template, else fourfourml), fourfourml, chatml, or a Jinja file"
     )
@@ -46,6 +59,8 @@ class DataOptions(FileOptions):
 
     def check(self) -> None:
         super().check()
+        if str(self.max_length) == "auto":
+            self.max_length, self.auto_length = NO_LIMIT, True
         if self.no_mask and (self.mask_mode or self.last_turn_only):
             other = "--mask_mode 1" if self.mask_mode else "--last_turn_only"
             raise UserError(f"--no_mask trains on every token, and {other} on fewer. Keep one.")
@@ -55,6 +70,12 @@ class DataOptions(FileOptions):
             raise UserError("--min_completion_tokens must be below --max_length, or every row would be dropped.")
         for name in sorted({"messages", "tools", "add_generation_prompt"} & self.template_kwargs.keys()):
             raise UserError(f"--template_kwargs cannot set {name}: each row decides it. Remove it.")
+
+    def lower_length(self, limit: int | None, reason: str) -> None:
+        """Keep --max_length auto within a limit, if there is one."""
+        if limit and 1 < limit <= self.max_length:
+            self.max_length, self.length_reason = limit, reason
+        self.length_reason = self.length_reason or "the most that auto takes"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -132,21 +153,45 @@ def describe_selection(options: DatasetOptions) -> dict[str, str]:
 
 
 @dataclasses.dataclass(kw_only=True)
-class InspectOptions(DataOptions):
-    """Show what training would see: counts, lengths, the share of shared tokens, and the labels."""
+class InspectOptions(DatasetOptions):
+    """Show what training would see: counts, lengths, what cutting loses, the share of shared tokens, and the labels."""
 
     command_name: ClassVar = "inspect"
     positional_name: ClassVar = "file"
+    first_in_help: ClassVar[tuple[str, ...]] = (
+        "model_name_or_path",
+        "tokenizer_path",
+        "max_length",
+        "json",
+        "num_shown",
+    )
 
-    file: tuple[str, ...] = option(dataclasses.MISSING, "the data: anything that --train_dataset takes")
+    file: tuple[str, ...] = option((), "the data: anything that --train_dataset takes, and in its place")
+    train_dataset: tuple[str, ...] = option((), "the data, if there is no FILE")
+    model_name_or_path: str = option("", "the model, whose tokenizer is used unless --tokenizer_path names another")
     json: bool = option(False, "print only one JSON line per training sequence, with input_ids and labels")
     num_shown: int = option(3, "how many rows to print with their labels marked", at_least=0)
-    global_batch_size: int = option(8, "the rows of one step, among which shared tokens are counted", at_least=1)
+    global_batch_size: int | None = option(
+        None, "the rows of one step, among which shared tokens are counted (default: 8, or the run's)", at_least=1
+    )
 
     def check(self) -> None:
+        if self.file and self.train_dataset:  # a config file's weights are for its own data
+            self.dataset_weights = ()
+        self.train_dataset = self.file or self.train_dataset
+        if not self.train_dataset:
+            raise UserError("FILE is required: name the data to inspect, or a --config that has train_dataset.")
         super().check()
-        if not self.file:
-            raise UserError("FILE is empty. Name the data to inspect.")
+        self.streaming = False  # every row is counted
+
+    def find_tokenizer(self) -> str | None:
+        return self.tokenizer_path or self.model_name_or_path or None
+
+    def find_revision(self) -> str | None:
+        return None
+
+    def count_step_rows(self) -> int:
+        return self.global_batch_size or 8
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -17,6 +17,7 @@ from shardtune.data.options import DataOptions
 from shardtune.data.template import Template, TemplateFailure
 from shardtune.data.text import TextEncoder, compile_tokens
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest, summarise
+from shardtune.files.paths import find_file, refuse_mistyped, suggest_path
 from shardtune.files.sources import Source
 
 # The built-in formats differ only in their markers. Tools, calls and reasoning are written as plain text.
@@ -160,15 +161,15 @@ def load_tokenizer(path: str, trust_remote_code: bool, revision: str | None = No
     """Load the tokenizer at `path`, a folder or a Hub name."""
     from transformers import AutoTokenizer  # takes seconds, which `--help` and `encrypt` need not wait
 
-    path = os.path.expanduser(path)
-    if not Path(path).is_dir() and (path.startswith((".", "/", "~")) or path.count("/") > 1 or Path(path).exists()):
-        raise UserError(f"The tokenizer path {path} is not a folder. Give a model's folder or its Hub name.")
+    refuse_mistyped(path := os.path.expanduser(path), "tokenizer")
     try:
         tokenizer = AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers raises many kinds, by what is missing
         needs_code = "trust_remote_code" in str(error)
         fix = "Pass --trust_remote_code if you trust it." if needs_code else "Check the name, or set --tokenizer_path."
-        raise UserError(f"Cannot load a tokenizer from {path} ({summarise(error)}). {fix}") from None
+        raise UserError(
+            f"Cannot load a tokenizer from {path} ({summarise(error)}). {fix}{suggest_path(path)}"
+        ) from None
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # built empty from a config.json alone
         raise UserError(f"{path} holds no tokenizer files. Set --tokenizer_path.")
     _take_processors_template(tokenizer, revision)
@@ -177,15 +178,10 @@ def load_tokenizer(path: str, trust_remote_code: bool, revision: str | None = No
 
 def _take_processors_template(tokenizer: Any, revision: str | None = None) -> None:
     """A vision-language model may keep its template only where its processor looks, and its tokenizer does not."""
-    from transformers.utils import cached_file
-
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     for name in ("chat_template.json", "processor_config.json"):
-        if not tokenizer.chat_template and (
-            file := cached_file(tokenizer.name_or_path, name, revision=revision, **lenient)
-        ):
+        if not tokenizer.chat_template and (file := find_file(tokenizer.name_or_path, name, revision)):
             with explain_errors(f"{file} is damaged", "Copy it again, or remove it.", (*BAD_JSON, AttributeError)):
-                tokenizer.chat_template = json.loads(Path(file).read_bytes()).get("chat_template")
+                tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
 
 
 def make_chat_format(tokenizer: Any, options: DataOptions, takes_weights: bool = False) -> ChatFormat:

@@ -10,11 +10,10 @@ import numpy as np
 from shardtune.cli import parse_command
 from shardtune.data import commands
 from shardtune.data.dataset import SupervisedDataset
-from shardtune.data.entries import find_entry, open_entries
+from shardtune.data.entries import find_entry
 from shardtune.data.frozen import check_destination
 from shardtune.data.load import list_sources
-from shardtune.data.tokenizer import load_tokenizer
-from shardtune.decisions.encode import DecisionFormat, load_decision_format, make_decision_format
+from shardtune.decisions.encode import DecisionFormat, load_decision_format
 from shardtune.decisions.groups import Group
 from shardtune.decisions.metrics import Answers, list_groups, pad_scores
 from shardtune.decisions.options import FreezeDecisionsOptions, InspectDecisionsOptions, ScoreOptions
@@ -58,13 +57,10 @@ def run_score(argv: Sequence[str]) -> None:
 
 def run_inspect(argv: Sequence[str]) -> None:
     options = parse_command(InspectDecisionsOptions, argv)
-    entries = [find_entry(item) for item in options.file]
-    tokenizer = load_tokenizer(commands.require_tokenizer(options.tokenizer_path), options.trust_remote_code)
-    row_format = make_decision_format(tokenizer, options)
-    password = obtain_password(options, [source for entry in entries for source in entry.sources], World())
-    row_format.find_labels(entries, [], password)
-    stores = [part.store for part in open_entries(entries, options, row_format, password, World())]
-    rows = SupervisedDataset.from_stores(stores, None, False, {})
+    path = commands.require_tokenizer(options.find_tokenizer())
+    password = obtain_password(options, list_sources(options), World())
+    row_format = load_decision_format(path, options, password, revision=options.find_revision())
+    rows = commands.load_training_rows(options, row_format, password)
     commands.print_lines(_dump(rows, row_format) if options.json else _summarise(rows, row_format, options.num_shown))
 
 

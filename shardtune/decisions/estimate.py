@@ -4,7 +4,7 @@ import functools
 
 from shardtune.batching.plan import StepPlan
 from shardtune.data.load import ask_password
-from shardtune.decisions.batches import GroupPlan
+from shardtune.decisions.batches import GroupPlan, measure_groups
 from shardtune.decisions.encode import load_decision_format
 from shardtune.decisions.options import DecideOptions
 from shardtune.estimate import plan_steps
@@ -16,4 +16,5 @@ def plan_group_steps(options: DecideOptions) -> tuple[StepPlan, int]:
     path = options.tokenizer_path or options.model_name_or_path
     row_format = load_decision_format(path, options, password, revision=options.tokenizer_revision)
     steps, _ = plan_steps(options, row_format, functools.partial(GroupPlan, branching=row_format.branching), password)
-    return steps, options.max_length
+    longest, _ = measure_groups(steps.rows, {}, row_format.branching, options.max_length)
+    return steps, longest if options.auto_length else options.max_length

@@ -5,15 +5,16 @@ import re
 from typing import Any, ClassVar, Literal
 
 from shardtune.cli import option
-from shardtune.data.options import DataOptions, FreezeOptions, InspectOptions
+from shardtune.data.options import DataOptions, FreezeOptions, Length
 from shardtune.errors import UserError
 from shardtune.files.names import DECISION_COLUMNS
-from shardtune.options import TrainingOptions
+from shardtune.options import InspectRunOptions, TrainingOptions
 from shardtune.serving.options import ServingOptions
 
 
 @dataclasses.dataclass(kw_only=True)
 class DecisionOptions(DataOptions):
+    sequences_at_once: ClassVar = 2  # a branch, and room for more on the same trunk
     row_parts: ClassVar = tuple(DECISION_COLUMNS)
     more_columns: ClassVar = tuple(name for names in DECISION_COLUMNS.values() for name in names)
     omitted: ClassVar[tuple[str, ...]] = (
@@ -25,7 +26,9 @@ class DecisionOptions(DataOptions):
         {},
         f"which columns hold a row's parts, as in description=Text,label=Thema. Parts: {', '.join(DECISION_COLUMNS)}",
     )
-    max_length: int = option(1024, "the most tokens in a branch: description, option list and one option", at_least=8)
+    max_length: Length = option(
+        1024, "the most tokens in a branch: description, option list and one option", at_least=8
+    )
     overlong: Literal["truncate", "drop", "refuse"] = option(  # type: ignore[assignment]
         "truncate", "a group over --max_length has the end of its description cut, is dropped, or is a bad row"
     )
@@ -92,11 +95,10 @@ class ScoreOptions(ScorerOptions):
 
 
 @dataclasses.dataclass(kw_only=True)
-class InspectDecisionsOptions(DecisionOptions, InspectOptions):
+class InspectDecisionsOptions(DecisionOptions, InspectRunOptions):
     """Show what decide.py would see: counts, lengths, and the first groups."""
 
     command_name: ClassVar = "inspect --decisions"
-    omitted: ClassVar = (*DecisionOptions.omitted, "global_batch_size")
 
     json: bool = option(False, "print only one JSON line per row, with its branches and label")
 

@@ -150,7 +150,10 @@ class ModelOptions(LoadOptions):
             self.lora_init = "standard" if self.load_in_4bit else self.default_lora_init
             self.given -= {"lora_init"}  # so a 4-bit checkpoint may still decide
         if not self.lora and (unused := sorted(name for name in self.given if name.startswith("lora_"))):
-            self.notes.append(f"Without --lora, --{unused[0]} has no effect.")
+            self.notes.append(
+                f"warning: Without --lora, --{' and --'.join(unused)} ha{'ve' if unused[1:] else 's'} no effect. "
+                "Add --lora to train an adapter."
+            )
         if self.cp_size > 1 and self.batching not in ("auto", "packed"):
             raise UserError(f"--cp_size splits packed rows, so it cannot take --batching {self.batching}.")
         if self.load_in_4bit and (not self.lora or self.lora_init in ("olora", "pissa")):

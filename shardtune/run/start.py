@@ -8,12 +8,12 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from shardtune import __version__
-from shardtune.checkpoints.disk import STATE, list_checkpoints, quieten_checkpointing
+from shardtune.checkpoints.disk import quieten_checkpointing
+from shardtune.checkpoints.resume import peek_saved_options
 from shardtune.cli import option_values
 from shardtune.errors import Stopped, UserError, summarise
 from shardtune.kernels.attention import switch_flash_3
@@ -22,7 +22,7 @@ from shardtune.memory.plan import advise_on_memory, is_out_of_memory
 from shardtune.models.files import find_commit
 from shardtune.models.load import quieten_transformers
 from shardtune.options import TrainingOptions
-from shardtune.output.folder import OutputFolder, read_json_or_empty
+from shardtune.output.folder import OutputFolder
 from shardtune.run.host import keep_freed_memory, share_cores
 from shardtune.run.watchdog import Watchdog
 from shardtune.world import World
@@ -70,7 +70,7 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
         torch.manual_seed(options.seed)
         folder = OutputFolder(options, world)
         watchdog.record = folder.report_failure
-        options.revision = _choose_commit(options, folder.path, world)
+        options.revision = _choose_commit(options, world)
         yield folder
     except Stopped:
         watchdog.leave(None)
@@ -98,16 +98,12 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
             folder.close()
 
 
-def _choose_commit(options: TrainingOptions, folder: Path, world: World) -> str | None:
+def _choose_commit(options: TrainingOptions, world: World) -> str | None:
     """Return the Hub commit that every rank loads. A branch may move, so a resumed run takes the checkpoint's."""
     name, revision = options.model_name_or_path, options.revision
-    if options.resume and not re.fullmatch("[0-9a-f]{40}", revision or ""):
-        named = [] if options.resume is True else [Path(options.resume).expanduser()]
-        # Any of a run's checkpoints will do, unverified. `find_resume` picks one later, and compares the model.
-        states = (read_json_or_empty(path / STATE) for path in [*named, *list_checkpoints(folder).values()])
-        newest = max(world.gather(next(filter(None, states), {})), key=lambda state: state.get("started", 0))
-        if (saved := newest.get("options", {})).get("model_name_or_path") == name:
-            revision = saved.get("revision") or revision
+    saved = peek_saved_options(options, world)
+    if saved.get("model_name_or_path") == name and not re.fullmatch("[0-9a-f]{40}", revision or ""):
+        revision = saved.get("revision") or revision
     return world.broadcast(find_commit(name, revision) if world.is_main else None) or revision
 
 

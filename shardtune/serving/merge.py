@@ -8,6 +8,7 @@ from pathlib import Path
 from shardtune.cli import parse_command
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError, explain_errors
+from shardtune.files.paths import refuse_mistyped
 from shardtune.lora.merge import merge_adapter
 from shardtune.models.dtypes import DTYPES
 from shardtune.output.check import Contents, publish_checked
@@ -28,6 +29,7 @@ def run_merge(argv: Sequence[str]) -> None:
         options.find_base(),
         Path(options.output_dir).expanduser().resolve(),
     )
+    refuse_mistyped(path)
     if base is None:
         raise UserError(f"{path} has no adapter_config.json. Name an adapter's folder, such as a LoRA run's final/.")
     if Path(path, "scorer.json").exists():

@@ -227,7 +227,7 @@ def test_the_table_leads_to_options_and_values_that_exist():
                     convert_value(declared_fields(cls)[name], typing.get_type_hints(cls)[name], value)
                 except UserError:
                     refused.add(value)
-    assert refused == {"auto", "tensorboard", "mlflow"}
+    assert refused == {"tensorboard", "mlflow"}
     for script, names in table.SCRIPT_OPTIONS.items():
         assert all(name in declared_fields(SCRIPT_OPTIONS[script]) for name in set(names.split()) - UNDECLARED)
     assert not [name for name in declared_fields(TrainingOptions) if table.look_up(name)]
