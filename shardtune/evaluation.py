@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -17,21 +17,28 @@ from shardtune.optim.schedule import METRIC_SCHEDULES
 from shardtune.options import TrainingOptions
 from shardtune.world import World
 
+_KINDS = ("loss", "token_accuracy")
+
+
+def list_metrics(eval_names: Iterable[str]) -> list[str]:
+    """Return the names of what `evaluate` gives for these sets."""
+    return [f"eval_{name}_{kind}" for name in eval_names for kind in _KINDS]
+
 
 def evaluate(
     model: TokenLosses, eval_sets: dict[str, SupervisedDataset], packing: Packing, max_samples: int | None, world: World
 ) -> dict[str, float]:
-    """Return each set's mean cross-entropy over its labels, whatever loss trains. Every rank must call this."""
+    """Return each set's mean cross-entropy, whatever loss trains, and token accuracy. Every rank must call this."""
     metrics, packing = {}, dataclasses.replace(packing, max_samples=max_samples)
     with model.evaluating():
         for name, rows in eval_sets.items():
-            loss_sum, num_labels = torch.zeros((), dtype=torch.float64, device=world.device), 0
+            sums, num_labels = torch.zeros(len(_KINDS), dtype=torch.float64, device=world.device), 0
             for step in deal_evaluation(rows, deal_rows, packing, world):
                 num_labels += step.num_labels
                 for batch in step.micro_batches:
-                    loss_sum += model(batch.to(world.device)).sum()
-            dist.all_reduce(loss_sum)
-            metrics[f"eval_{name}_loss"] = loss_sum.item() / num_labels
+                    sums += torch.stack([model(batch.to(world.device)).sum(), model.token_hits.sum()])
+            dist.all_reduce(sums)
+            metrics |= zip(list_metrics([name]), (total / num_labels for total in sums.tolist()), strict=True)
     return metrics
 
 
@@ -102,6 +109,7 @@ def choose_metric(options: TrainingOptions, names: Sequence[str]) -> str | None:
         "--best_metric": options.best_metric is not None,
         "--keep_best": options.keep_best,
         "--eval_on_start": options.eval_on_start,
+        "--eval_generations": options.eval_generations > 0,
         f"--lr_scheduler_type {options.lr_scheduler_type}": options.lr_scheduler_type in METRIC_SCHEDULES,
         "Early stopping": (options.early_stopping_patience, options.early_stopping_threshold) != (None, None),
     }

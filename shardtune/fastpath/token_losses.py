@@ -26,10 +26,13 @@ class TokenLosses(Objective):
 
     The model's whole forward runs, and a hook takes the head's input, so whatever a family does before its head
     happens as usual. What it does after its head is measured, so that the fused loss can do the same.
+
+    After a call, `token_hits` is 1 for each label that was the model's likeliest token, and else 0.
     """
 
     fuses_loss = True
     squash = Squash()
+    token_hits: Tensor  # [labels], in fp32
 
     def forward(self, batch: Batch, loss_function: LossFunction | None = None) -> Tensor:
         """A loss that needs whole logits is a `loss_function`, which takes the place of the cross-entropy.
@@ -40,29 +43,34 @@ class TokenLosses(Objective):
         hidden, output = self.run_to_head(batch, runs_head=not is_fused)
         if not is_fused:
             logits = output.logits[0] if hidden is not None else output.logits.flatten(0, 1)[batch.prediction_positions]
+            hits = logits.argmax(1) == batch.targets
             losses = (loss_function or _cross_entropy)(logits.float(), batch.targets)
         elif hidden is None:
             raise NotImplementedError("the model does not call its head once for each token")
         else:
-            losses = self._run_head(hidden, batch.targets, loss_function)
+            losses, hits = self._run_head(hidden, batch.targets, loss_function)
         if losses.shape[:1] != batch.targets.shape:
             raise UserError('A loss function must return a value for each label. Give it reduction="none".')
+        self.token_hits = hits.float().index_select(0, batch.label_predictions)
         return losses.index_select(0, batch.label_predictions)
 
-    def _run_head(self, hidden: Tensor, targets: Tensor, loss_function: LossFunction | None) -> Tensor:
+    def _run_head(self, hidden: Tensor, targets: Tensor, loss_function: LossFunction | None) -> tuple[Tensor, Tensor]:
         head = self.model.get_output_embeddings()
         hidden = hidden.to(head.weight.dtype)
         if loss_function or isinstance(head, BaseTunerLayer):  # LoRA makes the head more than its weight
+            likeliest = []  # the backward pass adds each chunk again, when nothing reads it any more
 
             def score(hidden: Tensor, targets: Tensor) -> Tensor:
                 logits = self.squash.apply(head(hidden).float())
+                likeliest.append(logits.argmax(1))
                 return torch.atleast_1d((loss_function or _cross_entropy)(logits, targets))
 
-            return apply_in_chunks(score, hidden, targets, len(head.weight))
+            return apply_in_chunks(score, hidden, targets, len(head.weight)), torch.cat(likeliest) == targets
         rows = getattr(find_text_model(self.model), "token_rows", None)
         row_ids, head_rows = (rows.token_ids, rows.head_rows) if rows and rows.head_rows is not None else (None, None)
         fused = Head(head.weight, head.bias, row_ids, head_rows, *self.squash)
-        return fused_cross_entropy(hidden, targets, fused, use_liger=self.path.loss == "liger")
+        hits = hidden.new_empty(len(hidden), dtype=torch.float32)
+        return fused_cross_entropy(hidden, targets, fused, self.path.loss == "liger", hits), hits
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model's own `generate` on the sharded weights, without dropout. Every rank must call this."""

@@ -68,9 +68,14 @@ def count_chunk_rows(vocabulary_size: int, device_type: str) -> int:
     return max(_LEAST_CHUNK_ROWS, _LOGITS_PER_CHUNK[device_type] // vocabulary_size)
 
 
-def fused_cross_entropy(hidden: Tensor, targets: Tensor, head: Head, use_liger: bool) -> Tensor:
-    """Return -log p of each target, in fp32. `hidden` is [labels, width]."""
-    arguments = (hidden, head.weight, head.bias, head.rows, head, targets, use_liger)
+def fused_cross_entropy(
+    hidden: Tensor, targets: Tensor, head: Head, use_liger: bool, hits: Tensor | None = None
+) -> Tensor:
+    """Return -log p of each target, in fp32. `hidden` is [labels, width].
+
+    `hits`, in fp32, is filled with 1 where the target is the likeliest token, and else 0. Of equals, the first wins.
+    """
+    arguments = (hidden, head.weight, head.bias, head.rows, head, targets, hits, use_liger)
     return _FusedCrossEntropy.apply(*arguments, torch.is_grad_enabled())
 
 
@@ -88,8 +93,10 @@ def _list_chunks(hidden: Tensor, head: Head) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
-def _score(hidden: Tensor, targets: Tensor, losses: Tensor, head: Head, use_liger: bool, needs_grad: bool) -> Tensor:
-    """Fill one chunk's `losses` and, if `needs_grad`, return their gradient by its scaled logits."""
+def _score(
+    hidden: Tensor, targets: Tensor, losses: Tensor, hits: Tensor | None, head: Head, use_liger: bool, needs_grad: bool
+) -> Tensor:
+    """Fill one chunk's `losses` and `hits` and, if `needs_grad`, return the losses' gradient by its scaled logits."""
     logits = multiply(hidden, head.weight.T)
     if head.rows is not None:
         logits[:, head.row_ids] = hidden @ head.rows.T
@@ -97,7 +104,8 @@ def _score(hidden: Tensor, targets: Tensor, losses: Tensor, head: Head, use_lige
         logits += head.bias
     if head.scale != 1:
         logits *= head.scale
-    return (_score_with_liger if use_liger else _score_with_torch)(logits, targets, losses, head.softcap, needs_grad)
+    score = _score_with_liger if use_liger else _score_with_torch
+    return score(logits, targets, losses, hits, head.softcap, needs_grad)
 
 
 class _FusedCrossEntropy(torch.autograd.Function):
@@ -110,6 +118,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         rows: Tensor | None,
         head: Head,
         targets: Tensor,
+        hits: Tensor | None,
         use_liger: bool,
         training: bool,
     ) -> Tensor:
@@ -117,7 +126,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
         keeps = training and not any(ctx.needs_input_grad[1:3])
         slopes = _Slopes.allocate(hidden, head) if keeps else None
         for chunk in _list_chunks(hidden, head):
-            logits_grad = _score(hidden[chunk], targets[chunk], losses[chunk], head, use_liger, keeps)
+            own_hits = None if hits is None else hits[chunk]
+            logits_grad = _score(hidden[chunk], targets[chunk], losses[chunk], own_hits, head, use_liger, keeps)
             if slopes:
                 slopes.fill(chunk, logits_grad, head)
             del logits_grad  # or two chunks would exist at once
@@ -139,7 +149,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
             # The factors go on the narrow side of the product. At most 1, they cannot make an fp16 value overflow.
             largest = F.pad(factors.abs(), (0, 0, 0, 1), value=1e-30).max()
             for chunk in _list_chunks(hidden, head):
-                logits_grad = _score(hidden[chunk], targets[chunk], losses[chunk], head, ctx.use_liger, True)
+                logits_grad = _score(hidden[chunk], targets[chunk], losses[chunk], None, head, ctx.use_liger, True)
                 if bias_grad is not None:
                     bias_grad += (logits_grad * factors[chunk]).sum(0)
                 slopes.fill(chunk, logits_grad, head)
@@ -151,7 +161,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         if rows_grad is not None:
             rows_grad.addmm_((slopes.by_rows * factors).T, hidden.float())
         gradients.insert(0, slopes.by_hidden * factors)
-        return (*(None if gradient is None else gradient.to(dtype) for gradient in gradients), *[None] * 4)
+        return (*(None if gradient is None else gradient.to(dtype) for gradient in gradients), *[None] * 5)
 
 
 class _Slopes(NamedTuple):
@@ -174,13 +184,18 @@ class _Slopes(NamedTuple):
             self.by_hidden[chunk].addmm_(self.by_rows[chunk], head.rows)
 
 
-def _score_with_torch(logits: Tensor, targets: Tensor, losses: Tensor, softcap: float | None, training: bool) -> Tensor:
-    """Fill `losses` and, in training, return their gradient by the logits. It may overwrite the logits."""
+def _score_with_torch(
+    logits: Tensor, targets: Tensor, losses: Tensor, hits: Tensor | None, softcap: float | None, training: bool
+) -> Tensor:
+    """Fill `losses` and `hits` and, in training, return the gradient by the logits. It may overwrite the logits."""
     scores, slope = logits.float(), None
     if softcap is not None:
         squashed = torch.tanh(scores / softcap)
         scores, slope = squashed * softcap, 1 - squashed.square()
-    scores -= scores.amax(1, keepdim=True)
+    largest, likeliest = scores.max(1, keepdim=True)
+    if hits is not None:
+        hits.copy_(likeliest[:, 0] == targets)
+    scores -= largest
     chosen = scores.gather(1, targets[:, None])
     totals = scores.exp_().sum(1, keepdim=True)
     losses.copy_((totals.log() - chosen)[:, 0])
@@ -190,7 +205,9 @@ def _score_with_torch(logits: Tensor, targets: Tensor, losses: Tensor, softcap: 
     return (scores if slope is None else scores.mul_(slope)).to(logits.dtype)
 
 
-def _score_with_liger(logits: Tensor, targets: Tensor, losses: Tensor, softcap: float | None, training: bool) -> Tensor:
+def _score_with_liger(
+    logits: Tensor, targets: Tensor, losses: Tensor, hits: Tensor | None, softcap: float | None, training: bool
+) -> Tensor:
     """The same in one kernel. Liger's own wrapper of it waits for the device twice."""
     import triton
     from liger_kernel.ops.cross_entropy import liger_cross_entropy_kernel
@@ -201,7 +218,7 @@ def _score_with_liger(logits: Tensor, targets: Tensor, losses: Tensor, softcap: 
         softcap=softcap, HAS_SOFTCAPPING=softcap is not None, HAS_GRADIENTS=training,
         weight_ptr=None, weight_sum=0.0, sum_non_ignore_weight=1, HAS_WEIGHT=False,
         z_loss_ptr=None, lse_square_scale=0.0, label_smoothing=0.0, RETURN_Z_LOSS=False,
-        token_accuracy_ptr=None, token_accuracy_stride=0, RETURN_TOKEN_ACCURACY=False,
+        token_accuracy_ptr=hits, token_accuracy_stride=1, RETURN_TOKEN_ACCURACY=hits is not None,
         predicted_tokens_ptr=None, predicted_tokens_stride=0, RETURN_PREDICTED_TOKENS=False,
         BLOCK_SIZE=min(32768, triton.next_power_of_2(logits.size(1))), num_warps=16 if torch.version.hip else 32,
     )  # fmt: skip

@@ -52,6 +52,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._state, self._num_steps, self._footprint = state, num_steps, footprint
         self._folder, self._world = folder, world
         self._dtype, self._is_dry_run = options.compute_dtype(world.device), options.dry_run
+        self._keeps_best = options.keep_best
         self._timed = list[dict[str, float]]() if options.timed_steps else None
         self._times = collections.deque([time.monotonic()], maxlen=_ETA_WINDOW_STEPS + 1)
         self._last_curves = time.monotonic()
@@ -82,6 +83,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
                 self._world.say(f"Stopped early after step {step}: {best.stop_reason}.")
             if self._timed:
                 self._world.say(_summarise_timing(self._timed[WARM_UP_STEPS:], measure_peak_bytes(self._world)))
+            elif changes := describe_changes(bytes(self._folder.metrics), best.step if self._keeps_best else None):
+                self._world.say(changes)
         if error is None or isinstance(error, Stopped):
             self._draw()
 
@@ -107,14 +110,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if self._world.is_main:
             finite = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)  # JSON has no NaN
             self._folder.add_metrics(json.dumps(finite).encode() + b"\n")
-        if headline := [
-            f"{name} {value:.4f}"
-            for name, value in row.items()
-            if name.startswith("eval_")
-            and isinstance(value, float)
-            and not name.endswith("_chance_accuracy")
-            and has_suffix(name, "loss", "accuracy", "acceptance_length")
-        ]:
+        if headline := [f"{name} {value:.4f}" for name, value in _pick_headline(row).items()]:
             self._world.say(f"step {step}: {', '.join(headline)}")
         if step == 0:
             self._times[0] = time.monotonic()
@@ -140,6 +136,39 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             self._folder.add_metrics(b"")
             self._folder.write_log("curves.png", draw_curves(bytes(self._folder.metrics)))
         self._last_curves = time.monotonic()
+
+
+def _pick_headline(row: dict[str, Any]) -> dict[str, float]:
+    """Return the evaluation's metrics that are worth a place in the terminal."""
+    return {
+        name: value
+        for name, value in row.items()
+        if name.startswith("eval_")
+        and isinstance(value, float)
+        and not name.endswith("_chance_accuracy")
+        and has_suffix(name, "loss", "accuracy", "acceptance_length")
+    }
+
+
+def describe_changes(metrics_jsonl: bytes, exported_step: int | None = None) -> str:
+    """Say how each headline metric moved from its first evaluation to its last, those before a resume included."""
+    series = collections.defaultdict[str, dict[int, float]](dict)
+    for row in (json.loads(line) for line in metrics_jsonl.splitlines() if b'"eval_' in line):
+        for name, value in _pick_headline(row).items():
+            series[name][row["step"]] = value
+    lines = []
+    for name, values in series.items():
+        first, last = min(values), max(values)
+        if first < last:
+            change = values[last] - values[first]
+            verdict = "the same" if not change else "better" if (change < 0) == has_suffix(name, "loss") else "worse"
+            line = f"{values[first]:.4f} at step {first} -> {values[last]:.4f} at step {last}, {verdict}"
+            if exported_step in values and exported_step != last:
+                line += f"; {values[exported_step]:.4f} at step {exported_step}, which is exported"
+            lines.append(f"  {name:<{max(map(len, series))}}  {line}")
+    if series and not lines:
+        return "One evaluation cannot show a change. --eval_on_start adds one before training."
+    return "\n".join(["From the first evaluation to the last:", *lines]) if lines else ""
 
 
 def _to_python(value: Any) -> Any:

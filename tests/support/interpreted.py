@@ -51,6 +51,15 @@ def compare_loss(world, use_liger, dtype, softcap, is_frozen):
     ]
 
 
+def find_hits(world, logits, targets, softcap):
+    """Return what Liger's kernel and the plain one count as hits, under a head that passes its input on."""
+    lend_tanh(world)
+    head, hits = Head(torch.eye(logits.size(1)), softcap=softcap), torch.full((2, len(logits)), -1.0)
+    for own, use_liger in zip(hits, (True, False), strict=True):
+        fused_cross_entropy(logits.clone().requires_grad_(), targets, head, use_liger, own).sum().backward()
+    return hits.tolist()
+
+
 def list_lost_patches(world, folder):
     """Return the names that no longer hold Liger's replacement once a loaded model has changed its mode."""
     model = sft.load_model(TrainingOptions(model_name_or_path=str(folder)), world)

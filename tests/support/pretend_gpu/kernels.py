@@ -124,7 +124,7 @@ class _CrossEntropy:
     def __getitem__(self, _grid):
         return self
 
-    def __call__(self, X_ptr, Y_ptr, loss_ptr, softcap, HAS_GRADIENTS, **_):
+    def __call__(self, X_ptr, Y_ptr, loss_ptr, softcap, HAS_GRADIENTS, token_accuracy_ptr, **_):
         ran.append("Liger's loss")
         refuse_host_tensors("Liger's loss", [X_ptr, Y_ptr, loss_ptr])
         with paused(), torch.enable_grad():
@@ -133,6 +133,8 @@ class _CrossEntropy:
                 softcap * (logits / softcap).tanh() if softcap else logits, Y_ptr, reduction="none"
             )
             loss_ptr.copy_(losses.detach())
+            if token_accuracy_ptr is not None:
+                token_accuracy_ptr.copy_(logits.argmax(1) == Y_ptr)
             if HAS_GRADIENTS:
                 X_ptr.copy_(torch.autograd.grad(losses.sum(), logits)[0])
 
