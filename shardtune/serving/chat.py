@@ -4,13 +4,13 @@ import sys
 from typing import Any
 
 import torch
-import transformers
 
 from shardtune.data.options import DataOptions
 from shardtune.data.template import Message, TemplateFailure, Tools
 from shardtune.data.tokenizer import ChatFormat, load_chat_format
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
+from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.models.parts import count_positions, list_end_ids
 from shardtune.serving.load import ServingOptions
 from shardtune.serving.options import SamplingOptions
@@ -42,12 +42,13 @@ def generate(
 ) -> list[list[int]]:
     """Return each prompt's reply, padded with a stop token. The options replace the model's own sampling settings."""
     width, pad = max(map(len, prompts)), stop_ids[0]
-    input_ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    inner, device = (model.model, model.world.device) if isinstance(model, TokenLosses) else (model, model.device)
+    input_ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     sampling = {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0} if options.temperature else {}
     return model.generate(
         input_ids=input_ids,
         attention_mask=input_ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
-        max_new_tokens=min(options.max_new_tokens, (count_positions(model) or sys.maxsize) - width),
+        max_new_tokens=min(options.max_new_tokens, (count_positions(inner) or sys.maxsize) - width),
         eos_token_id=stop_ids,
         pad_token_id=pad,
         use_cache=True,
@@ -56,20 +57,3 @@ def generate(
         repetition_penalty=1.0,
         **sampling,
     )[:, width:].tolist()
-
-
-def stream_reply(model: Any, chat_format: ChatFormat, messages: list[Message], options: SamplingOptions) -> str:
-    """Print the reply as it is generated, and return it."""
-    tokenizer = chat_format.tokenizer
-    cutter = TurnCutter(chat_format.text, chat_format.template, DataOptions.reasoning)
-    prompt_ids = encode_prompt(chat_format, cutter, messages)
-    if len(prompt_ids) >= (count_positions(model) or sys.maxsize):
-        raise UserError(f"The conversation fills the model's {count_positions(model)} positions. Start a shorter one.")
-    stop_ids = list_stop_ids(model, chat_format)
-    if options.seed is not None:
-        torch.manual_seed(options.seed)
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    (reply_ids,) = generate(model, [prompt_ids], stop_ids, options, streamer)
-    if reply_ids[-1] not in stop_ids:
-        print(f"(cut after {len(reply_ids)} tokens; see --max_new_tokens)", file=sys.stderr)
-    return tokenizer.decode(reply_ids, skip_special_tokens=True)

@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from shardtune.cli import Options, option
+from shardtune.cli import Options, declared_fields, option
 from shardtune.data.options import DataOptions
 from shardtune.errors import BAD_JSON, UserError, explain_errors
+from shardtune.files.options import PasswordOptions
 from shardtune.models.options import LoadOptions
 
 
@@ -55,15 +56,61 @@ class SamplingOptions(Options):
 
 
 @dataclasses.dataclass(kw_only=True)
-class ChatOptions(SamplingOptions, ServingOptions):
-    """Talk to a model or an adapter. /reset starts a new conversation, and /exit or Ctrl-D leaves."""
+class ChatOptions(PasswordOptions, SamplingOptions, ServingOptions):
+    """Talk to a model or an adapter. /tool RESULT answers a call, /reset starts again, and /exit or Ctrl-D leaves."""
 
     command_name: ClassVar = "chat"
 
     prompt: str | None = option(None, "answer this and exit, instead of reading messages from standard input")
     system: str | None = option(None, "a system prompt")
+    tools: str | None = option(None, "a JSON file of the tools' schemas")
+    messages: str | None = option(
+        None, "a file of earlier turns: a list of messages, or one chat of the training data, with its tools"
+    )
     sample_format: str = option("auto", "as in training; an export brings the format that it was trained with")
     template_kwargs: dict[str, Any] = option({}, "arguments of the chat template, such as enable_thinking=false")
+
+
+@dataclasses.dataclass(kw_only=True)
+class EvaluateOptions(DataOptions, ServingOptions):
+    """Give loss and token accuracy and, with --max_new_tokens, how often replies and tool calls match the data's."""
+
+    command_name: ClassVar = "evaluate"
+    omitted: ClassVar = ("mask_mode", "seed")
+    # These describe the machine and not the rows, so --held_out never takes them from the run.
+    local: ClassVar = ("tokenizer_path", "trust_remote_code", "askpass", "password_file", "cache_dir", "num_proc")
+
+    dataset: tuple[str, ...] = option(
+        (), "anything that --eval_dataset takes; with --held_out, where its files now are"
+    )
+    held_out: bool | str = option(
+        False, "take an eval set, with its data options, from the run that holds the model, or from the one named"
+    )
+    eval_set: str | None = option(None, "which of the run's (default: --eval_fraction's rows, else the first)")
+    max_rows: int | None = option(None, "take only the first so many rows", at_least=1)
+    list_rows: bool = option(False, "print where each row stands in its file, and evaluate nothing")
+    against: str | None = option(None, "a second model or adapter to compare with, such as the base")
+    against_revision: str | None = option(
+        None, "its commit on the Hub (default: the one that was trained on, if known)"
+    )
+    max_new_tokens: int | None = option(
+        None, "also generate each reply, greedily and up to this long, and match it with the data's", at_least=1
+    )
+    batch_size: int = option(16, "replies generated at once", at_least=1)
+    micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
+    output: str | None = option(None, "a JSONL file for each row's metrics and replies; protected data adds .age")
+    json: bool = option(False, "print only one JSON object")
+
+    def check(self) -> None:
+        super().check()
+        if not self.dataset and not self.held_out:
+            raise UserError("Name the rows: --dataset FILE, or --held_out RUN for those that a run evaluated on.")
+        for name, needed in (("eval_set", "held_out"), ("against_revision", "against")):
+            if getattr(self, name) and not getattr(self, needed):
+                raise UserError(f"--{name} needs --{needed}.")
+        of_the_run = self.given & declared_fields(DataOptions).keys() - set(self.local)
+        for name in sorted(of_the_run) if self.held_out else ():
+            raise UserError(f"--held_out reads the rows as the run did, so it takes no --{name}. Remove it.")
 
 
 @dataclasses.dataclass(kw_only=True)

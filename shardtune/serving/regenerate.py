@@ -28,6 +28,7 @@ from shardtune.models.parts import count_positions
 from shardtune.serving.chat import encode_prompt, generate, list_stop_ids, load_served_format
 from shardtune.serving.load import load_trained
 from shardtune.serving.options import RegenerateOptions
+from shardtune.serving.replies import decode_reply
 from shardtune.world import World
 
 _NOTES = {
@@ -43,11 +44,7 @@ def run_regenerate(argv: Sequence[str]) -> None:
     options = parse_command(RegenerateOptions, argv)
     sources = [source for item in options.dataset for source in find_sources(item)]
     is_protected = any(source.protected for source in sources)
-    output = Path(options.output.removesuffix(".age") + ".age" if is_protected else options.output).expanduser()
-    if output.exists() or not output.parent.is_dir():
-        raise UserError(f"{output} already exists, or its folder does not. Choose another --output.")
-    if output.suffix == ".age" and not is_protected:
-        raise UserError("--output ends in .age, but the input is not protected. Encrypt it first, or name a .jsonl.")
+    output = check_output(options.output, is_protected)
     password = obtain_password(options, sources, World())
     key = password if is_protected else None
     chat_format, counts = load_served_format(options, options), collections.Counter[str]()
@@ -71,6 +68,16 @@ def run_regenerate(argv: Sequence[str]) -> None:
         shutil.rmtree(folder)
     notes = "; ".join(f"{counts[name]:,} {note}" for name, note in _NOTES.items() if counts[name])
     print(f"Wrote {num_rows:,} rows to {output}. {f'In this pass: {notes}.' * bool(notes)}".strip(), file=sys.stderr)
+
+
+def check_output(name: str, is_protected: bool) -> Path:
+    """Return the new file that --output names, which ends in .age exactly if the input is protected."""
+    output = Path(name.removesuffix(".age") + ".age" if is_protected else name).expanduser()
+    if output.exists() or not output.parent.is_dir():
+        raise UserError(f"{output} already exists, or its folder does not. Choose another --output.")
+    if output.suffix == ".age" and not is_protected:
+        raise UserError("--output ends in .age, but the input is not protected. Encrypt it first, or name a .jsonl.")
+    return output
 
 
 def _claim_folder(output: Path, sources: list[Source], options: RegenerateOptions) -> Path:
@@ -158,6 +165,6 @@ class _Writer:
 
     def _generate(self, prompts: list[list[int]]) -> Iterator[str]:
         for reply in generate(self.model, prompts, self.stop_ids, self.options):
-            kept = list(itertools.takewhile(lambda token: token not in self.stop_ids, reply))
-            self.counts.update(rewritten=1, cut=len(kept) == len(reply))
-            yield self.chat_format.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+            text, is_whole = decode_reply(reply, self.stop_ids, self.chat_format)
+            self.counts.update(rewritten=1, cut=int(not is_whole))
+            yield text

@@ -19,6 +19,7 @@ from wandb.proto import wandb_internal_pb2
 
 import infer
 from shardtune.cli import spell_options
+from shardtune.files.encryption import decrypt_bytes
 
 PASSWORD = "pässword of 9 words"
 MARKER = "zebra quartz 7741 lighthouse"
@@ -97,6 +98,7 @@ def private(defaults, tmp_path):
         for folder in folders.values():
             folder.mkdir()
         settings = {"train_dataset": path, "eval_fraction": 0.2, "output_dir": tmp_path / "out", "report_to": "wandb"}
+        settings |= {"eval_generations": 1, "eval_generation_tokens": 2}
         return defaults | settings, folders | {"NPROC": 2}
 
     return prepare
@@ -139,6 +141,7 @@ def test_typing_the_password_under_torchrun(train, private, tmp_path):
     assert len(lines) == len(set(lines)), "no line is repeated per rank"
     assert read_metrics(tmp_path / "out")[-1]["eval_validation_loss"] > 0 and list(tmp_path.rglob("*.wandb"))
     assert_nothing_leaked([*tmp_path.rglob("*"), *list_shared_memory() - shared_memory], output)
+    assert MARKER.encode() in decrypt_bytes((tmp_path / "out/generations.jsonl.age").read_bytes(), PASSWORD, "")
     # Unlike a pool's, these ranks are no forks, so each has its own seed for Python's hashes.
     settings |= {"output_dir": tmp_path / "pool", "report_to": "none", "save_steps": 0}
     expected = train(2, faults=[(faults.set_variable, "PASS", PASSWORD)], **settings)

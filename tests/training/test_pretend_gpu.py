@@ -56,6 +56,7 @@ def assert_first_step_is_plain(job, folder):
 
 def test_the_defaults_with_evaluation_saving_resuming_and_chat(gpu, command, models, data):
     settings = {"eval_dataset": data / "val.jsonl", "num_train_epochs": 2, "save_steps": 1}
+    settings |= {"eval_generations": 1, "eval_generation_tokens": 2}
     job = gpu(**settings, faults=[(mistakes.note_free_bytes,)])
     assert job.kernels == {"flex", *LIGER} and job.config["choices"]["dtype"] == "bfloat16"
     assert job.config["hardware"]["device"] == "a pretend GPU" and job.column("peak_memory_bytes")[-1] > 0
@@ -65,6 +66,7 @@ def test_the_defaults_with_evaluation_saving_resuming_and_chat(gpu, command, mod
     assert resumed.column("eval_val_loss") == job.column("eval_val_loss")
     plain.assert_close(resumed.weights(), job.weights(), 0)
     command("infer", "chat", model_name_or_path=job.folder / "final", prompt="Hi", max_new_tokens=2)
+    command("infer", "evaluate", model_name_or_path=job.folder / "final", held_out=True, max_new_tokens=2)
 
 
 @pytest.mark.parametrize(

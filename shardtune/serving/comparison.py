@@ -1,0 +1,81 @@
+"""Metrics that are ratios of sums over rows, the difference between two models' with its interval, and their table."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+Sums = dict[str, np.ndarray]  # by metric, [rows, 2]: each row's part of the numerator and of the denominator
+_LOWER_IS_BETTER = ("loss", "unwanted_tool_calls")
+
+
+def average(sums: Sums, rows: slice | list[int] = slice(None)) -> dict[str, float]:
+    """Return the metrics that these rows have anything to count for."""
+    totals = {name: values[rows].sum(0).tolist() for name, values in sums.items()}
+    return {name: total / count for name, (total, count) in totals.items() if count}
+
+
+def compare(first: np.ndarray, second: np.ndarray, is_yes_or_no: bool = False) -> dict[str, float | None]:
+    """Return the first's ratio less the second's, with a 95% interval: Student's, paired by row.
+
+    Rows are the independent units, since one row's tokens and replies go together. The spread comes from leaving out
+    each row in turn (the jackknife), so rows of equal size give the plain paired t interval. Where all rows' yes or no
+    moved alike there is no spread, and the interval allows for the share of rows that so few could have missed.
+    """
+    both = np.stack([first, second])[:, (first[:, 1] > 0) | (second[:, 1] > 0)]  # [models, rows, 2]
+    totals, num_rows = both.sum(1), both.shape[1]
+    value = float(np.subtract(*totals[:, 0] / totals[:, 1]))
+    rest = totals[:, None] - both
+    if not rest[..., 1].all():  # one row is all that a model has
+        return {"value": value, "low": None, "high": None}
+    spread = float(np.std(np.subtract(*rest[..., 0] / rest[..., 1]))) * math.sqrt(num_rows - 1)
+    margin, bound = _find_t_quantile(num_rows - 1) * spread, 1 if is_yes_or_no else math.inf
+    if is_yes_or_no and spread < 1e-12:
+        margin = (1 - 0.025 ** (1 / num_rows)) * (1 + abs(value))
+    return {"value": value, "low": max(value - margin, -bound), "high": min(value + margin, bound)}
+
+
+def _find_t_quantile(degrees: int) -> float:
+    """Return the 95th percentile of |t|. With t = sqrt(degrees) tan a, a's density is cos(a) ** (degrees - 1)."""
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 10_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
+def compare_all(first: Sums, second: Sums) -> dict[str, dict[str, float | None]]:
+    names = [name for name in average(first) if name in average(second)]
+    return {name: compare(first[name], second[name], name not in ("loss", "token_accuracy")) for name in names}
+
+
+def find_most_worse(first: Sums, second: Sums, count: int) -> list[int]:
+    """Return the places of the rows whose mean loss is furthest above the second model's."""
+    rises = np.divide(*first["loss"].T) - np.divide(*second["loss"].T)
+    return [place for place in np.argsort(-rises, kind="stable")[:count].tolist() if rises[place] > 0]
+
+
+def tabulate(report: dict[str, Any], names: list[str]) -> Iterator[str]:
+    """Yield the lines that show what `--json` prints."""
+    other = report.get("against")
+    yield f"model    {report['model']}"
+    if other:
+        yield f"against  {other['model']}"
+    kinds = ("rows", "labels", "replies", "replies_with_calls")
+    counts = (f"{kind.replace('_', ' ')} {report[f'num_{kind}']:,}" for kind in kinds if report.get(f"num_{kind}"))
+    yield f"data     {report['data']}: {', '.join(counts)}"
+    yield f"\n{'':<21}{'model':>9}" + f"{'against':>9}{'difference':>12}   95% interval" * bool(other)
+    for name in names:
+        line = f"{name:<21}{report[name]:>9.4f}"
+        if other and name in other:
+            value, low, high = report["difference"][name].values()
+            line += f"{other[name]:>9.4f}{value:>+12.4f}   "
+            if low is None:
+                line += "needs two rows"
+            else:
+                verdict = "better" if (value < 0) == (name in _LOWER_IS_BETTER) else "worse"
+                line += f"{low:+.4f} to {high:+.4f}   {verdict if low > 0 or high < 0 else 'no clear change'}"
+        yield line
+    if other:
+        yield "\nRows whose loss rose most:" if report["worse_rows"] else "\nNo row's loss rose."
+        for row in report["worse_rows"]:
+            yield f"  {row['against']['loss']:.4f} -> {row['loss']:.4f}  {row['where']}"
