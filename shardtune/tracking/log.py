@@ -166,7 +166,7 @@ def describe_changes(metrics_jsonl: bytes, exported_step: int | None = None) -> 
             if exported_step in values and exported_step != last:
                 line += f"; {values[exported_step]:.4f} at step {exported_step}, which is exported"
             lines.append(f"  {name:<{max(map(len, series))}}  {line}")
-    if series and not lines:
+    if not lines and any(0 not in values for values in series.values()):
         return "One evaluation cannot show a change. --eval_on_start adds one before training."
     return "\n".join(["From the first evaluation to the last:", *lines]) if lines else ""
 

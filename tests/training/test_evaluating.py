@@ -118,7 +118,7 @@ def test_the_last_lines_follow_each_metric():
         "eval_b_loss 3.0000 at step 2 -> 3.5000 at step 4, worse",
     ]
     assert "; 1.0000 at step 2, which is exported" in describe_changes(b"\n".join(lines), 2)
-    assert "--eval_on_start" in describe_changes(lines[0]) and not describe_changes(lines[1])
+    assert "--eval_on_start" in describe_changes(lines[2]) and not describe_changes(b"\n".join(lines[:2]))
 
 
 ROWS = tiny.make_rows(12)
