@@ -29,7 +29,7 @@ def evaluate(
     model: TokenLosses, eval_sets: dict[str, SupervisedDataset], packing: Packing, max_samples: int | None, world: World
 ) -> dict[str, float]:
     """Return each set's mean cross-entropy, whatever loss trains, and token accuracy. Every rank must call this."""
-    metrics, packing = {}, dataclasses.replace(packing, max_samples=max_samples)
+    metrics, packing = dict[str, float](), dataclasses.replace(packing, max_samples=max_samples)
     with model.evaluating():
         for name, rows in eval_sets.items():
             sums, num_labels = torch.zeros(len(_KINDS), dtype=torch.float64, device=world.device), 0

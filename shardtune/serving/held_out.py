@@ -44,8 +44,8 @@ class Selection:
         problem, fix = f"{folder} is not a run's folder", "Give --held_out the --output_dir of the run."
         with explain_errors(problem, fix, (*BAD_JSON, AttributeError)):
             run = json.loads((folder / "run_config.json").read_bytes())
-            saved = {key: tuple(value) if isinstance(value, list) else value for key, value in run["options"].items()}
-            saved |= local
+            saved: dict[str, Any] = run["options"] | local
+            saved |= {key: tuple(value) for key, value in saved.items() if isinstance(value, list)}
             saved["max_length"] = int(run["fingerprint"]["--max_length"])
             options = DatasetOptions(**{key: saved[key] for key in declared_fields(DatasetOptions) if key in saved})
         if options.sample_format not in ("chatml", "fourfourml") and not Path(options.sample_format).is_file():
@@ -108,7 +108,7 @@ class Rows:
 
     def find_places(self, numbers: Iterable[int]) -> dict[int, str]:
         """Return where each row stands, such as "chats.jsonl, line 7". This reads the files again."""
-        places, wanted, options = {}, set(numbers), self.selection.options
+        places, wanted, options = dict[int, str](), set(numbers), self.selection.options
         for entry, (first, end) in zip(self.selection.entries, itertools.pairwise(self._firsts), strict=True):
             own = {number for number in wanted if first <= number < end}
             if entry.split:
