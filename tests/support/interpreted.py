@@ -54,6 +54,7 @@ def compare_loss(world, use_liger, dtype, softcap, is_frozen):
 def find_hits(world, logits, targets, softcap):
     """Return what Liger's kernel and the plain one count as hits, under a head that passes its input on."""
     lend_tanh(world)
+    logits, targets = torch.tensor(logits), torch.tensor(targets)
     head, hits = Head(torch.eye(logits.size(1)), softcap=softcap), torch.full((2, len(logits)), -1.0)
     for own, use_liger in zip(hits, (True, False), strict=True):
         fused_cross_entropy(logits.clone().requires_grad_(), targets, head, use_liger, own).sum().backward()

@@ -142,8 +142,8 @@ def test_the_fused_loss_equals_cross_entropy(ranks, use_liger, dtype, tolerance,
 
 @pytest.mark.parametrize("softcap", [None, 2.0])
 def test_a_hit_is_the_first_of_the_likeliest_tokens(ranks, softcap):
-    logits = torch.tensor([[0.0, 3, 1], [0, 3, 1], [2, 2, 1], [2, 2, 1], [-3, -2, -1]])
-    found = ranks["triton"].call(interpreted.find_hits, logits, torch.tensor([1, 2, 0, 1, 2]), softcap)[0]
+    logits = [[0.0, 3, 1], [0, 3, 1], [2, 2, 1], [2, 2, 1], [-3, -2, -1]]
+    found = ranks["triton"].call(interpreted.find_hits, logits, [1, 2, 0, 1, 2], softcap)[0]
     assert found == [[1, 0, 1, 0, 1]] * 2
 
 
