@@ -25,13 +25,13 @@ from shardtune.drafts.teachers.command import run_dump
 from shardtune.serving.evaluate import run_evaluate
 from shardtune.serving.merge import run_merge
 from shardtune.serving.regenerate import run_regenerate
-from shardtune.serving.talk import run_chat
+from shardtune.serving.talk import run_chat as chat
 
 __all__ = ["load_scorer", "main"]
 
 
 COMMANDS = {
-    "chat": run_chat,
+    "chat": chat,
     "evaluate": run_evaluate,
     "merge": run_merge,
     "score": run_score,
