@@ -191,7 +191,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
     longest = st.measure_longest(train_set, eval_sets, options.max_length)
 
     # Where the run stands. The rows of each step do not depend on the hardware, so it resumes on any number of ranks.
-    resume = st.find_resume(options, (train_set, eval_sets), [f"eval_{name}_loss" for name in eval_sets], folder, world)
+    resume = st.find_resume(options, (train_set, eval_sets), st.list_metrics(eval_sets), folder, world)
     state, loss_scale = resume.state, resume.state.loss_scale  # the scale is 1, except in fp16
     plan = st.StepPlan(train_set, state.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
     early_stopping = st.EarlyStopping.from_options(state.best, options)
@@ -237,6 +237,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
             return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
     resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
     world.say(plan.describe())
+    generations = st.Generations(eval_sets, chat_format, options, folder, world)  # for --eval_generations
 
     with (
         st.defer_signals() as signals,
@@ -246,25 +247,27 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
     ):
         if options.eval_on_start and state.step == 0:
             tracker.log(log.write(0, st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)))
+            generations.write(model, packing, 0, tracker)
         is_done = options.dry_run or early_stopping.should_stop
         steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
         for step in st.profile_steps(steps, options.profile_step, options.memory_snapshot_step, folder.path, world):
             started = time.perf_counter()
             torch.manual_seed(step.seed)  # the same dropout after any resume
-            sums = torch.zeros(2, device=world.device)
+            sums = torch.zeros(3, device=world.device)
             for batch in st.accumulate(model, step.micro_batches, memory.reshard, world.device):
                 token_losses = model(batch)  # [labels], as are batch.labels, .label_samples and .label_rows
                 loss = (token_losses * batch.weights).sum() / step.num_labels  # counted over all ranks
                 total = loss + model.balancing_weight * model.balancing_loss  # a mixture of experts' router loss
                 (total * loss_scale.value * world.size).backward()  # FSDP averages over ranks, and the parts must add
-                sums += torch.stack([loss, model.balancing_loss]).detach()
+                sums += torch.stack([loss, model.balancing_loss, model.token_hits.sum()]).detach()
             dist.all_reduce(sums)
             loss_scale.unscale(model.parameters())
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), options.max_grad_norm or math.inf)
-            step_loss, balancing_loss, grad_norm = st.read_scalars(*sums, norm)  # the step's only GPU-to-CPU sync
+            step_loss, balancing_loss, hits, grad_norm = st.read_scalars(*sums, norm)  # the step's only GPU-to-CPU sync
 
             metrics = {
                 "loss": step_loss,
+                "token_accuracy": hits / step.num_labels,
                 "learning_rate": optimizer.param_groups[0]["lr"],
                 "total_grad_norm": grad_norm,
             }
@@ -281,6 +284,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
             should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
             if should_evaluate:
                 metrics |= st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)
+                generations.write(model, packing, step.number, tracker)
                 cost = early_stopping.update(metrics, step.number)
                 if st.follows_metric(scheduler):
                     scheduler.step(cost)
@@ -301,6 +305,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
         if options.timed_steps:
             return
         saved = save_model(exporter, checkpoints, state, options, folder)
+    world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
     world.say(f"Saved {saved}. Talk to it: {st.spell_command('chat', folder.final)}")
 
 

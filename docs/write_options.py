@@ -19,7 +19,7 @@ def render() -> str:
     from shardtune.files.options import DecryptOptions, EncryptOptions
     from shardtune.models.options import ModelOptions
     from shardtune.options import TrainingOptions
-    from shardtune.serving.options import ChatOptions, MergeOptions, RegenerateOptions
+    from shardtune.serving.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
 
     data, model = declared_fields(DatasetOptions), declared_fields(ModelOptions)
     training, chat = declared_fields(TrainingOptions), declared_fields(ChatOptions)
@@ -31,7 +31,7 @@ def render() -> str:
     ]
     others = {
         "draft.py": DraftOptions, "decide.py": DecideOptions,
-        "infer.py merge": MergeOptions, "infer.py score": ScoreOptions,
+        "infer.py evaluate": EvaluateOptions, "infer.py merge": MergeOptions, "infer.py score": ScoreOptions,
         "infer.py speculate": SpeculateOptions, "infer.py regenerate": RegenerateOptions, "infer.py dump": DumpOptions,
         "mydataset.py inspect": InspectOptions, "mydataset.py freeze": FreezeOptions,
         "mydataset.py encrypt": EncryptOptions, "mydataset.py decrypt": DecryptOptions,

@@ -18,12 +18,20 @@ from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.options import DecryptOptions, EncryptOptions
 from shardtune.options import InspectRunOptions, TrainingOptions
 from shardtune.places import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
-from shardtune.serving.options import ChatOptions, MergeOptions, RegenerateOptions
+from shardtune.serving.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
 
 # The options of each script, or of each of its commands. Their modules import neither torch nor transformers.
 SCRIPT_OPTIONS: dict[str, type[Options]] = {"sft": TrainingOptions, "draft": DraftOptions, "decide": DecideOptions}
 COMMAND_OPTIONS: dict[str, list[type[Options]]] = {
-    "infer": [ChatOptions, MergeOptions, ScoreOptions, SpeculateOptions, RegenerateOptions, DumpOptions],
+    "infer": [
+        ChatOptions,
+        EvaluateOptions,
+        MergeOptions,
+        ScoreOptions,
+        SpeculateOptions,
+        RegenerateOptions,
+        DumpOptions,
+    ],
     "mydataset": [InspectRunOptions, FreezeOptions, EncryptOptions, DecryptOptions],
 }
 _FOR_DECISIONS = {InspectRunOptions: InspectDecisionsOptions, FreezeOptions: FreezeDecisionsOptions}
@@ -33,7 +41,7 @@ _HELP = """Fine-tune language models with PyTorch FSDP2.
     shardtune sft --config demo       fine-tune; on several ranks, torchrun --nproc-per-node 8 -m sft ...
     shardtune draft ...               train a draft model for speculative decoding
     shardtune decide ...              train a scorer that picks among options
-    shardtune infer COMMAND ...       chat, merge, score, speculate, regenerate, dump
+    shardtune infer COMMAND ...       chat, evaluate, merge, score, speculate, regenerate, dump
     shardtune data COMMAND ...        inspect, freeze, encrypt, decrypt
     shardtune launch HOW sft ...      torchrun with time to save when stopped: one_node, multi_node, elastic, slurm
     shardtune presets [NAME]          list the names that --config takes, or print one

@@ -11,7 +11,7 @@ from shardtune.data.load import ask_password, load_datasets, measure_longest, re
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import Stopped, UserError, exit_on_user_error
 from shardtune.estimate import build_weightless, print_estimate
-from shardtune.evaluation import EarlyStopping, evaluate
+from shardtune.evaluation import EarlyStopping, evaluate, list_metrics
 from shardtune.fastpath.choose import prove_fast_path
 from shardtune.fastpath.objective import Objective
 from shardtune.fastpath.rehearsal import rehearse
@@ -43,6 +43,8 @@ from shardtune.places import spell_command
 from shardtune.run.advice import warn_of_settings
 from shardtune.run.length import limit_length
 from shardtune.run.start import defer_signals, start_run
+from shardtune.serving.generations import Generations
+from shardtune.serving.held_out import spell_comparison
 from shardtune.sharding.fsdp import accumulate, read_scalars
 from shardtune.sharding.weights import WeightPlacer
 from shardtune.tracking.log import RunLog

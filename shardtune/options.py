@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 Strategy = Literal["steps", "epoch", "no"]
 WARM_UP_STEPS = 3  # before --timed_steps
-_RESERVED = r"merged|wandb|(step|epoch)_\d+|metrics\.jsonl|progress\.json|run_config\.json|curves\.png"
+_RESERVED = (
+    r"merged|wandb|(step|epoch)_\d+|metrics\.jsonl|progress\.json|run_config\.json|curves\.png|generations\.json.*"
+)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -59,6 +61,8 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     eval_strategy: Strategy = option("steps", "evaluate by --eval_steps, after each epoch, or never")
     eval_steps: int | None = option(None, "steps between evaluations (default: about ten a run)", at_least=1)
     eval_on_start: bool = option(False, "also evaluate before training, as step 0")
+    eval_generations: int = option(0, "write replies to this many held-out prompts at each evaluation", at_least=0)
+    eval_generation_tokens: int = option(128, "the longest of those replies", at_least=1)
     best_metric: str | None = option(
         None, "the metric that defines the best step (default: the first eval set's loss); an accuracy is maximised"
     )

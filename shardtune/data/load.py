@@ -69,7 +69,8 @@ def ask_password(options: DatasetOptions, world: World) -> str | None:
         sources = list_sources(options)
         if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and world.is_main and will_prompt(options, sources):
             raise UserError("Nobody would be there to type the password after a restart. Use --password_file.")
-    return obtain_password(options, sources, world)
+    world.password = obtain_password(options, sources, world)
+    return world.password
 
 
 def measure_longest(

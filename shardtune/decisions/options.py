@@ -57,6 +57,7 @@ class DecisionOptions(DataOptions):
 @dataclasses.dataclass(kw_only=True)
 class DecideOptions(DecisionOptions, TrainingOptions):
     default_lora_init: ClassVar = "standard"
+    omitted: ClassVar = (*DecisionOptions.omitted, "eval_generations", "eval_generation_tokens")
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -36,6 +36,7 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
     omitted: ClassVar = (
         "mask_mode", "lora_init", "lora_tokens", "init_adapter", "load_in_4bit", "quantize_experts", "save_merged",
         "use_dora", "lora_modules_to_save", "freeze_parameters", "unfrozen_parameters", "eos_token", "added_tokens",
+        "eval_generations", "eval_generation_tokens",
     )  # fmt: skip
     varying_defaults: ClassVar = {
         name: "by the method"

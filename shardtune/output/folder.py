@@ -29,7 +29,10 @@ from shardtune.world import World
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 3  # the ranks of a launcher that was just killed take a moment to notice
 _FREE_AND_RESUME = "Earlier checkpoints are whole. Free some space, then use --resume."
-_FILES = ("metrics.jsonl", "progress.json", "curves.png", "trace.json", "memory_snapshot.pickle", "run_config.json")
+_FILES = (
+    "metrics.jsonl", "progress.json", "curves.png", "trace.json", "memory_snapshot.pickle", "run_config.json",
+    "generations.jsonl", "generations.jsonl.age",
+)  # fmt: skip
 MANIFEST = ".shardtune"
 
 

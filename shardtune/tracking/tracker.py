@@ -27,6 +27,12 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
     def log(self, row: dict[str, Any]) -> None:
         self._call("log", row)
 
+    def log_table(self, name: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
+        if self._run is not None:
+            import wandb
+
+            self.log({"step": step, name: wandb.Table(columns=list(columns), data=rows)})
+
     def _call(self, method: str, argument: object) -> None:
         try:
             if self._run is not None:
