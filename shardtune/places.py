@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
-SCRIPTS = {"sft": "sft", "draft": "draft", "decide": "decide", "infer": "infer", "data": "mydataset"}  # by command
+SCRIPTS = {name: name for name in ("sft", "dpo", "draft", "decide", "infer")} | {"data": "mydataset"}  # by command
 _PACKAGE = Path(__file__).resolve().parent
 _IS_INSTALLED = (_PACKAGE / "configs").is_dir()  # a wheel holds the checkout's folders inside the package
 

@@ -112,7 +112,10 @@ class RowEncoder(Encoder):
     def encode(self, row: Row, counts: Counts) -> list[list[int]]:
         options = self.options
         record = to_record(row.fields, options.columns, self.protected, options.preformatted, options.roles)
-        record = WeightedText(record, 1.0) if isinstance(record, str) else record
+        return self.encode_record(WeightedText(record, 1.0) if isinstance(record, str) else record, counts)
+
+    def encode_record(self, record: Conversation | WeightedText | Segments, counts: Counts) -> list[list[int]]:
+        options = self.options
         if not record.weight:
             counts["unwanted"] += 1
             return []

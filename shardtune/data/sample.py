@@ -1,7 +1,7 @@
 """One training sequence.
 
-A row is stored as its sequences end to end, as 32-bit token ids with flags in the top bits. An entry with REPLY
-but not LABEL is no token: it holds the weight of the labels that follow in its sequence, as the top bits of a float32.
+A row is stored as its sequences end to end, as 32-bit token ids with flags in the top bits. An entry with only
+REPLY is no token: it holds the weight of the labels that follow in its sequence, as the top bits of a float32.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ import numpy.typing as npt
 START = 1 << 31  # the first token of a sequence
 LABEL = 1 << 30
 REPLY = 1 << 29  # a label that belongs to an assistant's reply
+REJECTED = START | REPLY  # the first token of a sequence on the worse side of a preference
 TOKEN = REPLY - 1  # the bits of the id itself
 
 FlaggedTokens = npt.NDArray[np.uint32]
@@ -28,6 +29,7 @@ class Sample:
     trained: npt.NDArray[np.bool_]
     row: int = 0  # which row of the user's data it comes from, counted from 0
     weights: npt.NDArray[np.float32] | None = None  # of each token, if any label's is not 1
+    is_rejected: bool = False
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -64,7 +66,7 @@ def write_weights(row: list[int], row_weight: float) -> list[int]:
 
 
 def find_weights(tokens: FlaggedTokens) -> npt.NDArray[np.bool_]:
-    return tokens & (LABEL | REPLY) == REPLY
+    return tokens & (START | LABEL | REPLY) == REPLY
 
 
 def unpack(flagged: FlaggedTokens | Sequence[int], thin: bool, row: int = 0) -> list[Sample]:
@@ -83,4 +85,7 @@ def unpack(flagged: FlaggedTokens | Sequence[int], thin: bool, row: int = 0) -> 
                     trained[block : block + 4] = False
     starts = [*np.flatnonzero(tokens & START).tolist(), len(tokens)]
     parts = itertools.starmap(slice, itertools.pairwise(starts))
-    return [Sample(input_ids[own], trained[own], row, None if weights is None else weights[own]) for own in parts]
+    return [
+        Sample(input_ids[own], trained[own], row, weights if weights is None else weights[own], bool(flag))
+        for own, flag in zip(parts, tokens[starts[:-1]] & REPLY, strict=True)
+    ]

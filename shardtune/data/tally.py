@@ -16,6 +16,8 @@ _NOTES = {
     "short": "dropped by --min_completion_tokens",
     "unlabelled": "dropped for having no reply to train",
     "unwanted": "dropped for being marked as not to be trained",
+    "identical": "dropped because both sides are the same",
+    "cut_identical": "dropped because --max_length made both sides the same",
     "bad": "skipped as bad",
     "opening": "with an opening assistant message, which has no prompt and is not trained",
     "trailing": "with messages after the last trained reply, which are left out",
@@ -24,6 +26,8 @@ _NOTES = {
 _FIXES = {
     "overlong": "Raise --max_length, or use --overlong truncate.",
     "cut_away": "Raise --max_length.",
+    "identical": "Check that chosen and rejected are different columns.",
+    "cut_identical": "Raise --max_length.",
     "short": "Lower --min_completion_tokens.",
     "unlabelled": "A row needs a prompt, and after it a reply that is not marked as untrained.",
     "unwanted": "If that weight, train or label column means something else, name it in --ignore_columns.",
@@ -74,7 +78,7 @@ class Tally:
 
     def advise(self) -> str:
         """Say what would help, where no row is left."""
-        return " ".join(fix for key, fix in _FIXES.items() if self.counts[key]) or "Name a file that has rows."
+        return " ".join({fix: None for key, fix in _FIXES.items() if self.counts[key]}) or "Name a file that has rows."
 
     def describe(self) -> str | None:
         """Say what was cut or dropped, if anything was."""

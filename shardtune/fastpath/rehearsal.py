@@ -17,6 +17,7 @@ from shardtune.fastpath.objective import Objective
 from shardtune.fastpath.selfcheck import in_lockstep
 from shardtune.memory.footprint import Footprint, MemoryPlan
 from shardtune.memory.plan import GIB, USABLE, advise_on_memory, is_out_of_memory, shrink_plan
+from shardtune.models.parts import count_positions
 from shardtune.options import TrainingOptions
 from shardtune.sharding.fsdp import accumulate, local_part, reshard
 from shardtune.world import Mismatch, World
@@ -106,6 +107,7 @@ def _hold_room(objective: Objective, footprint: Footprint, memory: MemoryPlan, w
 def _make_fullest(objective: Objective, memory: MemoryPlan, world: World) -> Batch:
     """Samples that are as long as any and all labels. In a tree they share a token, which takes its hungrier kernel."""
     longest, batching = memory.longest * world.context_size, objective.path.batching
+    longest = min(longest, count_positions(objective.model) or longest)  # a pair or a group may be longer than that
     num_whole, rest = divmod(memory.fullest * world.context_size, longest)
     lengths = [longest] * num_whole + [max(rest, 2)] * (batching == "tree" or (rest > 1 and batching == "packed"))
     random = np.random.RandomState(0)

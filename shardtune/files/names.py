@@ -49,6 +49,11 @@ DECISION_COLUMNS = {
     "source": ("source",),
     "cohort": ("cohort",),
 }
+PREFERENCE_COLUMNS = {
+    "chosen": ("chosen", "preferred_output", "chosen_messages", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_messages", "rejected_response", "response_rejected"),
+    "label": ("label", "kto_tag"),
+}
 ROLE_KEYS = ("role", "from", "speaker")
 
 FORMATS = {

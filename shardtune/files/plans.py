@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardtune.files.faults import BadRow
 from shardtune.files.names import FALLBACK_COLUMNS, LABEL_COLUMNS, PART_OF_COLUMN, spell_key
 from shardtune.files.values import refuse_media
+from shardtune.places import name_program
 
 MAIN_PARTS = ("messages", "prompt", "completion", "text")
 _MAP_THEM = "Say which columns to train on, as in --columns prompt=COLUMN,completion=COLUMN or --columns text=COLUMN."
@@ -86,7 +87,10 @@ def advise_on_pair(names: set[str]) -> str | None:
         return None
     is_whole = side == "chosen" and {"messages", "prompt", "input"}.isdisjoint(map(PART_OF_COLUMN.get, names))
     columns = "messages=chosen, or text=chosen if it is one string" if is_whole else _PAIRS[side]
-    return f"the row is a preference pair. Train on its better side with --columns {columns}."
+    return (
+        f"the row is a preference pair. Tune on both sides with `{name_program('dpo')}`, "
+        f"or train on its better side with --columns {columns}."
+    )
 
 
 def _may_fall_back(part: str, name: str, kind: str, names: dict[str, str]) -> bool:

@@ -35,7 +35,7 @@ class Exporter:
         self, model: Any, adapter: Adapter | None, source_dtype: torch.dtype, save_dtype: str, world: World
     ) -> None:
         self.model, self.adapter, self.world = model, adapter, world
-        self.dtype = DTYPES.get(save_dtype, source_dtype)
+        self.dtype, self.constants = DTYPES.get(save_dtype, source_dtype), dict[str, Tensor]()
         weights = self.name_weights()
         # Buffers, and weights that the source kept wider than the rest, such as a router's bias, keep their type.
         self._dtypes = {
@@ -57,7 +57,7 @@ class Exporter:
 
     def name_constants(self) -> dict[str, Tensor]:
         """Return what was derived from the data before step 1, which a resumed run must not derive again."""
-        return {}
+        return self.constants
 
     def require_trained_weights(self) -> None:
         """Refuse a weight that trains, and that the export would leave out."""

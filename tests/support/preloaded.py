@@ -5,8 +5,8 @@ import importlib
 import logging
 
 MODULES = (
-    "sft", "draft", "decide", "infer", "support.runs", "support.watchers", "support.groups", "torch.distributed.run",
-    "peft.tuners.lora.bnb", "transformers.models.llama.modeling_llama", "matplotlib.figure",
+    "sft", "dpo", "draft", "decide", "infer", "support.runs", "support.watchers", "support.groups",
+    "torch.distributed.run", "peft.tuners.lora.bnb", "transformers.models.llama.modeling_llama", "matplotlib.figure",
 )  # fmt: skip
 
 gc.disable()  # a full collection takes half a second once torch is imported, unless it may skip all that

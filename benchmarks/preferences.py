@@ -1,0 +1,168 @@
+"""Time an epoch of dpo.py and of TRL's DPOTrainer, with the reference's pass, on the CPU in one process each.
+
+    python -m benchmarks.preferences FOLDER --rows 64
+
+Both get the same model, token ids, pairs in each step, starting adapter, precision (fp32) and optimizer, and must give
+the same loss at every step. TRL's best settings are found first, by two steps of each on the model's first few layers.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import datasets
+import numpy as np
+import peft
+import torch
+import transformers
+from trl import DPOConfig, DPOTrainer
+
+import dpo
+import shardtune.api as st
+import shardtune.preferences.api as preferences
+from benchmarks.against_trl import BATCH, LENGTH, RANK, RATE, SEED, Job, Result, measure_peak_bytes
+from benchmarks.harness import print_row, read_metrics, run_apart
+from shardtune.cli import spell_options
+from shardtune.models.load import quieten_transformers
+
+CANDIDATES: dict[str, dict[str, Any]] = {
+    "batch 1": {"per_device_train_batch_size": 1},
+    "batch 1, reference first": {"per_device_train_batch_size": 1, "precompute_ref_log_probs": True},
+    "batch 2, by length": {"per_device_train_batch_size": 2},
+}  # its padding_free only warns
+
+
+def spell_job(job: Job, folder: str) -> list[str]:
+    return spell_options({
+        "model_name_or_path": job.model, "train_dataset": job.rows, "config_overrides": job.overrides, "lora": True,
+        "lora_r": RANK, "global_batch_size": BATCH, "learning_rate": RATE, "warmup_steps": 0, "save_steps": 0,
+        "report_to": "none", "output_dir": folder, "cache_dir": job.rows.parent, "max_length": LENGTH,
+    })  # fmt: skip
+
+
+def start_alike(model: Any) -> Any:
+    """Give the adapter the same random start in both programs."""
+    generator = torch.Generator().manual_seed(SEED)
+    for name, weight in model.named_parameters():
+        if "lora_A" in name:
+            torch.nn.init.kaiming_uniform_(weight, 5**0.5, generator=generator)
+    return model
+
+
+def run_ours(job: Job) -> Result:
+    compute, add_lora, seconds = preferences.Reference.compute, dpo.sft.add_lora, []
+
+    def timed(*arguments: Any) -> None:
+        started = time.perf_counter()
+        compute(*arguments)
+        seconds.append(time.perf_counter() - started)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stderr(io.StringIO()) as output,
+        mock.patch.object(preferences.Reference, "compute", timed),
+        mock.patch.object(dpo.sft, "add_lora", lambda *arguments: start_alike(add_lora(*arguments))),
+    ):
+        try:
+            dpo.main(spell_job(job, folder))
+        except SystemExit:
+            raise RuntimeError(output.getvalue()) from None
+        rows = read_metrics(Path(folder))
+    seconds += [row["step_seconds"] for row in rows]
+    num_tokens = 2 * sum(row["computed_tokens"] for row in rows)  # once more for the reference
+    return Result(sum(seconds), measure_peak_bytes(), num_tokens, 0, [row["loss"] for row in rows])
+
+
+def run_trl(job: Job, settings: dict[str, Any]) -> Result:
+    options = st.parse_options(preferences.PreferenceOptions, spell_job(job, "none"))
+    pair_format, items = preferences.load_pair_format(options), []
+    with contextlib.redirect_stderr(io.StringIO()):
+        rows: Any = st.load_datasets(options, pair_format, None, st.World())[0]
+    for row in np.random.RandomState([SEED, 0]).permutation(len(rows)):  # the order of dpo.py's first epoch
+        chosen, rejected = rows.samples(int(row))
+        parts = (chosen.input_ids[~chosen.trained], *(side.input_ids[side.trained] for side in (chosen, rejected)))
+        items.append(
+            dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), map(np.ndarray.tolist, parts), strict=True))
+        )
+    if settings["per_device_train_batch_size"] > 1:
+        steps = (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+        items = [item for step in steps for item in sorted(step, key=lambda item: sum(map(len, item.values())))]
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, **job.overrides)
+    sizes: list[int] = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        mock.patch.object(DPOTrainer, "_prepare_dataset", lambda _, rows, *__: rows),  # they are tokenised already
+    ):
+        config = DPOConfig(
+            folder, bf16=False, use_cpu=True, learning_rate=RATE, lr_scheduler_type="constant", num_train_epochs=1,
+            train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to="none",
+            disable_tqdm=True, activation_checkpointing=False, max_length=LENGTH, **settings,
+        )  # fmt: skip
+        config.gradient_accumulation_steps = BATCH // config.per_device_train_batch_size
+        adapter = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        datasets.Dataset.from_list(items).save_to_disk(f"{folder}/rows")  # the reference's pass caches beside it
+        started = time.perf_counter()
+        trainer = DPOTrainer(
+            model, None, config, train_dataset=datasets.load_from_disk(f"{folder}/rows"),
+            processing_class=pair_format.tokenizer, peft_config=adapter,
+        )  # fmt: skip
+        started = started if config.precompute_ref_log_probs else time.perf_counter()
+        start_alike(trainer.model)
+        trainer.train()
+        seconds = time.perf_counter() - started
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return Result(seconds, measure_peak_bytes(), sum(sizes), max(sizes), losses)
+
+
+def measure_gap(ours: Result, theirs: Result) -> float:
+    """Return the largest difference between two runs' losses, as a share of how far ours moved from their start."""
+    return float(np.abs(np.subtract(ours.losses, theirs.losses)).max() / np.ptp(ours.losses))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder with orca_pairs.jsonl")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int, help="the first so many (default: all)")
+    parser.add_argument("--trial_layers", type=int, default=2)
+    parser.add_argument("--best", choices=CANDIDATES, help="TRL's best settings, if an earlier run has found them")
+    options = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    quieten_transformers()
+    datasets.disable_progress_bars()
+    lines = (options.data / "orca_pairs.jsonl").read_bytes().splitlines(keepends=True)
+    with tempfile.TemporaryDirectory() as folder:
+        job, best = Job(options.model, Path(folder) / "pairs.jsonl", "auto", True), options.best
+        if best is None:
+            job.rows.write_bytes(b"".join(lines[: 2 * BATCH]))
+            trial = dataclasses.replace(job, num_layers=options.trial_layers)
+            ours, results = run_apart(run_ours, trial), {}
+            for name, settings in CANDIDATES.items():
+                results[name] = theirs = run_apart(run_trl, trial, settings)
+                print(f"TRL, {name}: {theirs.seconds:.1f} s, gap {measure_gap(ours, theirs):.4f}", file=sys.stderr)
+            best = min(
+                (name for name in results if measure_gap(ours, results[name]) < 0.01), key=lambda n: results[n].seconds
+            )
+        job.rows.write_bytes(b"".join(lines[: options.rows]))
+        ours, theirs = run_apart(run_ours, job), run_apart(run_trl, job, CANDIDATES[best])
+    print_row("program", "seconds an epoch", "speed", "peak GiB", "tokens computed", "last loss", is_header=True)
+    for name, result in {"shardtune": ours, f"TRL, {best}": theirs}.items():
+        cells = [f"{result.seconds:.1f}", f"{theirs.seconds / result.seconds:.2f}", f"{result.peak_bytes / 2**30:.2f}"]
+        print_row(name, *cells, f"{result.num_computed_tokens:,}", f"{result.losses[-1]:.5f}")
+    if measure_gap(ours, theirs) > 0.01:
+        raise SystemExit(f"TRL has the losses {theirs.losses}, and dpo.py {ours.losses}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Tokenise preference rows. A stored row holds the chosen side's sequences, and then the rejected side's."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from shardtune.data.encode import Counts, Encoder, RowEncoder
+from shardtune.data.options import DataOptions
+from shardtune.data.sample import REJECTED, START
+from shardtune.data.tokenizer import ChatFormat
+from shardtune.files.faults import BadRow
+from shardtune.files.pairs import to_sides
+from shardtune.files.rows import Row
+from shardtune.files.segments import Segments
+from shardtune.files.sources import Source
+
+NEEDS_KTO = "rates one reply, and this loss compares two. Use --loss_type kto."
+
+
+@dataclasses.dataclass(frozen=True)
+class PairFormat(ChatFormat):
+    takes_rated: bool = True  # rows of one reply and a label
+
+    @classmethod
+    def extend(cls, chats: ChatFormat, takes_rated: bool) -> "PairFormat":
+        return cls(chats.tokenizer, chats.text, chats.added_token_ids, chats.template, takes_rated)
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        return super().fingerprint | {"rows": "preferences"}
+
+    def make_encoder(self, options: DataOptions, sources: Sequence[Source]) -> Encoder:
+        encoder = PairEncoder(self.text, self.template, options, any(source.protected for source in sources))
+        encoder.key = "rated" * self.takes_rated
+        return encoder
+
+
+class PairEncoder(RowEncoder):
+    """Each side is labelled and cut as for fine-tuning. A pair that loses a side, or its difference, is dropped."""
+
+    def encode(self, row: Row, counts: Counts) -> list[list[int]]:
+        chosen, rejected = to_sides(row.fields, self.options.columns, self.protected, self.options.roles)
+        if None in (chosen, rejected) and self.key != "rated":
+            raise BadRow(f"the row {NEEDS_KTO}")
+        sides, noted = [], collections.Counter[str]()
+        for record in (chosen, rejected):
+            if record is None:
+                continue
+            if isinstance(record, Segments):  # plain text, which opens and ends as it does in fine-tuning
+                opening = [(self.text.prefix_ids, 0.0)] * bool(self.text.prefix_ids)
+                record = record._replace(pieces=[*opening, *record.pieces, ([self._eos_id], 1.0)])
+            own = collections.Counter[str]()
+            if not (encoded := self.encode_record(record, own)):
+                counts.update(own)
+                return []
+            sides.append(encoded[0])
+            noted |= own
+        if sides[:1] == sides[1:]:
+            counts["cut_identical" if noted["truncated"] and chosen != rejected else "identical"] += 1
+            return []
+        counts.update(noted)
+        if rejected is not None:
+            sides[-1] = [token | REJECTED if token & START else token for token in sides[-1]]
+        return [[token for side in sides for token in side]]

@@ -1,0 +1,1 @@
+"""Tuning on preferences: what only dpo.py needs."""

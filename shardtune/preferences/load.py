@@ -1,0 +1,43 @@
+"""From the options to the format of the rows, a named reference's own options, and the steps for --estimate."""
+
+import dataclasses
+
+from shardtune.batching.plan import StepPlan
+from shardtune.data.load import ask_password, load_datasets
+from shardtune.data.pairs import PairFormat
+from shardtune.data.tokenizer import load_chat_format, load_tokenizer
+from shardtune.errors import UserError
+from shardtune.preferences.options import PreferenceOptions
+from shardtune.preferences.plan import measure_pairs, plan_pairs
+from shardtune.serving.load import ServingOptions
+from shardtune.world import World
+
+
+def load_pair_format(options: PreferenceOptions) -> PairFormat:
+    """Return the tokenizer and its chat template, set to read preference rows."""
+    path = options.tokenizer_path or options.model_name_or_path
+    chats = load_chat_format(path, options, revision=options.tokenizer_revision)
+    return PairFormat.extend(chats, takes_rated=options.loss_type == "kto")
+
+
+def describe_reference(options: PreferenceOptions, pair_format: PairFormat, world: World) -> PreferenceOptions:
+    """Return the options that load --ref_model_name_or_path as the model. Every rank must call this."""
+    with world.together():
+        named = ServingOptions(model_name_or_path=str(options.ref_model_name_or_path))
+        theirs = load_tokenizer(named.find_tokenizer(), options.trust_remote_code).get_vocab()
+        ours = pair_format.tokenizer.get_vocab()
+        if theirs != {token: ours[token] for token in ours if ours[token] not in pair_format.added_token_ids}:
+            raise UserError(
+                f"The reference {named.model_name_or_path} has another tokenizer. Name one with the model's."
+            )
+    base = named.find_base()
+    return dataclasses.replace(
+        options, model_name_or_path=base or named.model_name_or_path, revision=named.revision, lora=bool(base),
+        init_adapter=named.model_name_or_path if base else None, lora_init="standard", activation_checkpointing="off",
+    )  # fmt: skip
+
+
+def plan_pair_steps(options: PreferenceOptions) -> tuple[StepPlan, int]:
+    datasets = load_datasets(options, load_pair_format(options), ask_password(options, World()), World())
+    plan, _ = plan_pairs(datasets, options.count_global_batch(options.num_gpus // options.cp_size), options)
+    return plan, measure_pairs(datasets, options)[0]
