@@ -29,9 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(PreferenceOptions, argv, __doc__)
         if options.estimate:
-            with torch.device("meta"):
-                model = sft.add_lora(st.build_weightless(options), options)
-            return st.print_estimate(options, model, read_data=preferences.plan_pair_steps)
+            return st.print_estimate(options, sft.build_weightless(options), read_data=preferences.plan_pair_steps)
         with sft.init_distributed() as world, st.start_run(options, world) as folder:
             train(options, world, folder)
 
@@ -77,6 +75,7 @@ def load_model(options: PreferenceOptions, pair_format: Any, longest: int, lora_
     model, adapter = sft.add_lora(model, options), None
     if options.lora:
         adapter = st.start_adapter(model, new_token_ids, pair_format.tokenizer, options, world, lora_start)
+    st.freeze_weights(model, new_token_ids, options, world)
     return model, adapter, liger, st.fingerprint_weights(model) if options.init_adapter else fingerprint
 
 
@@ -99,6 +98,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     with world.together():
         st.load_config(options)
         pair_format = preferences.load_pair_format(options)
+    st.limit_length(options, sft.build_weightless, world)  # under --max_length auto
     datasets = st.load_datasets(options, pair_format, password, world)
     longest, largest_pair = preferences.measure_pairs(datasets, options)
 
@@ -120,6 +120,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     if adapter:
         resume.require_same("the adapter", adapter.fingerprint())
     exporter = st.ModelExporter(model, adapter, pair_format, options, world)
+    st.warn_of_settings(options, plan, adapter, world)
 
     footprint = st.Footprint(model, options, dtype, world.device.type)
     memory = st.plan_memory(footprint, options, largest_pair, plan.count_most_tokens(world), world, resume.memory)
@@ -203,7 +204,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
             state.advance(step)
             metrics |= log.measure(step, time.perf_counter() - started)
 
-            should_evaluate = eval_plans and not options.timed_steps and (step.number % eval_steps == 0 or step.is_last)
+            should_evaluate = eval_plans and options.evaluates_after(step, eval_steps)
             if should_evaluate:
                 metrics |= evaluate()
                 cost = early_stopping.update(metrics, step.number)

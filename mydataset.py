@@ -6,34 +6,36 @@
     python mydataset.py encrypt train.jsonl
     python mydataset.py decrypt train.jsonl.age
 
-Each command takes --help. With --decisions, inspect and freeze take the rows of decide.py.
+Each command takes --help. inspect and freeze take dpo.py's rows with --preferences, and decide.py's with --decisions.
 For your own training loop: `from mydataset import SupervisedDataset`.
 """
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from shardtune.cli import run_command
 from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.options import FreezeOptions
 from shardtune.files.commands import run_decrypt, run_encrypt
 from shardtune.options import InspectRunOptions
+from shardtune.preferences.options import FreezePairsOptions, InspectPairsOptions
 
 __all__ = ["SupervisedDataset", "main"]
 
 
 def run_on_rows(name: str, argv: Sequence[str]) -> None:
     """Run inspect or freeze, for the kind of row that the arguments name."""
-    inspect: Callable[[Sequence[str]], None]
+    words = [word for word in argv if word not in ("--decisions", "--preferences")]
     if "--decisions" in argv:
-        from shardtune.decisions import commands  # it brings transformers' models, which take seconds to import
+        from shardtune.decisions import commands as decisions  # its models take seconds to import
 
-        inspect = commands.run_inspect
-    else:
-        from shardtune.data import commands  # type: ignore[no-redef]
+        return (decisions.run_inspect if name == "inspect" else decisions.run_freeze)(words)
+    from shardtune.data import commands
 
-        inspect = functools.partial(commands.run_inspect, cls=InspectRunOptions)  # type: ignore[call-arg]
-    {"inspect": inspect, "freeze": commands.run_freeze}[name]([word for word in argv if word != "--decisions"])
+    if name == "inspect":
+        return commands.run_inspect(words, InspectPairsOptions if "--preferences" in argv else InspectRunOptions)
+    commands.run_freeze(words, FreezePairsOptions if "--preferences" in argv else FreezeOptions)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -19,6 +19,7 @@ def render() -> str:
     from shardtune.files.options import DecryptOptions, EncryptOptions
     from shardtune.models.options import ModelOptions
     from shardtune.options import TrainingOptions
+    from shardtune.preferences.options import PreferenceOptions
     from shardtune.serving.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
 
     data, model = declared_fields(DatasetOptions), declared_fields(ModelOptions)
@@ -30,7 +31,7 @@ def render() -> str:
         ("infer.py chat", ChatOptions, list(chat)),
     ]
     others = {
-        "draft.py": DraftOptions, "decide.py": DecideOptions,
+        "dpo.py": PreferenceOptions, "draft.py": DraftOptions, "decide.py": DecideOptions,
         "infer.py evaluate": EvaluateOptions, "infer.py merge": MergeOptions, "infer.py score": ScoreOptions,
         "infer.py speculate": SpeculateOptions, "infer.py regenerate": RegenerateOptions, "infer.py dump": DumpOptions,
         "mydataset.py inspect": InspectOptions, "mydataset.py freeze": FreezeOptions,
@@ -52,7 +53,7 @@ def render() -> str:
         lines += [f"\n## {title}\n", "| option | takes | default | meaning |", "|---|---|---|---|"]
         for cells in (describe(cls, name) for name in names):
             lines.append("| " + " | ".join(cell.replace("|", ", ").replace("<", "&lt;") for cell in cells) + " |")
-        if cls in (DraftOptions, DecideOptions):
+        if issubclass(cls, TrainingOptions):
             lines.append(
                 f"\nIt also takes sft.py's options, except {', '.join(f'`--{name}`' for name in cls.omitted)}."
             )

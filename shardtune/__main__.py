@@ -18,10 +18,16 @@ from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.options import DecryptOptions, EncryptOptions
 from shardtune.options import InspectRunOptions, TrainingOptions
 from shardtune.places import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
+from shardtune.preferences.options import FreezePairsOptions, InspectPairsOptions, PreferenceOptions
 from shardtune.serving.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
 
 # The options of each script, or of each of its commands. Their modules import neither torch nor transformers.
-SCRIPT_OPTIONS: dict[str, type[Options]] = {"sft": TrainingOptions, "draft": DraftOptions, "decide": DecideOptions}
+SCRIPT_OPTIONS: dict[str, type[Options]] = {
+    "sft": TrainingOptions,
+    "dpo": PreferenceOptions,
+    "draft": DraftOptions,
+    "decide": DecideOptions,
+}
 COMMAND_OPTIONS: dict[str, list[type[Options]]] = {
     "infer": [
         ChatOptions,
@@ -34,11 +40,15 @@ COMMAND_OPTIONS: dict[str, list[type[Options]]] = {
     ],
     "mydataset": [InspectRunOptions, FreezeOptions, EncryptOptions, DecryptOptions],
 }
-_FOR_DECISIONS = {InspectRunOptions: InspectDecisionsOptions, FreezeOptions: FreezeDecisionsOptions}
+_FOR_OTHER_ROWS: dict[str, dict[type[Options], type[Options]]] = {
+    "--decisions": {InspectRunOptions: InspectDecisionsOptions, FreezeOptions: FreezeDecisionsOptions},
+    "--preferences": {InspectRunOptions: InspectPairsOptions, FreezeOptions: FreezePairsOptions},
+}
 
 _HELP = """Fine-tune language models with PyTorch FSDP2.
 
     shardtune sft --config demo       fine-tune; on several ranks, torchrun --nproc-per-node 8 -m sft ...
+    shardtune dpo --config dpo_demo   tune on preferences
     shardtune draft ...               train a draft model for speculative decoding
     shardtune decide ...              train a scorer that picks among options
     shardtune infer COMMAND ...       chat, evaluate, merge, score, speculate, regenerate, dump
@@ -86,8 +96,9 @@ def _parses_with(cls: type[Options], source: str) -> bool:
 
 
 def _read_command(cls: type[Options], argv: Sequence[str]) -> None:
-    if cls in _FOR_DECISIONS and "--decisions" in argv:
-        cls, argv = _FOR_DECISIONS[cls], [word for word in argv if word != "--decisions"]
+    for flag, classes in _FOR_OTHER_ROWS.items():
+        if flag in argv and cls in classes:
+            cls, argv = classes[cls], [word for word in argv if word != flag]
     parse_command(choose_dump_options(argv) if cls is DumpOptions else cls, argv, read_options)
 
 

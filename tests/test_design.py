@@ -14,7 +14,7 @@ LAYERS = [
     {"errors", "places"}, {"config_file"}, {"migrating"},
     {"cli", "world"}, {"files"}, {"data"}, {"batching"}, {"kernels"}, {"models"},
     {"sharding"}, {"lora", "optim"}, {"options"}, {"memory"}, {"fastpath", "output"}, {"estimate", "evaluation"},
-    {"checkpoints"}, {"tracking"}, {"run", "serving"}, {"decisions", "drafts"}, {"api", "__main__"},
+    {"checkpoints"}, {"tracking"}, {"run", "serving"}, {"decisions", "drafts", "preferences"}, {"api", "__main__"},
 ]  # fmt: skip
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -61,20 +61,22 @@ def test_every_option_that_the_manual_names_exists():
         return set(declared_fields(cls)).union(*map(list_options, cls.__subclasses__()))
 
     benchmarks = re.findall(r'"--(\w+)"', "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py")))
-    known = list_options(Options) | {*benchmarks, "config", "help", "version", "decisions", "a_b"}
+    known = list_options(Options) | {*benchmarks, "config", "help", "version", "decisions", "preferences", "a_b"}
     known |= {"nodes", "time", "outfile"}  # sbatch's and llama.cpp's; their others have hyphens
     for page in PAGES:
         assert set(re.findall(r"(?<![\w-])--([a-z]\w+)(?![\w-])", page.read_text())) <= known, page.name
 
 
-@pytest.mark.parametrize("module", ["shardtune.api", "shardtune.decisions.api", "shardtune.drafts.api"])
+@pytest.mark.parametrize(
+    "module", ["shardtune.api", *(f"shardtune.{part}.api" for part in ("decisions", "drafts", "preferences"))]
+)
 def test_the_manual_lists_exactly_the_public_names(module):
     table = (ROOT / "docs/api.md").read_text().partition(f"| `{module}` |")[2].partition("\n\n")[0]
     listed = {name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])}
     assert listed == {name for name in vars(importlib.import_module(module)) if not name.startswith("_")}
 
 
-@pytest.mark.parametrize("script", ["sft.py", "decide.py", "draft.py"])
+@pytest.mark.parametrize("script", ["sft.py", "dpo.py", "decide.py", "draft.py"])
 def test_a_training_script_imports_only_public_modules(script):
     imported = re.findall(r"(?m)^\s*(?:from|import) (shardtune\S*)", (ROOT / script).read_text())
     assert imported and all(name.endswith(".api") for name in imported)
@@ -90,5 +92,5 @@ def test_sft_is_short_and_makes_the_libraries_calls_itself_in_order():
     text = (ROOT / "sft.py").read_text()
     places = [text.index(f"{call}(") for call in calls] + [text.rindex("full_state_dict(")]
     assert places == sorted(places) and len(text.splitlines()) <= 350
-    siblings = (ROOT / "decide.py").read_text() + (ROOT / "draft.py").read_text()
+    siblings = "".join((ROOT / f"{name}.py").read_text() for name in ("dpo", "decide", "draft"))
     assert [call for call in once if f"{call}(" in siblings] == ["ask_password", "load_datasets"]

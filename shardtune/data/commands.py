@@ -19,6 +19,7 @@ from shardtune.data.dataset import IGNORED, SupervisedDataset
 from shardtune.data.frozen import check_destination, describe_encoding, write_frozen
 from shardtune.data.load import Datasets, list_sources, load_datasets
 from shardtune.data.options import DatasetOptions, FreezeOptions, InspectOptions
+from shardtune.data.pairs import PairFormat, choose_format
 from shardtune.data.sample import Sample
 from shardtune.data.text import count_common
 from shardtune.data.tokenizer import RowFormat, load_chat_format
@@ -28,6 +29,7 @@ from shardtune.world import World
 
 _NUM_TRIAL_STEPS = 50
 _NUM_BINS, _BAR_WIDTH = 8, 40
+_SIDES = ("chosen", "rejected")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -35,13 +37,14 @@ def run_inspect(argv: Sequence[str], cls: type[InspectOptions] = InspectOptions)
     options = parse_command(cls, argv)
     chat_format = load_chat_format(require_tokenizer(options.find_tokenizer()), options, True, options.find_revision())
     password = obtain_password(options, list_sources(options), World())
-    rows = load_training_rows(options, chat_format, password)
+    chat_format = choose_format(chat_format, options, password)
+    rows, has_sides = load_training_rows(options, chat_format, password), isinstance(chat_format, PairFormat)
     if options.json:
-        return print_lines(_dump(rows))
+        return print_lines(_dump(rows, has_sides))
     if rows.count_cuts()["unmeasured"]:
         print("Tokenising again, to measure every row that is cut.", file=sys.stderr)
         rows = load_training_rows(dataclasses.replace(options, measures_every_cut=True), chat_format, password)
-    print_lines(_summarise(rows, chat_format.tokenizer, options))
+    print_lines(_summarise(rows, chat_format.tokenizer, has_sides, options))
 
 
 def load_training_rows(options: DatasetOptions, row_format: RowFormat, password: str | None) -> SupervisedDataset:
@@ -59,11 +62,12 @@ def print_lines(lines: Iterable[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def run_freeze(argv: Sequence[str]) -> None:
-    options = parse_command(FreezeOptions, argv)
+def run_freeze(argv: Sequence[str], cls: type[FreezeOptions] = FreezeOptions) -> None:
+    options = parse_command(cls, argv)
     check_destination(options.folder)
     chat_format = load_chat_format(require_tokenizer(options.tokenizer_path), options, takes_weights=True)
-    freeze(options, chat_format, obtain_password(options, list_sources(options), World()))
+    password = obtain_password(options, list_sources(options), World())
+    freeze(options, choose_format(chat_format, options, password), password)
 
 
 def freeze(options: FreezeOptions, row_format: RowFormat, password: str | None) -> None:
@@ -93,16 +97,17 @@ def require_tokenizer(path: str | None) -> str:
     return path
 
 
-def _dump(dataset: SupervisedDataset) -> Iterator[str]:
+def _dump(dataset: SupervisedDataset, has_sides: bool) -> Iterator[str]:
     for row in range(len(dataset)):
         for sample in dataset.samples(row):
             ids, labels = sample.input_ids.tolist(), np.where(sample.trained, sample.input_ids, IGNORED).tolist()
             line = {"row": dataset.locate(row)[1], "input_ids": ids, "labels": labels}
+            line |= {"side": _SIDES[sample.is_rejected]} if has_sides else {}
             weights = [] if sample.weights is None else [float(f"{w:.6g}") for w in sample.token_weights.tolist()]
             yield json.dumps(line | ({"weights": weights} if set(weights) - {0, 1} else {}))
 
 
-def _summarise(dataset: SupervisedDataset, tokenizer: Any, options: InspectOptions) -> Iterator[str]:
+def _summarise(dataset: SupervisedDataset, tokenizer: Any, has_sides: bool, options: InspectOptions) -> Iterator[str]:
     """The figures are of the files, before rows are held out or repeated."""
     rows, batch_size = dataset.select_all(), options.count_step_rows()
     lengths, counts = rows.measure_sequences(), rows.count_cuts()
@@ -128,7 +133,8 @@ def _summarise(dataset: SupervisedDataset, tokenizer: Any, options: InspectOptio
     marks = ("\x1b[32m", "\x1b[0m") if coloured else ("[[", "]]")
     for row in range(min(options.num_shown, len(dataset))):
         for sample in dataset.samples(row):
-            yield f"\nrow {dataset.locate(row)[1]}, {len(sample)} tokens, with {marks[0]}labels{marks[1]} marked:"
+            name = f"row {dataset.locate(row)[1]}" + f", {_SIDES[sample.is_rejected]}" * has_sides
+            yield f"\n{name}, {len(sample)} tokens, with {marks[0]}labels{marks[1]} marked:"
             yield _mark_labels(sample, tokenizer, marks)
 
 

@@ -16,7 +16,7 @@ Counts = collections.Counter[str]
 
 
 def count_cut_rows(counts: Counts) -> int:
-    return counts["truncated"] + counts["overlong"] + counts["cut_away"]
+    return counts["truncated"] + counts["overlong"] + counts["cut_away"] + counts["cut_identical"]
 
 
 def count_represented(row_number: int) -> int:

@@ -5,16 +5,20 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from shardtune.data.encode import Counts, Encoder, RowEncoder
-from shardtune.data.options import DataOptions
+from shardtune.data.cuts import Counts
+from shardtune.data.encode import Encoder, RowEncoder
+from shardtune.data.entries import find_entry
+from shardtune.data.options import DataOptions, DatasetOptions
 from shardtune.data.sample import REJECTED, START
 from shardtune.data.tokenizer import ChatFormat
-from shardtune.files.faults import BadRow
-from shardtune.files.pairs import to_sides
-from shardtune.files.rows import Row
+from shardtune.files.faults import BadRow, collect_notes
+from shardtune.files.layouts import to_record
+from shardtune.files.pairs import find_sides, to_sides
+from shardtune.files.rows import Row, read_rows
 from shardtune.files.segments import Segments
 from shardtune.files.sources import Source
 
+_KIND = "preferences"
 NEEDS_KTO = "rates one reply, and this loss compares two. Use --loss_type kto."
 
 
@@ -24,16 +28,31 @@ class PairFormat(ChatFormat):
 
     @classmethod
     def extend(cls, chats: ChatFormat, takes_rated: bool) -> "PairFormat":
-        return cls(chats.tokenizer, chats.text, chats.added_token_ids, chats.template, takes_rated)
+        fields = {field.name: getattr(chats, field.name) for field in dataclasses.fields(chats)}
+        return cls(**fields | {"takes_weights": False}, takes_rated=takes_rated)
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
-        return super().fingerprint | {"rows": "preferences"}
+        return super().fingerprint | {"rows": _KIND}
 
     def make_encoder(self, options: DataOptions, sources: Sequence[Source]) -> Encoder:
         encoder = PairEncoder(self.text, self.template, options, any(source.protected for source in sources))
         encoder.key = "rated" * self.takes_rated
         return encoder
+
+
+def choose_format(chats: ChatFormat, options: DatasetOptions, password: str | None) -> ChatFormat:
+    """For inspect and freeze. Without --preferences, data counts as such if it opens with a pair that sft.py refuses."""
+    entry = find_entry(options.train_dataset[0])
+    holds_pairs = "chosen" in options.row_parts or bool(entry.split and entry.split.signature.get("rows") == _KIND)
+    if not holds_pairs and not entry.split:
+        with collect_notes({}):
+            fields = next(read_rows(entry.sources[0], options, password)).fields
+            try:
+                to_record(fields, options.columns, True, options.preformatted, options.roles)
+            except BadRow:
+                holds_pairs = {"chosen", "rejected"} <= find_sides(fields, {})[1].keys()
+    return PairFormat.extend(chats, takes_rated=True) if holds_pairs else chats
 
 
 class PairEncoder(RowEncoder):

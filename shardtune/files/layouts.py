@@ -9,7 +9,7 @@ from shardtune.errors import suggest
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.grouping import refuse_lone_message
 from shardtune.files.messages import Message, MessageReader
-from shardtune.files.names import FALLBACK_COLUMNS, PART_OF_ANY_COLUMN, PART_OF_COLUMN, spell_key
+from shardtune.files.names import FALLBACK_COLUMNS, PART_OF_ANY_COLUMN, PART_OF_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.plans import MAIN_PARTS, NoLayout, advise_on_pair, plan_layout
 from shardtune.files.segments import Segments, read_segments, refuse_marks_beside_text, take_token_ids
 from shardtune.files.spellings import TOKEN_MASKS
@@ -24,6 +24,7 @@ from shardtune.files.values import (
     to_truth,
     to_weight,
 )
+from shardtune.places import name_program
 
 _MAY_BE_ABSENT = ("role", "content", "weight", "reasoning")  # from a row that has other columns of --columns
 
@@ -144,6 +145,8 @@ def _mention_unused(key: str, number: int, protected: bool, is_chat: bool) -> No
         )
     else:
         report_unused("column", key, protected, number)
+    if name in PREFERENCE_COLUMNS["rejected"]:
+        notify(f"the rows are preference pairs. To tune on both of their sides, use `{name_program('dpo')}`.")
 
 
 def _build_conversation(

@@ -9,7 +9,7 @@ from shardtune.data.tokenizer import load_chat_format, load_tokenizer
 from shardtune.errors import UserError
 from shardtune.preferences.options import PreferenceOptions
 from shardtune.preferences.plan import measure_pairs, plan_pairs
-from shardtune.serving.load import ServingOptions
+from shardtune.serving.options import ServingOptions
 from shardtune.world import World
 
 
@@ -33,7 +33,8 @@ def describe_reference(options: PreferenceOptions, pair_format: PairFormat, worl
     base = named.find_base()
     return dataclasses.replace(
         options, model_name_or_path=base or named.model_name_or_path, revision=named.revision, lora=bool(base),
-        init_adapter=named.model_name_or_path if base else None, lora_init="standard", activation_checkpointing="off",
+        init_adapter=named.model_name_or_path if base else None, lora_init="standard",
+        activation_checkpointing="off", freeze_parameters=(), unfrozen_parameters=(),
     )  # fmt: skip
 
 

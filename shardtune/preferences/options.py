@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any, ClassVar, Literal
 
 from shardtune.cli import option
+from shardtune.data.options import DataOptions, FreezeOptions
 from shardtune.errors import UserError
 from shardtune.files.names import PREFERENCE_COLUMNS, ROW_PARTS
-from shardtune.options import TrainingOptions
+from shardtune.options import InspectRunOptions, TrainingOptions
 
 _LOSSES_OF = {  # the losses that each option belongs to
     "simpo_gamma": ("simpo",),
@@ -19,11 +20,18 @@ _LOSSES_OF = {  # the losses that each option belongs to
 
 
 @dataclasses.dataclass(kw_only=True)
-class PreferenceOptions(TrainingOptions):
-    default_lora_init: ClassVar = "standard"
+class PairOptions(DataOptions):
+    sequences_at_once: ClassVar = 2
     row_parts: ClassVar = (*ROW_PARTS, *PREFERENCE_COLUMNS)
     more_columns: ClassVar = tuple(name for names in PREFERENCE_COLUMNS.values() for name in names)
-    omitted: ClassVar = ("preformatted", "no_mask", "mask_mode", "text_rows", "group_by", "order_by")
+    omitted: ClassVar[tuple[str, ...]] = ("preformatted", "no_mask", "mask_mode", "text_rows", "group_by", "order_by")
+
+    columns: dict[str, Any] = option({}, "as for sft.py, with the further parts chosen, rejected and label")
+
+
+@dataclasses.dataclass(kw_only=True)
+class PreferenceOptions(PairOptions, TrainingOptions):
+    default_lora_init: ClassVar = "standard"
     varying_defaults: ClassVar = {"beta": "0.1, or 2 for simpo", "sft_weight": "0, or 1 for orpo"}
 
     loss_type: Literal["dpo", "sigmoid", "ipo", "simpo", "orpo", "kto"] = option("dpo", "sigmoid is dpo by TRL's name")
@@ -39,7 +47,6 @@ class PreferenceOptions(TrainingOptions):
     ref_model_name_or_path: str | None = option(
         None, "a model or an adapter to take as the reference (default: the model as the run begins)"
     )
-    columns: dict[str, Any] = option({}, "as for sft.py, with the further parts chosen, rejected and label")
     lora_dropout: float = option(0.0, "above 0, this also switches on the model's own dropout", at_least=0, below=1)
 
     @property
@@ -68,3 +75,17 @@ class PreferenceOptions(TrainingOptions):
     def describe_method(self) -> dict[str, str]:
         names = ("loss_type", "beta", "sft_weight", *_LOSSES_OF)
         return super().describe_method() | {f"--{name}": str(getattr(self, name)) for name in names}
+
+
+@dataclasses.dataclass(kw_only=True)
+class InspectPairsOptions(InspectRunOptions, PreferenceOptions):
+    """Show what dpo.py would see: counts, lengths, and both sides of the first rows. It takes dpo.py's options."""
+
+    command_name: ClassVar = "inspect --preferences"
+
+
+@dataclasses.dataclass(kw_only=True)
+class FreezePairsOptions(PairOptions, FreezeOptions):
+    """Tokenise preference rows once into train and validation splits, for dpo.py's `--train_dataset FOLDER`."""
+
+    command_name: ClassVar = "freeze --preferences"

@@ -11,7 +11,7 @@ from shardtune.batching.dealing import Packing, Step, assign
 from shardtune.batching.packing import Batch, pack, pack_filler, sort_by_prefix, split_tokens
 from shardtune.batching.plan import StepPlan
 from shardtune.batching.rank_groups import Rows
-from shardtune.data.load import Datasets
+from shardtune.data.load import Datasets, measure_longest
 from shardtune.data.pairs import NEEDS_KTO
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
@@ -77,8 +77,9 @@ def measure_pairs(datasets: Datasets, options: PreferenceOptions) -> tuple[int, 
     """Return sizes that no sequence and no pair exceeds."""
     if isinstance(datasets[0], RowStream):
         return options.max_length, 2 * options.max_length
+    longest = measure_longest(*datasets, options.max_length) * (1 + (options.loss_type == "kto"))  # or mismatched
     largest = max(int(rows.measure_rows().max()) for rows in (datasets[0], *datasets[1].values()))
-    return min(options.max_length, largest * (1 + (options.loss_type == "kto"))), largest
+    return min(options.max_length, longest), largest
 
 
 def deal_pairs(rows: Rows, packing: Packing, world: World) -> PairStep:

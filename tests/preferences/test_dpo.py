@@ -16,6 +16,8 @@ from files.file_kit import PASSWORD, make_age
 from safetensors.torch import load_file
 from support import faults, pairs, plain, tiny
 
+import mydataset
+
 PAIRS, HELD_OUT = pairs.make_pairs(6), pairs.make_pairs(3, seed=1)
 RATED = pairs.rate(PAIRS)
 COUNTED = [(pairs.count_reference_steps,)]
@@ -212,3 +214,22 @@ def test_mistakes_are_named(dpo, train, models, files, tmp_path):
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(other)
     dpo(2, ref_model_name_or_path=other, fails="has another tokenizer")
+
+
+def test_inspect_shows_both_sides_and_frozen_pairs_train_alike(dpo, train, models, files, tmp_path, capsys):
+    mydataset.main(["inspect", str(files["pairs"]), "--tokenizer_path", str(models()), "--num_shown", "1"])
+    shown = capsys.readouterr().out
+    assert all(
+        f"row 0, {side}, " in shown and f"[[{PAIRS[0][side]}<|im_end|>]]" in shown for side in ("chosen", "rejected")
+    )
+    tokenizer = ["--tokenizer_path", str(models())]
+    mydataset.main(["inspect", "--preferences", str(files["rated"]), *tokenizer, "--loss_type", "kto", "--json"])
+    sides = [json.loads(line)["side"] for line in capsys.readouterr().out.splitlines()]
+    assert sides == ["chosen" if row["label"] else "rejected" for row in RATED]
+    for name, flags in (("pairs", []), ("rated", ["--preferences"])):
+        frozen = ["--eval_fraction", "0", "--output_dir", str(tmp_path / name)]
+        mydataset.main(["freeze", *flags, str(files[name]), *tokenizer, *frozen])
+    losses = [dpo(train_dataset=rows, loss_type="orpo").column("loss") for rows in (files["pairs"], tmp_path / "pairs")]
+    assert losses[0] == losses[1]
+    dpo(2, train_dataset=tmp_path / "rated", fails="Use --loss_type kto")
+    train(train_dataset=tmp_path / "pairs", fails="holds preferences")
