@@ -144,6 +144,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
             return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
     resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
     world.say(plan.describe("pair"))
+    generations = st.Generations(datasets[1], pair_format, options, folder, world)  # for --eval_generations
 
     def run(batch: st.Batch, kl: Tensor) -> tuple[Tensor, Tensor]:
         """Return each pair's loss, and the sums behind the metrics."""
@@ -152,7 +153,8 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
         losses, rewards = compute_losses(logps, reference.look_up(pairs), pairs, kl, options)
         return losses, pairs.tally(losses, rewards, logps)
 
-    def evaluate() -> dict[str, float]:
+    def evaluate(step_number: int) -> dict[str, float]:
+        generations.write(model, packing, step_number, tracker)
         metrics: dict[str, float] = {}
         with model.evaluating():
             for name, eval_plan in eval_plans.items():
@@ -172,7 +174,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
         checkpoints,
     ):
         if options.eval_on_start and state.step == 0 and not options.dry_run:
-            tracker.log(log.write(0, evaluate()))
+            tracker.log(log.write(0, evaluate(0)))
         is_done = options.dry_run or early_stopping.should_stop
         steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
         for step in st.profile_steps(steps, options.profile_step, options.memory_snapshot_step, folder.path, world):
@@ -206,7 +208,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
 
             should_evaluate = eval_plans and options.evaluates_after(step, eval_steps)
             if should_evaluate:
-                metrics |= evaluate()
+                metrics |= evaluate(step.number)
                 cost = early_stopping.update(metrics, step.number)
                 if st.follows_metric(scheduler):
                     scheduler.step(cost)

@@ -42,7 +42,7 @@ class PairFormat(ChatFormat):
 
 
 def choose_format(chats: ChatFormat, options: DatasetOptions, password: str | None) -> ChatFormat:
-    """For inspect and freeze. Without --preferences, data counts as such if it opens with a pair that sft.py refuses."""
+    """For inspect and freeze. Without --preferences, it goes by a first row that sft.py refuses as a pair."""
     entry = find_entry(options.train_dataset[0])
     holds_pairs = "chosen" in options.row_parts or bool(entry.split and entry.split.signature.get("rows") == _KIND)
     if not holds_pairs and not entry.split:

@@ -48,6 +48,8 @@ class Selection:
             saved |= {key: tuple(value) for key, value in saved.items() if isinstance(value, list)}
             saved["max_length"] = int(run["fingerprint"]["--max_length"])
             options = DatasetOptions(**{key: saved[key] for key in declared_fields(DatasetOptions) if key in saved})
+        if kind := run["fingerprint"].get("rows"):
+            raise UserError(f"The run in {folder} held out {kind}, whose results are in its metrics. Give --dataset.")
         if options.sample_format not in ("chatml", "fourfourml") and not Path(options.sample_format).is_file():
             options.sample_format = "auto"  # an export holds the template that a file gave
         try:

@@ -122,7 +122,11 @@ def test_trls_trainers_give_the_same_losses(models, tuned, tmp_path):
 
 
 def test_metrics_count_each_pair_once_and_each_prompt_is_computed_once(dpo, models, tuned, files):
-    run = dpo(2, ref_model_name_or_path=tuned[True], eval_dataset=files["val"], eval_on_start=True, global_batch_size=2)
+    settings = {"eval_dataset": files["val"], "eval_on_start": True, "eval_generations": 1, "eval_generation_tokens": 2}
+    run = dpo(2, ref_model_name_or_path=tuned[True], **settings)
+    assert (
+        json.loads((run.folder / "generations.jsonl").read_text().splitlines()[0])["reference"] == HELD_OUT[0]["chosen"]
+    )
     model, frozen = plain.load(models()), plain.load(tuned[True])
     with torch.no_grad():
         now, was = (

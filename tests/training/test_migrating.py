@@ -19,7 +19,7 @@ from shardtune.optim.schedule import ScheduleName
 from shardtune.options import TrainingOptions
 
 # Options that the table leads to, and no script declares. The error calls such a key not supported.
-UNDECLARED = {"hub_model_id", "eval_generations", *" ".join(table.SCRIPT_OPTIONS.values()).split()}
+UNDECLARED = {"hub_model_id", *table.SCRIPT_OPTIONS["distill"].split()}
 REQUIRED = "--model_name_or_path m --train_dataset d"
 AXOLOTL = r"""
 base_model: owner/model
