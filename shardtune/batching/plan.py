@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
@@ -59,8 +59,8 @@ class StepPlan:
 
     def steps(
         self, num_done: int, stream_state: dict[str, Any] | None, packing: Packing, world: World
-    ) -> Iterator[Step]:
-        """Yield the steps after `num_done`, each prepared while the one before it runs. Every rank must iterate."""
+    ) -> Generator[Any, None, None]:
+        """Yield `deal_step`'s steps after `num_done`, each prepared while the last runs. Every rank must iterate."""
         if isinstance(self.rows, RowStream) and stream_state is not None:
             self.rows.restore(stream_state)
         steps = self.prepare(num_done, packing, world)

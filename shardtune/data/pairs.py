@@ -29,7 +29,7 @@ class PairFormat(ChatFormat):
     @classmethod
     def extend(cls, chats: ChatFormat, takes_rated: bool) -> "PairFormat":
         fields = {field.name: getattr(chats, field.name) for field in dataclasses.fields(chats)}
-        return cls(**fields | {"takes_weights": False}, takes_rated=takes_rated)
+        return dataclasses.replace(cls(**fields), takes_weights=False, takes_rated=takes_rated)
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:

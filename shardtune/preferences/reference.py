@@ -10,6 +10,7 @@ import hmac
 import io
 import json
 import math
+import sys
 import time
 import zipfile
 from collections.abc import Iterable, Sequence
@@ -109,7 +110,8 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         if world.broadcast(self._path.exists()):
             self._load(self._path.read_bytes() if world.is_main else b"", fingerprint)
         num_left = sum(map(self._count_steps_left, self._plans))
-        bar = tqdm(desc="reference", total=num_left, unit=" steps", disable=not world.is_main, mininterval=2)
+        pause = 0.1 if sys.stderr.isatty() else 30  # spares a log file
+        bar = tqdm(desc="reference", total=num_left, unit="step", disable=not world.is_main, mininterval=pause)
         with bar, defer_signals() as signals, model.evaluating():
             found, last_save = [], time.monotonic()
             for entries in self._run_steps(model, packing):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from shardtune.batching.dealing import Step
+from shardtune.batching.rank_groups import S
 from shardtune.output.folder import explain_write_failure
 from shardtune.world import World
 
 
 def profile_steps(
-    steps: Iterable[Step], trace_step: int | None, snapshot_step: int | None, folder: Path, world: World
-) -> Iterator[Step]:
+    steps: Iterable[S], trace_step: int | None, snapshot_step: int | None, folder: Path, world: World
+) -> Iterator[S]:
     """Pass the steps on, and record on rank 0 all that the loop does with the two that are named."""
     for step in steps:
         with contextlib.ExitStack() as stack:
