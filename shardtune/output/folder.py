@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from torch.distributed.checkpoint import CheckpointException
 
 from shardtune.errors import BAD_JSON, UserError, summarise
-from shardtune.files.atomic import finish_folder, name_partial, sync_folder, write_atomically
+from shardtune.files.atomic import finish_folder, name_partial, open_atomically, sync_folder, write_atomically
 from shardtune.models.options import MODEL_PATHS
 from shardtune.options import TrainingOptions
 from shardtune.world import World
@@ -44,6 +44,9 @@ class OutputFolder:
         self.path = Path(options.output_dir).expanduser()
         self.final = self.path / options.save_path  # an absolute one lies elsewhere
         self._progress: dict[str, Any] | None = None
+        self.run_config: dict[str, Any] = {}  # on rank 0, once the run has begun
+        self.data: dict[str, Any] = {"is_protected": False, "sets": {}}  # `find_resume` describes it, for run_config
+        self._exported_before: dict[Path, int] = {}
         self.metrics = bytearray()  # all of metrics.jsonl, of which a full disk may have taken only a part
         self._num_metrics_written, self._unwritten, self._world = 0, set[str](), world
         self._progress_lock = threading.RLock()  # the watchdog writes too
@@ -133,9 +136,24 @@ class OutputFolder:
                 remove_folder(path)
             for name in _FILES:
                 (self.path / name).unlink(missing_ok=True)
-        write_atomically(self.path / "run_config.json", json.dumps(run_config, indent=2).encode() + b"\n")
+        self.run_config, self._exported_before = run_config | {"data": self.data}, self._time_exports()
+        write_atomically(self.path / "run_config.json", json.dumps(self.run_config, indent=2).encode() + b"\n")
         write_atomically(self.path / "metrics.jsonl", earlier_metrics)
         self._progress, self.metrics, self._num_metrics_written = {}, bytearray(earlier_metrics), len(earlier_metrics)
+
+    def _time_exports(self) -> dict[Path, int]:
+        return {
+            path: (path / MANIFEST).stat().st_mtime_ns for path in (self.final, self.path / "merged") if is_ours(path)
+        }
+
+    def list_results(self) -> list[Path]:
+        """Return those of final/ and merged/ that this run has published, on rank 0."""
+        times = self._time_exports() if self.run_config else {}
+        return [path for path, time in times.items() if time != self._exported_before.get(path)]
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        return self._progress or {}
 
     @contextlib.contextmanager
     def _writing_log(self, name: str) -> Iterator[Path]:
@@ -172,7 +190,12 @@ class OutputFolder:
                 self.write_log("progress.json", json.dumps(self._progress, indent=2).encode() + b"\n")
 
     def report_failure(self, message: str) -> None:
-        self.report(status="failed", error=message, eta_seconds=None)
+        """A run whose result is saved stays finished, or --resume would be free to start afresh over that."""
+        self.report(
+            status="finished" if self.progress.get("status") == "finished" else "failed",
+            error=message,
+            eta_seconds=None,
+        )
 
 
 def find_existing(path: Path) -> Path:
@@ -225,6 +248,31 @@ def publish(target: Path) -> None:
             older.rmdir()
 
 
+def add_file(path: Path, content: bytes) -> None:
+    """Add a file to a published folder, to be replaced and removed with the others."""
+    listing = read_json_or_empty(path.parent / MANIFEST)
+    listing["files"][path.name] = len(content)
+    for file, data in (
+        (path.parent / MANIFEST, json.dumps(listing, indent=1, sort_keys=True).encode()),
+        (path, content),
+    ):
+        with open_atomically(file) as opened:
+            opened.write(data)
+
+
+def list_files(folder: Path) -> dict[str, int]:
+    """Return the size of each file that the folder was published with."""
+    return read_json_or_empty(folder / MANIFEST).get("files", {})
+
+
+def read_verified_json(folder: Path, name: str) -> dict[str, Any]:
+    """Like `read_json_or_empty`, for a file of a checkpoint's state. One that fails its checksum counts as empty."""
+    listing, values = read_json_or_empty(folder / MANIFEST), read_json_or_empty(folder / name)
+    if not values or listing.get("format_version") == 1:  # which had no checksums
+        return values
+    return values if listing.get("checksums", {}).get(name) == compute_checksum(folder / name) else {}
+
+
 def compute_checksum(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
 
@@ -242,8 +290,7 @@ def is_ours(folder: Path) -> bool:
 
 def is_whole(folder: Path, part: str) -> bool:
     """Return whether the files below `part` are there, in their published sizes."""
-    listed = read_json_or_empty(folder / MANIFEST).get("files", {})
-    sizes = {name: size for name, size in listed.items() if name.startswith(part)}
+    sizes = {name: size for name, size in list_files(folder).items() if name.startswith(part)}
     try:
         return bool(sizes) and all((folder / name).stat().st_size == size for name, size in sizes.items())
     except OSError:
@@ -252,7 +299,7 @@ def is_whole(folder: Path, part: str) -> bool:
 
 def remove_folder(folder: Path) -> None:
     """Remove the files that the folder was published with, and the folder if nobody has added others."""
-    for name in read_json_or_empty(folder / MANIFEST).get("files", ()):
+    for name in list_files(folder):
         if not Path(name).is_absolute() and ".." not in Path(name).parts:
             (folder / name).unlink(missing_ok=True)
     for path in sorted(folder.rglob("*/"), reverse=True):

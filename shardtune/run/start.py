@@ -22,7 +22,9 @@ from shardtune.memory.plan import advise_on_memory, is_out_of_memory
 from shardtune.models.files import find_commit
 from shardtune.models.load import quieten_transformers
 from shardtune.options import TrainingOptions
+from shardtune.output.card import write_cards
 from shardtune.output.folder import OutputFolder
+from shardtune.output.hub import check_hub, push_to_hub
 from shardtune.run.host import keep_freed_memory, share_cores
 from shardtune.run.watchdog import Watchdog
 from shardtune.world import World
@@ -39,7 +41,7 @@ _LOCAL_OPTIONS = {
 def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
     """Check that the nodes agree, claim the output folder, pin --revision, and watch the other ranks.
 
-    Every rank must enter.
+    When the block ends, its exports get their model cards, and are uploaded under --push_to_hub. Every rank must enter.
     """
     _quieten_libraries()
     was_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -71,7 +73,15 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
         folder = OutputFolder(options, world)
         watchdog.record = folder.report_failure
         options.revision = _choose_commit(options, world)
+        with world.together():
+            if world.is_main and options.push_to_hub:
+                check_hub(options, folder, world)
         yield folder
+        with world.together():
+            if folder.list_results():  # only on rank 0
+                write_cards(options, folder, world)
+                if options.push_to_hub and not options.dry_run:
+                    push_to_hub(options, folder, world)
     except Stopped:
         watchdog.leave(None)
         raise

@@ -40,6 +40,16 @@ def test_a_resumed_run_keeps_its_commit_when_main_moves(train, hub):
     train(2, global_batch_size=5, resume=first.folder / "step_1", revision=NEW, fails="Cannot resume", **hub(NEW))
 
 
+def test_a_damaged_checkpoint_does_not_choose_the_commit(train, hub):
+    folder = train(global_batch_size=5, **hub(OLD)).folder
+    state = folder / "step_2/state/state.json"
+    state.write_text(state.read_text().replace(OLD, "c" + OLD[1:]))  # one bit
+    resumed = train(global_batch_size=5, output_dir=folder, resume=True, **hub(NEW))
+    assert "state.json is damaged" in resumed.output and "after step 1" in resumed.output
+    card = (folder / "final/README.md").read_text()
+    assert f"base_model: {NAME}\n" in card and OLD in card
+
+
 def test_a_checkpoint_without_a_commit_resumes_by_revision(train, hub):
     settings = hub(OLD)
     settings["faults"].append((faults.find_no_commit,))
@@ -66,6 +76,7 @@ def test_the_other_scripts_read_nothing_of_main(train, hub, tmp_path, script):
     }
     run = train(script=script, revision="v1", max_steps=1, **own[script] | hub("c" * 40))
     assert run.config["options"]["revision"] == OLD
+    assert {"draft": "infer speculate", "decide": "load_scorer"}[script] in (run.folder / "final/README.md").read_text()
 
 
 def test_a_revision_that_is_not_there_is_named(train, hub):
