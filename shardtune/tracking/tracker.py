@@ -1,70 +1,94 @@
-"""Keep wandb from ever blocking or ending training: without a login or a connection it records offline."""
+"""Send metrics to each tracker of --report_to from a thread of its own, so that none can block or end training."""
 
 import contextlib
-import os
+import functools
+import queue
+import threading
+import time
 from collections.abc import Callable
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from shardtune.errors import Stopped, UserError, summarise
+from shardtune.checkpoints.state import RunState
+from shardtune.errors import Stopped, summarise
+from shardtune.options import TrainingOptions
+from shardtune.output.folder import OutputFolder
+from shardtune.tracking.boards import Board, MLflow, TensorBoard, Wandb
 from shardtune.world import World
+
+_SECONDS_TO_FINISH = 130  # a little more than sft.py gives wandb
 
 
 class Tracker(contextlib.AbstractContextManager["Tracker"]):
-    """A wandb run on rank 0. wandb writes through a process of its own; if that dies, training goes on without it."""
+    """The run's trackers, on rank 0. On other ranks its methods do nothing."""
 
     def __init__(self, init: Callable[[Any], Any], is_wanted: bool, world: World) -> None:
-        """`init` takes a mode, and returns the run. Every rank must call this."""
-        self._run, self._world = None, world
+        """`init` takes a mode and returns a wandb run, if that `is_wanted`. Every rank must call this.
+
+        As in sft.py, `init` is a `functools.partial` with the options, the run's state and its folder. TensorBoard and
+        MLflow are opened from those.
+        """
+        self._feeds, self._world, self._is_protected = list[_Feed](), world, False
         with world.together():
-            if is_wanted and world.is_main:
-                self._run = _connect(init, world)
+            if world.is_main and is_wanted:
+                self._feeds.append(_Feed("wandb", Wandb(init, world), world))
+        match init:
+            case functools.partial(args=(TrainingOptions() as options, RunState() as state, OutputFolder() as folder)):
+                self._is_protected = folder.data["is_protected"]
+                openers: dict[str, Callable[[], Board]] = {
+                    "tensorboard": lambda: TensorBoard(state, folder.path / "tensorboard", world),
+                    "mlflow": lambda: MLflow(options.run_name, state, folder.path / "mlflow", world),
+                }
+                for name in (name for name in openers if name in options.trackers and world.is_main):
+                    try:
+                        self._feeds.append(_Feed(name, openers[name](), world))
+                    except Exception as error:
+                        world.say(f"{name} cannot start ({summarise(error)}). metrics.jsonl still gets every step.")
 
     def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
-        self._call("finish", 0 if error is None or isinstance(error, Stopped) else 1)
+        self._send("finish", "FINISHED" if error is None else "KILLED" if isinstance(error, Stopped) else "FAILED")
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        for feed in self._feeds:
+            feed.join(deadline - time.monotonic())
+            if feed.is_alive():
+                self._world.say(f"{feed.name} does not answer, so it lacks the last steps. metrics.jsonl has them.")
 
     def log(self, row: dict[str, Any]) -> None:
-        self._call("log", row)
+        self._send("log", dict(row))
 
     def log_table(self, name: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
-        if self._run is not None:
-            import wandb
+        """Show text, such as generated replies. A run that reads protected data sends none."""
+        if not self._is_protected:
+            self._send("log_table", name, list(columns), [list(row) for row in rows], step)
+        elif self._feeds:
+            self._world.say(f"The data is protected, so no tracker gets the table {name}.")
 
-            self.log({"step": step, name: wandb.Table(columns=list(columns), data=rows)})
-
-    def _call(self, method: str, argument: object) -> None:
-        try:
-            if self._run is not None:
-                getattr(self._run, method)(argument)
-        except Exception as error:
-            self._run = None
-            self._world.say(f"wandb has stopped ({summarise(error)}). metrics.jsonl still gets every step.")
+    def _send(self, method: str, *arguments: Any) -> None:
+        for feed in self._feeds:
+            if feed.is_alive():
+                feed.calls.put((method, arguments))
 
 
-def _connect(init: Callable[[Any], Any], world: World) -> Any:
-    try:
-        import wandb
-    except ImportError:
-        raise UserError("--report_to wandb needs the wandb package. Install it, or use --report_to none.") from None
+class _Feed(threading.Thread):
+    """Makes one board's calls in order, up to `finish`, and tells the first failure of each kind."""
 
-    os.environ.setdefault("WANDB_SILENT", "true")
-    mode, reason = wandb.setup().settings.mode, ""
-    try:
-        if mode == "online" and not wandb.login(prompt=False, verify=False):
-            mode, reason = "offline", " because there is no login (see `wandb login`)"
-        run = init(mode)
-    except Exception as error:
-        if mode != "online":
-            raise UserError(f"wandb cannot start ({summarise(error)}). Fix that, or use --report_to none.") from None
-        wandb.teardown()
-        mode, reason = "offline", f" because it cannot connect ({summarise(error)})"
-        run = init(mode)
-    if mode == "offline":
-        world.say(f"wandb is offline{reason}. Upload later with: wandb sync {Path(run.dir).parent.parent}")
-    elif mode == "online":
-        world.say(f"wandb: {run.url}")
-    # wandb's own counter only moves forward, and would drop the steps that a resumed run repeats.
-    run.define_metric("step")
-    run.define_metric("*", step_metric="step")
-    return run
+    def __init__(self, name: str, board: Board, world: World) -> None:
+        super().__init__(name=name, daemon=True)
+        self.calls = queue.SimpleQueue[tuple[str, tuple[Any, ...]]]()
+        self._board, self._world = board, world
+        self.start()
+
+    def run(self) -> None:
+        method, failed = "", set()
+        while method != "finish":
+            method, arguments = self.calls.get()
+            try:
+                getattr(self._board, method)(*arguments)
+            except Exception as error:
+                goes_on = method == "log_table" or (method == "log" and self._board.may_recover)
+                news = "has stopped" if not goes_on else "is behind" if method == "log" else "lost a table"
+                if method not in failed:
+                    self._world.say(f"{self.name} {news} ({summarise(error)}). metrics.jsonl still gets every step.")
+                if not goes_on:
+                    return
+                failed.add(method)
