@@ -26,12 +26,22 @@ from shardtune.output.folder import OutputFolder, add_file
 from shardtune.output.markdown import spell_block, spell_table, spell_text
 from shardtune.world import World
 
-_PATHS = (*MODEL_PATHS, "train_dataset", "eval_dataset", "sample_format", "labels_file")
+_PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names
 _ALWAYS_SHOWN = ("learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha")
 _NEVER_SHOWN = (
     "output_dir", "save_path", "cache_dir", "teacher_dir", "resume", "overwrite_output_dir", "extend", "askpass",
     "password_file", "report_to", "wandb_project", "run_name", "push_to_hub", "hub_model_id", "hub_private_repo",
 )  # fmt: skip
+_TOKENIZER = '\n\ntokenizer = AutoTokenizer.from_pretrained("."{trust})\n'
+_LOADING = {
+    "fine-tune": "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    + _TOKENIZER
+    + 'model = AutoModelForCausalLM.from_pretrained("."{trust})',
+    "LoRA adapter": "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
+    + _TOKENIZER
+    + 'model = AutoPeftModelForCausalLM.from_pretrained("."{trust})',
+    "scorer": 'from infer import load_scorer  # of shardtune\n\nscorer = load_scorer("."{trust})',
+}
 
 
 def write_cards(options: TrainingOptions, folder: OutputFolder, world: World) -> None:
@@ -51,7 +61,7 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
     config, base = folder.run_config, options.model_name_or_path
     marks = {"scorer.json": "scorer", "draft.json": "draft model", "adapter_config.json": "LoRA adapter"}
     kind = next((kind for name, kind in marks.items() if (export / name).exists()), "fine-tune")
-    is_on_hub, is_adapter = not os.path.exists(base), (export / "adapter_config.json").exists()
+    is_on_hub, is_adapter = not _is_local(base), (export / "adapter_config.json").exists()
 
     header = _read_licence(base, options.revision) | {"tags": ["shardtune"]}
     if kind != "draft model":
@@ -67,7 +77,7 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
     if is_on_hub:
         origin = f"at commit {spell_text(options.revision)}" if options.revision else "from the Hub"
     licence = header.get("license_name") or header.get("license")
-    terms = f"Its licence is {spell_text(licence)}." if licence else "Its card names no licence."
+    terms = f"Its licence is {spell_text(licence)}." if licence else "Its licence could not be read from its card."
     yield f"The base is {name}, {origin}. {terms} The data may have terms of its own."
     if options.lora and not is_adapter and kind != "draft model":
         yield "It was trained as a LoRA adapter, which is merged into these weights."
@@ -111,12 +121,15 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
     yield spell_block(yaml.safe_dump(_choose_options(options, config["options"], is_protected)), "yaml")
 
 
+def _is_local(path: str) -> bool:
+    return path.startswith(("/", "~", ".")) or os.path.exists(path.partition("/")[0])
+
+
 def _hide_folder(path: Any) -> Any:
     """Return a Hub name as it is, and of a local path or glob the last part."""
     if isinstance(path, list):
         return [_hide_folder(each) for each in path]
-    is_local = path.startswith(("/", "~", ".")) or os.path.exists(path.partition("/")[0])
-    return Path(os.path.abspath(path)).name if is_local else path
+    return Path(os.path.abspath(path)).name if isinstance(path, str) and _is_local(path) else path
 
 
 def _read_licence(base: str, revision: str | None) -> dict[str, Any]:
@@ -139,37 +152,21 @@ def _has_changed_template(export: Path, options: TrainingOptions) -> bool:
 
 
 def _describe_use(export: Path, kind: str, options: TrainingOptions) -> Iterator[str]:
-    trust = ", trust_remote_code=True" * options.trust_remote_code
     if kind == "draft model":
-        target = _hide_folder(options.model_name_or_path)
-        target = "../merged" if (export / "target_adapter").exists() else target
+        target = "../merged" if (export / "target_adapter").exists() else _hide_folder(options.model_name_or_path)
         words = ["--model_name_or_path", target, "--draft_model_path", ".", "--dataset", "FILE"]
         yield spell_block(f"shardtune infer speculate {shlex.join(words)}", "bash")
-    elif kind == "scorer":
-        yield spell_block(
-            f'from infer import load_scorer  # of shardtune\n\nscorer = load_scorer("."{trust})', "python"
-        )
-        yield spell_block("shardtune infer score --model_name_or_path . --dataset FILE", "bash")
-    else:
-        imports, loader = "from transformers import AutoModelForCausalLM, AutoTokenizer", "AutoModelForCausalLM"
-        if kind == "LoRA adapter":
-            loader = "AutoPeftModelForCausalLM"
-            imports = f"from peft import {loader}\nfrom transformers import AutoTokenizer"
-        yield spell_block(
-            f'{imports}\n\ntokenizer = AutoTokenizer.from_pretrained("."{trust})\n'
-            f'model = {loader}.from_pretrained("."{trust})',
-            "python",
-        )
-        yield spell_block("shardtune infer chat --model_name_or_path .", "bash")
-        commands = spell_serve_commands(export, shown_as=".")
-        for engine, command in commands.items():
-            yield f"With {engine}:\n\n{spell_block(command, 'bash')}"
-        if kind == "LoRA adapter":
-            yield "Ask a server for the adapter by its name, `tuned`." if commands else "No engine loads this adapter."
-            yield "To serve it as a plain model, merge it first:"
-            yield spell_block("shardtune infer merge --model_name_or_path . --output_dir ../merged", "bash")
-        if options.template_kwargs:
-            yield "Give the chat template the `template_kwargs` that it was trained with."
+        return
+    yield spell_block(_LOADING[kind].format(trust=", trust_remote_code=True" * options.trust_remote_code), "python")
+    command = "score --dataset FILE" if kind == "scorer" else "chat"
+    yield spell_block(f"shardtune infer {command} --model_name_or_path .", "bash")
+    for engine, command in spell_serve_commands(export, shown_as=".").items():
+        yield f"With {engine}:\n\n{spell_block(command, 'bash')}"
+    if kind == "LoRA adapter":
+        yield "Any engine that serves the base, listed here or not, serves the adapter once it is merged:"
+        yield spell_block("shardtune infer merge --model_name_or_path . --output_dir ../merged", "bash")
+    if options.template_kwargs:
+        yield "Give the chat template the `template_kwargs` that it was trained with."
 
 
 def _describe_metrics(options: TrainingOptions, folder: OutputFolder, aliases: dict[str, str]) -> Iterator[str]:
@@ -205,5 +202,5 @@ def _choose_options(options: TrainingOptions, values: dict[str, Any], is_protect
         may_quote = is_text and name not in declared_fields(ModelOptions) and not name.startswith("lr_")
         is_wanted = (not is_default or name in _ALWAYS_SHOWN) and (options.lora or not name.startswith("lora_"))
         if is_wanted and name not in _NEVER_SHOWN and not (is_protected and may_quote):
-            chosen[name] = _hide_folder(value) if name in _PATHS else value
+            chosen[name] = _hide_folder(value) if name.endswith(_PATH_ENDINGS) else value
     return chosen

@@ -1,1 +1,1 @@
-"""Report a run's progress: the bar, metrics.jsonl, curves, wandb and profiles."""
+"""Report a run's progress: the bar, metrics.jsonl, curves, trackers and profiles."""

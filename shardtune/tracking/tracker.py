@@ -51,6 +51,7 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
         for feed in self._feeds:
             feed.join(deadline - time.monotonic())
             if feed.is_alive():
+                feed.say = lambda message: None  # the process's end will fail its call
                 self._world.say(f"{feed.name} does not answer, so it lacks the last steps. metrics.jsonl has them.")
 
     def log(self, row: dict[str, Any]) -> None:
@@ -75,7 +76,8 @@ class _Feed(threading.Thread):
     def __init__(self, name: str, board: Board, world: World) -> None:
         super().__init__(name=name, daemon=True)
         self.calls = queue.SimpleQueue[tuple[str, tuple[Any, ...]]]()
-        self._board, self._world = board, world
+        self._board = board
+        self.say: Callable[[str], None] = world.say
         self.start()
 
     def run(self) -> None:
@@ -88,7 +90,7 @@ class _Feed(threading.Thread):
                 goes_on = method == "log_table" or (method == "log" and self._board.may_recover)
                 news = "has stopped" if not goes_on else "is behind" if method == "log" else "lost a table"
                 if method not in failed:
-                    self._world.say(f"{self.name} {news} ({summarise(error)}). metrics.jsonl still gets every step.")
+                    self.say(f"{self.name} {news} ({summarise(error)}). metrics.jsonl still gets every step.")
                 if not goes_on:
                     return
                 failed.add(method)

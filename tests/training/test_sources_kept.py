@@ -240,7 +240,8 @@ def test_a_hub_revisions_other_files_are_kept_while_they_are_true(train, models,
     }
     run = train(dry_run=True, **hub, **options)
     for folder in (run.folder / "final", run.folder / "merged")[: 1 + bool(options)]:
-        assert [name for name in KEPT + DROPPED if (folder / name).exists()] == KEPT
+        assert [name for name in KEPT + DROPPED if (folder / name).exists()] == [*KEPT, "README.md"]
+        assert "base_model: owner/name" in (folder / "README.md").read_text(), "our card, and not the source's"
         assert (folder / "chat_template.json").exists() == (not options)
         assert ((folder / "chat_template.jinja").read_text() == tiny.CHATML) == (not options)
         assert read_json(folder / "added_tokens.json").get("<|end|>") == (261 if options else None)

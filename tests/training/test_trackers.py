@@ -124,7 +124,7 @@ def test_a_table_stays_text_and_protected_data_sends_none(open_tracker, tmp_path
             assert json.loads(file.read_text()) == {"columns": ["prompt", "reply"], "data": [["hi", text]]}
 
 
-def test_trackers_that_hang_or_cannot_start_hold_nothing_up(open_tracker, tmp_path, monkeypatch, capsys):
+def test_trackers_that_hang_refuse_or_cannot_start_hold_nothing_up(open_tracker, tmp_path, monkeypatch, capsys):
     asked, released = threading.Event(), threading.Event()
 
     def hang(*_):
@@ -142,10 +142,13 @@ def test_trackers_that_hang_or_cannot_start_hold_nothing_up(open_tracker, tmp_pa
         released.set()
         for thread in (thread for thread in threading.enumerate() if thread.name == "mlflow"):
             thread.join()
+        monkeypatch.setattr(tracker, "_SECONDS_TO_FINISH", 240)
+        with open_tracker("mlflow") as opened:
+            for step in (1, 2, 3):
+                opened.log({"step": step, "loss": 1.0})
     said = capsys.readouterr().err
-    assert [said.count(x) for x in ("tensorboard cannot start", "mlflow does not answer", "mlflow is behind")] == [
-        1
-    ] * 3
+    for news in ("tensorboard cannot start", "mlflow does not answer", "mlflow is behind", "mlflow has stopped"):
+        assert said.count(news) == 1, said
 
 
 def test_mlflow_catches_up_when_its_store_is_back(tmp_path):
