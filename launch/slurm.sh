@@ -15,9 +15,9 @@ export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR
 
-out_of_time=false
+out_of_time=false is_ended=false
 trap 'out_of_time=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 # reaches the step, not this shell
-trap : TERM # on preemption the step gets it too; stay until it has saved, and Slurm does the requeue
+trap is_ended=true TERM # Slurm has cancelled or requeued the job. The step gets it too, so stay until that has saved
 
 # shellcheck disable=SC2016 # SLURM_NODEID is each node's own
 srun --kill-on-bad-exit=0 bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' - \
@@ -26,7 +26,9 @@ step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap interrupts wait
 wait "$step"
 status=$?
-if $out_of_time && [ "$status" -ne 0 ]; then
+# A partition's GraceTime signals only the step, and Slurm takes a job that ends within it for failed.
+is_preempted() { [[ $(scontrol show job "$SLURM_JOB_ID") == *PreemptTime=[0-9]* ]]; }
+if [ "$status" -ne 0 ] && ! $is_ended && { $out_of_time || is_preempted; }; then
     if [ "${SLURM_RESTART_COUNT:-0}" -lt "${MAX_RESTARTS:-100}" ]; then
         scontrol requeue "$SLURM_JOB_ID"
     else # or a job whose start takes all its time would come back for ever
