@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint docs bench families gpu-check gpu-wheels interop interop-transformers package-check readme-check test-oldest
+.PHONY: demo test lint docs bench families gpu-check gpu-wheels interop interop-transformers package-check readme-check slurm-check test-oldest
 
 demo: .venv/requirements.txt
 	examples/demo.sh
@@ -22,6 +22,10 @@ package-check: .venv/requirements-dev.txt
 
 readme-check: .venv/requirements-dev.txt
 	$(BIN)/pytest -qs tests/product/test_readme.py
+
+# It starts a Slurm of its own, in namespaces, so it needs root.
+slurm-check: .venv/requirements-dev.txt
+	$(BIN)/pytest -v tests/product/test_slurm.py
 
 # The tests again, with each dependency at the oldest version that pyproject.toml allows.
 test-oldest: .venv-oldest/ready

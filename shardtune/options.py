@@ -1,6 +1,7 @@
 """The options that the training scripts share."""
 
 import dataclasses
+import importlib.util
 import math
 import re
 from pathlib import PurePath
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shardtune.cli import option
 from shardtune.data.options import DatasetOptions, InspectOptions
-from shardtune.errors import UserError
+from shardtune.errors import UserError, suggest
 from shardtune.models.options import ModelOptions, Switch
 from shardtune.optim.schedule import METRIC_SCHEDULES, ScheduleName, check_schedule, complete_schedule_arguments
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 Strategy = Literal["steps", "epoch", "no"]
 WARM_UP_STEPS = 3  # before --timed_steps
+_TRACKERS = ("wandb", "tensorboard", "mlflow")
 _RESERVED = (
     r"merged|wandb|(step|epoch)_\d+|metrics\.jsonl|progress\.json|run_config\.json|curves\.png|generations\.json.*"
 )
@@ -95,10 +97,16 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     extend: bool = option(False, "let a resumed run change --max_steps and --num_train_epochs")
     overwrite_output_dir: bool = option(False, "remove an earlier run's files from --output_dir")
     dry_run: bool = option(False, "check everything, export the untrained result, and exit")
+    push_to_hub: bool = option(False, "upload the result, with its model card, to the Hugging Face Hub")
+    hub_model_id: str | None = option(None, "the repository, as NAME or OWNER/NAME (default: --output_dir's name)")
+    hub_private_repo: bool = option(True, "create the repository as private, and refuse one that is public")
 
-    report_to: Literal["wandb", "none"] = option("wandb", "where metrics go besides metrics.jsonl")
+    # A list is checked, and then joined: scripts compare it with "wandb".
+    report_to: tuple[str, ...] | str = option(
+        "wandb", "where metrics go besides metrics.jsonl: any of wandb, tensorboard and mlflow, or none"
+    )
     wandb_project: str | None = option(None, "the wandb project (default: $WANDB_PROJECT, else shardtune)")
-    run_name: str | None = option(None, "the run's name in wandb")
+    run_name: str | None = option(None, "the run's name in wandb and MLflow")
     logging_steps: int = option(1, "steps between logged ones; evaluated and last steps are always logged", at_least=1)
 
     deterministic: bool = option(False, "use only deterministic GPU kernels, so that a resumed run is bit-identical")
@@ -161,6 +169,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
             raise UserError("--resume goes on from the run that --overwrite_output_dir would remove. Give one of them.")
         if self.extend and not self.resume:
             raise UserError("--extend lengthens an earlier run, so it needs --resume.")
+        self._check_reporting()
         parts = PurePath(self.save_path).parts
         if not parts or ".." in parts or re.fullmatch(_RESERVED, parts[0]):
             raise UserError(f"--save_path {self.save_path} needs a folder of its own, such as final.")
@@ -178,6 +187,22 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         }
         for feature in filter(needs.get, needs) if self.eval_strategy == "no" and not self.timed_steps else ():
             raise UserError(f"{feature} follows the evaluations, so --eval_strategy must be steps or epoch.")
+
+    def _check_reporting(self) -> None:
+        if not isinstance(self.report_to, str):
+            self.report_to = ",".join(dict.fromkeys(self.report_to)) or "none"
+        for name in self.report_to.split(",") if self.report_to != "none" else ():
+            if name not in _TRACKERS:
+                raise UserError(
+                    f"--report_to takes any of {', '.join(_TRACKERS)}, or none alone, not {name!r}."
+                    + suggest(name, _TRACKERS)
+                )
+            if name != "wandb" and not importlib.util.find_spec(name):
+                raise UserError(f'--report_to {name} needs that package. In the clone: pip install ".[{name}]"')
+        if not self.push_to_hub and (unused := sorted({"hub_model_id", "hub_private_repo"} & self.given)):
+            self.notes.append(f"Without --push_to_hub, --{unused[0]} has no effect.")
+        if self.push_to_hub and self.timed_steps:
+            raise UserError("--timed_steps saves nothing, so there is nothing for --push_to_hub. Give one of them.")
 
     def check_with_torch(self) -> None:
         import torch
@@ -204,8 +229,12 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         return self.eval_strategy != "no" and bool(is_due or step.is_last)
 
     @property
+    def trackers(self) -> list[str]:
+        return [name for name in _TRACKERS if name in self.report_to and not self.dry_run]
+
+    @property
     def uses_wandb(self) -> bool:
-        return self.report_to == "wandb" and not self.dry_run
+        return "wandb" in self.trackers
 
     @property
     def max_eval_samples(self) -> int | None:

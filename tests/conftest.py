@@ -15,12 +15,13 @@ def private_environment(tmp_path_factory):
     """Keep the tests on the CPU, away from the user's token cache and wandb account."""
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("WANDB_") or name == "PASS"]:
+        for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_")) or name == "PASS"]:
             patch.delenv(name)
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")))
         for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "NETRC"):
             patch.setenv(name, str(home / name.lower()))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PYTHONPATH", str(ROOT / "tests/support/startup"), prepend=os.pathsep)

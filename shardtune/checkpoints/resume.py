@@ -15,7 +15,7 @@ from shardtune.checkpoints import disk
 from shardtune.checkpoints.disk import Checkpoint
 from shardtune.checkpoints.state import RunState
 from shardtune.cli import declared_fields
-from shardtune.data.load import Datasets
+from shardtune.data.load import Datasets, describe_datasets
 from shardtune.errors import UserError, explain_errors
 from shardtune.evaluation import choose_metric
 from shardtune.fastpath.objective import FastPath
@@ -25,7 +25,7 @@ from shardtune.files.sources import hash_file
 from shardtune.memory.footprint import MemoryPlan
 from shardtune.models.files import find_adapter_weights
 from shardtune.options import TrainingOptions
-from shardtune.output.folder import OutputFolder, explain_write_failure, read_json_or_empty, set_aside
+from shardtune.output.folder import OutputFolder, explain_write_failure, read_verified_json, set_aside
 from shardtune.world import World, list_differences
 
 _LENGTH_OPTIONS = ("max_steps", "num_train_epochs")
@@ -127,13 +127,13 @@ class Resume:
 def peek_saved_options(options: TrainingOptions, world: World) -> dict[str, Any]:
     """Return the options of the run that --resume goes on with, if there is one. Every rank must call this.
 
-    Any of the run's checkpoints will do, unverified. `find_resume` picks one later, and compares the model and data.
+    Any intact state of the run will do. `find_resume` picks a checkpoint later, and compares the model and data.
     """
     if not options.resume:
         return {}
     named = [] if options.resume is True else [Path(options.resume).expanduser()]
     own = disk.list_checkpoints(Path(options.output_dir).expanduser()).values()
-    states = (read_json_or_empty(path / disk.STATE) for path in [*named, *own])
+    states = (read_verified_json(path, disk.STATE) for path in [*named, *own])
     newest = max(world.gather(next(filter(None, states), {})), key=lambda state: state.get("started", 0))
     return newest.get("options", {})
 
@@ -146,6 +146,7 @@ def find_resume(
     `metric_names` are those that evaluation will give, of which one defines the best step.
     """
     fingerprint = _fingerprint_inputs(datasets, options.init_adapter, world) | options.describe_method()
+    folder.data = describe_datasets(datasets, options) if world.is_main else folder.data
     fresh = RunState.fresh(options, fingerprint, choose_metric(options, metric_names), world)
     if options.resume is False:
         return Resume(fresh, None, options, world)

@@ -95,6 +95,15 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             if isinstance(store.content, Mapping):
                 store.content.require_unchanged()
 
+    def count(self) -> dict[str, int]:
+        """Return its number of rows, and what its sources held before rows were held out or repeated."""
+        return {
+            "rows": len(self),
+            "source_rows": self._firsts[-1],
+            "source_tokens": sum(store.num_tokens - store.tally.counts["weights"] for store in self._stores),
+            "source_labels": sum(store.num_labels for store in self._stores),
+        }
+
     def measure_rows(self) -> Indices:
         """Return each row's number of tokens, without reading them."""
         lengths = np.concatenate([store.measure_rows() for store in self._stores])

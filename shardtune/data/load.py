@@ -1,6 +1,7 @@
 """From a run's options to its password, its training data and its named evaluation sets."""
 
 import os
+from typing import Any
 
 from shardtune.data.auto_length import describe_length, fit_to_stream, settle_length
 from shardtune.data.dataset import SupervisedDataset
@@ -61,6 +62,17 @@ def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str 
         aside = f", with {len(held_out):,} held out as `validation`" if options.eval_fraction else ""
         world.say(f"an epoch is {len(rows):,} rows{aside}")
     return SupervisedDataset.from_stores(stores, rows, bool(options.mask_mode), fingerprint), eval_sets
+
+
+def describe_datasets(datasets: Datasets, options: DatasetOptions) -> dict[str, Any]:
+    """Return each set's hash and counts, for run_config.json and the model card."""
+
+    def describe(rows: SupervisedDataset | RowStream) -> dict[str, Any]:
+        facts = {"hash": rows.fingerprint.get("--eval_dataset") or rows.fingerprint.get("--train_dataset")}
+        return facts | ({} if isinstance(rows, RowStream) else rows.count())
+
+    sets = {"train": describe(datasets[0]), "eval": {name: describe(rows) for name, rows in datasets[1].items()}}
+    return {"is_protected": reads_protected(options), "sets": sets}
 
 
 def ask_password(options: DatasetOptions, world: World) -> str | None:

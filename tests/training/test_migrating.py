@@ -19,7 +19,7 @@ from shardtune.optim.schedule import ScheduleName
 from shardtune.options import TrainingOptions
 
 # Options that the table leads to, and no script declares. The error calls such a key not supported.
-UNDECLARED = {"hub_model_id", *table.SCRIPT_OPTIONS["distill"].split()}
+UNDECLARED = set(table.SCRIPT_OPTIONS["distill"].split())
 REQUIRED = "--model_name_or_path m --train_dataset d"
 AXOLOTL = r"""
 base_model: owner/model
@@ -227,7 +227,7 @@ def test_the_table_leads_to_options_and_values_that_exist():
                     convert_value(declared_fields(cls)[name], typing.get_type_hints(cls)[name], value)
                 except UserError:
                     refused.add(value)
-    assert refused == {"tensorboard", "mlflow"}
+    assert not refused
     for script, names in table.SCRIPT_OPTIONS.items():
         assert all(name in declared_fields(SCRIPT_OPTIONS[script]) for name in set(names.split()) - UNDECLARED)
     assert not [name for name in declared_fields(TrainingOptions) if table.look_up(name)]
