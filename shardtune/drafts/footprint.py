@@ -43,9 +43,7 @@ class DraftFootprint(Footprint):
         sharded = [layer for model in draft.list_models() for layer in find_layers(model)]
         self.layers += [Unit.of(list(layer.parameters()), item) for layer in sharded]
         own = Unit.of(set(draft.parameters()) - {weight for layer in sharded for weight in layer.parameters()}, item)
-        self.root = Unit(
-            *(mine + theirs for mine, theirs in zip(vars(own).values(), vars(self.root).values(), strict=True))
-        )
+        self.root += own
         self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
         per_guess = 3 * item + 4  # its input to the head, and that one's gradient
         self.other_token_bytes = working_bytes + self.width * (2 * (len(draft.taps) + 1) * item + passes * per_guess)

@@ -11,6 +11,7 @@ from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.settings import DraftSettings
 from shardtune.errors import UserError, suggest
 from shardtune.options import TrainingOptions
+from shardtune.places import name_program
 from shardtune.serving.options import SamplingOptions, ServingOptions
 
 if TYPE_CHECKING:
@@ -76,11 +77,15 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
         for name in sorted((declared_fields(DraftSettings).keys() | {"lora"}) & self.given - _FOR_EVERY_METHOD):
             if name not in defaults and getattr(self, name) is not False:
                 takers = ", ".join(other for other in DEFAULTS if name in DEFAULTS[other])
-                raise UserError(f"--{name} is not for --method {self.method}, only for: {takers}. Drop it.")
+                is_student = (name, self.method) == ("lora", "standalone")
+                fix = f"{name_program('distill')} trains a LoRA student." if is_student else "Drop it."
+                raise UserError(f"--{name} is not for --method {self.method}, only for: {takers}. {fix}")
             if name in _FOR_NEW_DRAFTS and self.draft_model_path and not self.draft_random_init:
                 raise UserError(
                     f"--{name} shapes a new draft, and --draft_model_path brings its own. Drop one of them."
                 )
+        if self.method == "standalone":
+            self.notes.append(f"For a small model that serves alone, not as a draft, use {name_program('distill')}.")
         if self.method == "dflash_lora":
             if not self.lora:
                 raise UserError("This method's draft is an adapter, so it cannot do without --lora.")

@@ -209,6 +209,11 @@ def test_another_tokenizer_is_refused_or_swapped_once(draft, foreign):
     assert plain.load(run.folder / "final").config.vocabulary_swapped_from == str(foreign)
 
 
+def test_a_standalone_draft_prints_its_loss_and_points_to_distillation(draft):
+    run = draft("standalone", max_steps=1, acceptance_steps=1, acceptance_prompts=1, acceptance_tokens=2)
+    assert f"step 1: loss {run.column('loss')[0]:.4f}, eval_acceptance" in run.output and "distill.py" in run.output
+
+
 def test_a_standalone_draft_can_keep_its_tables_and_start_an_eagle(draft, models):
     small = models("llama_tied")
     weights, before = draft("standalone", draft_model_path=small, freeze_embeddings=True).weights(), read_weights(small)
@@ -278,6 +283,7 @@ def test_what_does_not_fit_is_refused(draft, alone, models, tmp_path):
     [
         ("--method=medusa --block_size=8", "only for: dflash, domino, dflash_lora"),
         ("--method=dflash --lora", "only for: eagle3, dflash_lora"),
+        ("--method=standalone --lora", "distill.* trains a LoRA student"),
         ("--method=dflash --cp_size=2", "only for the EAGLE methods"),
         ("--method=eagle3 --batching=tree", "share no tokens"),
         ("--method=eagle3 --draft_only_steps=5", "needs --lora"),

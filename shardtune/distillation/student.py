@@ -1,0 +1,116 @@
+"""The student beside its teacher: their logits compared a chunk at a time, one way to batch, and their memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, get_args
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardtune.batching.dealing import Packing
+from shardtune.batching.packing import Batch, Batching
+from shardtune.batching.plan import deal_evaluation, deal_rows
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.distillation.teacher import Teacher, TeacherOptions
+from shardtune.errors import UserError
+from shardtune.fastpath.choose import prove_fast_path
+from shardtune.fastpath.token_losses import TokenLosses
+from shardtune.kernels.attention import switch_flash_3
+from shardtune.kernels.liger import Liger
+from shardtune.kernels.loss import count_chunk_rows
+from shardtune.memory.footprint import Footprint
+from shardtune.models.options import ModelOptions
+from shardtune.world import World
+
+_LOGIT_COPIES = 9  # in fp32: both models' logits, their log-softmaxes, and the student's gradients
+
+
+class Student(TokenLosses):
+    """`compare_logits(logits, teacher_logits, targets)` gets a chunk of n labels in fp32, and returns [n, losses]."""
+
+    teacher: Teacher
+
+    def __init__(
+        self,
+        model: Any,
+        teacher: Teacher,
+        compare_logits: Callable[[Tensor, Tensor, Tensor], Tensor],
+        liger: Liger | None,
+        dtype: torch.dtype,
+        world: World,
+    ) -> None:
+        super().__init__(model, liger, dtype, world)
+        vars(self)["teacher"] = teacher  # as a submodule, it would fall to this FSDP root
+        self.compare_logits = compare_logits
+
+    def compare(self, batch: Batch, is_made_up: bool = False) -> Tensor:
+        """Run both models on the micro-batch, and return [labels, losses]. Every rank must call this."""
+        switch_flash_3(self.teacher.path.flash_3)
+        states = self.teacher.read_states(batch, is_made_up)
+        switch_flash_3(self.path.flash_3)
+
+        def compare_chunk(logits: Tensor, targets: Tensor, states: Tensor) -> Tensor:
+            return self.compare_logits(logits, self.teacher.compute_logits(states), targets)
+
+        return self(batch, compare_chunk, states)
+
+    def run_for_rehearsal(self, batch: Batch) -> Tensor:
+        return self.compare(batch, is_made_up=True).sum()
+
+
+def prove_teacher(student: Student, packing: Packing, options: ModelOptions, world: World) -> Packing:
+    """After the student's self-check, run the teacher's. Return a packing for both. Every rank must call this."""
+    teacher, num_tokens = student.teacher, packing.micro_batch_tokens // world.context_size
+    world.say("Checking the teacher.")
+    taught = prove_fast_path(teacher, options, num_tokens, world)
+    if teacher.path.loss == "logits":
+        raise UserError("The teacher's logits do not follow from its head alone, a chunk at a time. Choose another.")
+    batching = max(packing.batching, taught.batching, key=get_args(Batching).index)
+    for name, model in {"student": student, "teacher": teacher}.items():
+        if model.path.batching != batching:
+            world.say(f"Both models read the same micro-batches, so the {name} takes {batching} rows too.")
+            prove_fast_path(model, dataclasses.replace(options, batching=batching), num_tokens, world)
+    solo_length = min(filter(None, (packing.solo_length, taught.solo_length)), default=None)
+    return dataclasses.replace(packing, batching=batching, solo_length=solo_length)
+
+
+def evaluate(
+    model: Student, eval_sets: dict[str, SupervisedDataset], packing: Packing, max_samples: int | None, world: World
+) -> dict[str, float]:
+    """Return each set's mean plain loss, under sft.py's name, and its mean KL. Every rank must call this."""
+    metrics, packing = {}, dataclasses.replace(packing, max_samples=max_samples)
+    with model.evaluating():
+        for name, rows in eval_sets.items():
+            sums, num_labels = torch.zeros(2, dtype=torch.float64, device=world.device), 0
+            for step in deal_evaluation(rows, deal_rows, packing, world):
+                num_labels += step.num_labels
+                sums += sum(model.compare(batch.to(world.device)).sum(0) for batch in step.micro_batches)
+            dist.all_reduce(sums)
+            metrics[f"eval_{name}_loss"], metrics[f"eval_{name}_kl_loss"] = (sums / num_labels).tolist()
+    return metrics
+
+
+def count_both(teacher: Any, teacher_options: TeacherOptions) -> Callable[..., Footprint]:
+    """Return the kind of Footprint that adds this teacher, which keeps no activations, to the student."""
+    return functools.partial(_PairFootprint, teacher, teacher_options)
+
+
+class _PairFootprint(Footprint):
+    def __init__(
+        self, teacher: Any, teacher_options: TeacherOptions, model: Any, options: ModelOptions, *where: Any
+    ) -> None:
+        super().__init__(model, options, *where)
+        theirs = Footprint(teacher.requires_grad_(False), teacher_options, *where)
+        self.layers, self.root = self.layers + theirs.layers, self.root + theirs.root
+        self.num_frozen += theirs.num_frozen
+        self._pinned_bytes += theirs._pinned_bytes
+        self.token_flops += theirs.forward_flops
+        self.other_token_bytes = max(theirs.token_bytes, default=0) + theirs.width * self.item_bytes
+        size = max(self.vocabulary_size, theirs.vocabulary_size)
+        self.other_bytes = 4 * _LOGIT_COPIES * size * count_chunk_rows(4 * self.vocabulary_size, self.device_type)
+        self._label_flops = 2 * theirs.vocabulary_size * theirs.width
+
+    def count_flops(self, num_tokens: int, num_labels: int) -> float:
+        return super().count_flops(num_tokens, num_labels) + num_labels * self._label_flops
