@@ -4,8 +4,10 @@ import json
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,8 +15,11 @@ from support import plain, tiny, toy
 from support.runs import read_weights
 from support.toy import load
 
+from shardtune.cli import parse_options, spell_options
+from shardtune.data.sample import Sample
 from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.decode import Decoder
+from shardtune.drafts.options import DraftOptions
 
 LLAMA_CPP = Path(sys.prefix) / "llama.cpp"
 DECODER = LLAMA_CPP / "build/bin/llama-speculative-simple"
@@ -45,9 +50,10 @@ def states(target):
 
 
 @torch.no_grad()
-def propose(target, folder, length, count):
+def propose(target, folder, length, count, change=lambda draft: None):
     """Return our logits for the tokens after the first `length`, with the true ones fed back."""
     served, draft = load(target, folder)
+    change(draft)
     seen, states = [], CachedModel(served, draft.taps).feed(TOKENS[: length - 1])[1]
     pick = lambda logits: seen.append(logits[logits.isfinite()]) or TOKENS[length + len(seen) - 1]  # noqa: E731
     draft.start_decoding()(TOKENS[:length], states, count, pick)
@@ -88,6 +94,29 @@ def test_speculators(export, target, states):
     features, following = torch.cat([states[tap] for tap in taps], -1)[:, :-1], torch.tensor([TOKENS[1:]])
     theirs(features, following, torch.zeros_like(following), ttt_steps=3)
     assert_agree(torch.stack(seen), propose(target, folder, 16, 3))
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+@torch.no_grad()
+def test_the_benchmark_decodes_speculators_own_draft_as_it_trains(export, target, states, method):
+    from benchmarks import draft_peer
+
+    folder, seen = export(method, taps="1,3,7"), []
+    settings = toy.SHAPES[method] | {"method": method, "taps": "1,3,7", "losses": "soft_ce"}
+    settings |= {"loss_decay_gamma": 2.5} if method == "dflash" else {}
+    options = parse_options(
+        DraftOptions, spell_options(settings | {"model_name_or_path": target, "train_dataset": "x"})
+    )
+    theirs, arguments = draft_peer.build_peer(options, folder)
+    for weight in (weight for weight in theirs.parameters() if weight.requires_grad):
+        weight.add_(0.2 * torch.randn_like(weight))
+    found = {"taps": torch.cat([states[tap][0] for tap in (1, 3, 7)], -1), "final": states[-1][0]}
+    dumps = types.SimpleNamespace(taps=(1, 3, 7), fetch=lambda _: [found])
+    sample = Sample(np.array(TOKENS), np.arange(len(TOKENS)) == 15)  # so DFlash has one anchor
+    theirs.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits[0]))
+    theirs(**draft_peer.collate([sample], dumps, torch.float32, method == "eagle3"), **arguments)
+    expected = torch.stack(seen)[:, 14] if method == "eagle3" else seen[0][1:4]
+    assert_agree(expected, propose(target, folder, 16, 3, lambda own: draft_peer.become_peer(own, theirs.state_dict())))
 
 
 @torch.no_grad()
