@@ -15,11 +15,11 @@ from shardtune.data.load import Datasets
 from shardtune.data.tokenizer import load_chat_format, load_tokenizer
 from shardtune.distillation.options import DistillOptions
 from shardtune.drafts.plan import list_samples
+from shardtune.drafts.rows import trace_samples
 from shardtune.drafts.target import locate_base, make_target
 from shardtune.drafts.teachers.dump import MANIFEST, Dumps
 from shardtune.errors import UserError
 from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.kernels.layout import Layout
 from shardtune.kernels.liger import Liger
 from shardtune.kernels.matmul import multiply
 from shardtune.memory.footprint import MemoryPlan
@@ -119,10 +119,10 @@ class Teacher(TokenLosses):
         return self.run_gathered(lambda: self.run_to_head(batch)[0]).to(self.target.head.dtype)  # type: ignore[union-attr]
 
     def _look_up(self, dumps: Dumps, batch: Batch) -> Tensor:
-        head, layout = self.target.head, Layout(batch.tree, self.world.device)
+        head = self.target.head
         row = torch.zeros(len(batch.tree.depths), head.size(1), dtype=head.dtype)
-        for last, states in zip(batch.last_positions, dumps.fetch(batch.samples), strict=False):
-            row[layout.trace(last)] = states["final"].to(head.dtype)
+        for places, states in zip(trace_samples(batch), dumps.fetch(batch.samples), strict=True):
+            row[places] = states["final"].to(head.dtype)
         own = row.chunk(self.world.context_size)[self.world.context_rank]
         return send(own, self.world.device)[batch.prediction_positions]
 

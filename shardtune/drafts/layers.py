@@ -91,10 +91,11 @@ class Layer(nn.Module):
     def forward(
         self, hidden: Tensor, rotation: Rotation, attend: Attend, embeddings: Tensor | None = None
     ) -> tuple[Tensor, Pair]:
-        if self.hidden_norm is None:
-            inputs = self.input_layernorm(hidden)
-        else:
-            inputs = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(hidden)], dim=1)
-        attended, pair = self.self_attn(inputs, rotation, attend)
+        attended, pair = self.self_attn(self.norm_inputs(hidden, embeddings), rotation, attend)
         hidden = hidden + attended
         return hidden + self.mlp(self.post_attention_layernorm(hidden)), pair
+
+    def norm_inputs(self, hidden: Tensor, embeddings: Tensor | None) -> Tensor:
+        if self.hidden_norm is None:
+            return self.input_layernorm(hidden)
+        return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(hidden)], dim=1)

@@ -62,8 +62,8 @@ class Lesson:
             "tvd": lambda: (logits.softmax(1) - self.soft).abs().sum(1) / 2,  # type: ignore[operator]
             "tvd_deploy": lambda: (self.mix.spread(logits) - self.filtered).abs().sum(1) / 2,  # type: ignore[operator]
         }
-        wanted = (weight * losses[name]() for name, weight in self.mix.weights.items() if name in losses)
-        return sum(wanted, logits[:, 0] * 0) * self.counts
+        wanted = [weight * losses[name]() for name, weight in self.mix.weights.items() if name in losses]
+        return sum(wanted or [logits[:, 0] * 0]) * self.counts
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The FSDP root of draft training: the frozen target, the draft, and the loss between them."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +12,12 @@ from shardtune.batching.packing import Batch, pack, split_tokens
 from shardtune.data.sample import Sample
 from shardtune.drafts.loss import Mix, Teacher, score_prediction
 from shardtune.drafts.method import Method, TapReader
-from shardtune.drafts.rows import DraftBatch, Rows
+from shardtune.drafts.rows import DraftBatch, Rows, trace_samples
 from shardtune.drafts.target import States
 from shardtune.drafts.teachers.provider import StateProvider
 from shardtune.fastpath.objective import FastPath, Objective
 from shardtune.kernels.liger import Liger
+from shardtune.kernels.linear import FusedLinears
 from shardtune.kernels.loss import Squash, measure_squash
 from shardtune.models.parts import find_layers
 from shardtune.world import World
@@ -28,15 +30,19 @@ class Losses(NamedTuple):
 
 
 class DraftLoss(Objective):
-    """Called with a micro-batch, it returns the draft's summed losses against the teacher."""
+    """Called with a micro-batch, it returns the draft's summed losses against the teacher.
 
-    shares_prefixes = False
+    On the tree path only the target shares prefixes. Its states are then laid out as the draft's packed row.
+    """
 
     def __init__(
         self, draft: Method, provider: StateProvider | None, liger: Liger | None, dtype: torch.dtype, world: World
     ) -> None:
         super().__init__(draft.target.model, liger, dtype, world)
         self.draft, self.target, self.provider = draft, draft.target, provider
+        self.shares_prefixes = provider is None
+        if not draft.list_models():  # else its runners have theirs
+            self.fused_linears.swaps += FusedLinears([draft], world.device, dtype).swaps
         self.balancing_weight, self.num_sums = 0.0, 1 + 2 * draft.num_positions
         self.mix = Mix(draft.settings.loss_weights, draft.settings.top_k, draft.settings.top_p)
         self.target_has_adapter = any(weight.requires_grad for weight in self.model.parameters())
@@ -87,12 +93,18 @@ class DraftLoss(Objective):
         return self(batch if self.provider else DraftBatch(**vars(batch), step=step, progress=1.0)).total
 
     def forward(self, batch: Batch) -> Losses:
+        shared = batch.shared if isinstance(batch, DraftBatch) else None
+        if batch.tree.shares_tokens:  # made up, by the self-check or the rehearsal
+            shared, batch = (
+                batch,
+                dataclasses.replace(batch, **vars(pack(batch.samples, "packed").to(self.world.device))),
+            )
         on_gpu, self.num_tokens = self.world.device.type == "cuda", batch.num_tokens
         uses_flex = on_gpu and self.path.attention in ("auto", "flex_attention", "flash_attention_2")
         rows = Rows(batch, self.world, uses_flex)
         is_check = rows.is_check
         mix = Mix({"soft_ce": 1.0}) if is_check else self.mix
-        teacher = Teacher(self._read_states(rows, is_check), self.target, rows, mix, is_smooth=is_check)
+        teacher = Teacher(self._read_states(rows, is_check, shared), self.target, rows, mix, is_smooth=is_check)
         totals, by_origin = [], torch.zeros(len(rows.tokens), device=rows.device)
         counts = torch.zeros(2, self.draft.num_positions + 1, device=rows.device)  # the last column is not reported
         for prediction in self.draft.predict(rows, teacher):
@@ -106,7 +118,7 @@ class DraftLoss(Objective):
         sums = torch.cat([total.detach()[None], counts[:, :-1].flatten()])
         return Losses(total, sums, by_origin[batch.prediction_positions[batch.label_predictions] + int(rows.mine[0])])
 
-    def _read_states(self, rows: Rows, is_check: bool) -> States:
+    def _read_states(self, rows: Rows, is_check: bool, shared: Batch | None = None) -> States:
         if self.provider is not None and not is_check:
             return self._lay_out(self.provider.fetch(rows.batch.samples), rows)
         is_live = self.is_co_training and not 0 < rows.step <= self.draft.settings.draft_only_steps
@@ -118,7 +130,10 @@ class DraftLoss(Objective):
                 self.target.without_adapter(self.target_has_adapter and not has_adapter),
                 self.target.tap(taps) as states,
             ):
-                self.run_model(rows.batch)
+                self.run_model(shared.to(rows.device) if shared else rows.batch)
+            if shared:
+                self.num_tokens, places = rows.batch.num_tokens, rows.send(np.concatenate(trace_samples(shared)))
+                return {name: value[places] for name, value in states.items()}
             return states | {"final": rows.gather(states["final"])}
 
         unadapted = {"unadapted": run(has_adapter=False)["final"]} if is_live else {}

@@ -99,7 +99,7 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
         for name in (name for name in ("top_p", "base_loss_start") if getattr(self, name) > 1):
             raise UserError(f"--{name} must be at most 1, not {getattr(self, name)}.")
         if self.batching == "tree":
-            raise UserError("Drafts train on rows that share no tokens. Use --batching auto, packed or padded.")
+            raise UserError("A draft's own rows share no tokens. Use --batching auto, under which its target's do.")
         if self.lora and self.find_base():
             raise UserError(
                 "The target is an adapter, and this run would add a second. Give its merged/ as the target."

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardtune.batching.dealing import Packing, Step, deal
+from shardtune.batching.packing import Batch, pack
 from shardtune.batching.plan import StepPlan
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
@@ -46,9 +47,17 @@ def deal_drafts(
     rows: list[list[Sample]], draft: Method, packing: Packing, world: World, step: int = 0, progress: float = 1.0
 ) -> DraftStep:
     samples = [sample for row in rows for sample in row]
-    dealt, counts = deal(samples, packing, world), [draft.count(sample, step) for sample in samples]
+    is_tree = packing.batching == "tree"  # for the target alone: a draft reads each sample whole
+    dealt = deal(samples, dataclasses.replace(packing, batching="packed") if is_tree else packing, world)
+    counts = [draft.count(sample, step) for sample in samples]
+
+    def extend(batch: Batch) -> DraftBatch:
+        tree = pack(batch.samples, "tree") if is_tree and batch.samples else batch
+        is_worth_it = tree.num_tokens < (1 - packing.least_saving) * batch.num_tokens
+        return DraftBatch(**vars(batch), step=step, progress=progress, shared=tree if is_worth_it else None)
+
     changes: dict[str, Any] = {
-        "micro_batches": [DraftBatch(**vars(batch), step=step, progress=progress) for batch in dealt.micro_batches],
+        "micro_batches": [extend(batch) for batch in dealt.micro_batches],
         "num_labels": sum(count for count, _ in counts),
     }
     return DraftStep(**vars(dealt) | changes, total_weight=float(sum(weight for _, weight in counts)))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardtune.batching.packing import Batch, Integers, send
 from shardtune.data.sample import Sample
+from shardtune.kernels.layout import Layout
 from shardtune.world import World
 
 
@@ -18,12 +19,19 @@ from shardtune.world import World
 class DraftBatch(Batch):
     step: int  # from 1; 0 in evaluation
     progress: float  # the share of the run's steps before this one; 1 in evaluation
+    shared: Batch | None = None  # the same samples as a prefix tree, on the host, if the target is to run on that
 
 
 def hash_sample(sample: Sample) -> int:
     """Return 63 bits that name a sample in a dump, and seed its anchors wherever it is dealt."""
     content = sample.input_ids.astype("<i4").tobytes() + sample.trained.tobytes()
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little") >> 1
+
+
+def trace_samples(batch: Batch) -> list[Integers]:
+    """Return the places of each sample's tokens, however the batch is laid out."""
+    layout = Layout(batch.tree, batch.input_ids.device)
+    return [layout.trace(last) for last in batch.last_positions[: len(batch.samples)]]
 
 
 class Rows:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import tiny, toy
+from support import plain, tiny, toy
 
 import sft
 from shardtune.batching.dealing import Packing
@@ -95,6 +95,23 @@ def test_training_logits_equal_decoding_logits(method, family, path):
                     torch.testing.assert_close(logits[logits.isfinite()], trained, rtol=1e-4, atol=2e-4)
 
 
+@pytest.mark.parametrize("method", toy.SHAPES)
+def test_a_target_that_shares_prefixes_teaches_the_same(method):
+    fork = Sample(np.concatenate([SAMPLES[0].input_ids[:18], SAMPLES[2].input_ids[:3]]), SAMPLES[2].trained)
+    sizes, results = [], []
+    for batching in ("tree", "packed"):
+        objective = build(method, path=FastPath(batching, "blocks"))
+        hook = objective.model.get_input_embeddings().register_forward_pre_hook(
+            lambda _, inputs: sizes.append(inputs[0].numel()) or hook.remove()  # noqa: B023  (the target's pass is first)
+        )
+        losses = run(objective, [*SAMPLES, fork], step=1)[0]
+        losses.total.backward()
+        gradients = {name: weight.grad for name, weight in objective.named_parameters() if weight.requires_grad}
+        results.append(gradients | {"sums": losses.sums})
+    assert sizes[0] == sizes[1] - 18
+    plain.assert_close(*results)
+
+
 def filter_for_sampling(logits):
     values, ids = logits.topk(20)
     kept = [p for place, p in enumerate(values.softmax(0)) if values.softmax(0)[:place].sum() < 0.95]
@@ -128,9 +145,9 @@ def test_the_chunked_loss_its_gradient_and_the_accuracy_equal_the_formulas(metho
     monkeypatch.setattr(loss, "count_rows", lambda *_: 7)
     objective, size = build(method, losses=name), 40 if method == "eagle3" else tiny.VOCABULARY
     losses, denominator, guesses = run(objective)
-    plain = tiny.build_model("llama", num_hidden_layers=4)
+    target = tiny.build_model("llama", num_hidden_layers=4)
     teachers = [
-        plain(input_ids=torch.from_numpy(sample.input_ids).long()[None]).logits[0].detach() for sample in SAMPLES
+        target(input_ids=torch.from_numpy(sample.input_ids).long()[None]).logits[0].detach() for sample in SAMPLES
     ]
     total, hits = 0, np.zeros((2, objective.draft.num_positions))
     for (number, label, depth), logits in guesses.items():
@@ -247,9 +264,9 @@ def test_the_preservation_loss_is_the_soft_ce_from_the_plain_target_to_the_adapt
     objective.take_path(FastPath())
     inputs, before = torch.from_numpy(sample.input_ids).long()[None], np.flatnonzero(sample.trained) - 1
     models = (objective.model, tiny.build_model("llama", num_hidden_layers=4))
-    adapted, plain = (model(input_ids=inputs).logits[0, before] for model in models)
-    assert added.item() == pytest.approx(-0.3 * (plain.softmax(1) * adapted.log_softmax(1)).sum().item(), rel=1e-4)
-    assert (adapted - plain).abs().max() > 0.5
+    adapted, unadapted = (model(input_ids=inputs).logits[0, before] for model in models)
+    assert added.item() == pytest.approx(-0.3 * (unadapted.softmax(1) * adapted.log_softmax(1)).sum().item(), rel=1e-4)
+    assert (adapted - unadapted).abs().max() > 0.5
 
 
 def test_the_options_of_decay_and_of_the_curriculum():

@@ -47,7 +47,7 @@ def assert_same_run(run, expected):
 @pytest.mark.parametrize("kind", KINDS)
 def test_two_ranks_equal_one_and_resume_is_exact(alone, kind):
     again, expected = alone(kind)
-    assert expected.path["batching"] == "packed" and "Turned off" not in expected.output
+    assert expected.path["batching"] == "tree" and "Turned off" not in expected.output
     lean = {"micro_batch_tokens": 64, "reshard": "on", "activation_checkpointing": "on", "cpu_offload": "on"}
     run = again(2, save_steps=1, faults=[(faults.save_only_at, 1)], **lean)
     assert_same_run(run, expected)
@@ -179,7 +179,7 @@ def test_other_targets_and_types_train_and_decode(draft, models, family, changes
     run = draft(
         method, 2, model_name_or_path=models(family, **changes), acceptance_steps=2, acceptance_tokens=4, **settings
     )
-    assert run.path["batching"] == "packed"
+    assert run.path["batching"] == "tree"
     assert run.column("eval_acceptance_length") and all(run.column("loss"))
     assert not json.loads(next((run.folder / "final").glob("*config.json")).read_text()).get("tie_word_embeddings")
 

@@ -128,8 +128,10 @@ class Eagle3(TapReader, Feedback):
         return logits.new_full(self.t2d.shape, -torch.inf).index_copy_(0, self.vocabulary, logits)
 
     def predict(self, rows: Rows, teacher: Teacher) -> list[Prediction]:
-        hidden, (first,) = self.run_first_step(self.read(teacher.states), rows)
-        # Later steps run only the rows from which some step guesses, and one more so that there always is one.
+        hidden, layer = self.read(teacher.states), self.midlayer
+        inputs = layer.norm_inputs(hidden, self.target.embed(rows.read_tokens(rows.mine, 1)))
+        first = layer.self_attn.project(inputs, self.rotary.turn(rows.send(rows.depths[rows.mine]), hidden))
+        # All rows give keys and values. The rest runs on those from which some step guesses, and always on one.
         is_active = rows.is_label(rows.mine[:, None], np.arange(2, 2 + self.num_positions)).any(1)
         active = np.union1d(np.flatnonzero(is_active), [0])
         places, hidden = rows.mine[active], hidden[rows.send(active)]
@@ -138,14 +140,13 @@ class Eagle3(TapReader, Feedback):
         earlier: tuple[Pair, ...] = ()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, earlier: tuple[Pair, ...]) -> Tensor:
-            return spans.attend(query, context, (*earlier, (key, value)))
+            return spans.attend(query, context, (*earlier, (key, value))[1:])  # the first step's are in the context
 
         for step in range(self.num_positions):
-            if step:
-                rotation = self.rotary.turn(rows.send(rows.depths[places] + step), hidden)
-                attends = [functools.partial(attend, earlier=earlier)]
-                hidden, pairs = self.advance(hidden, rows.read_tokens(places, 1 + step), rotation, attends)
-                earlier += tuple(pairs)
+            rotation = self.rotary.turn(rows.send(rows.depths[places] + step), hidden)
+            attends = [functools.partial(attend, earlier=earlier)]
+            hidden, pairs = self.advance(hidden, rows.read_tokens(places, 1 + step), rotation, attends)
+            earlier += tuple(pairs)
             chosen = np.flatnonzero(rows.is_label(places, 2 + step))
             outputs.append(hidden[rows.send(chosen)])
             origins.append(places[chosen])
