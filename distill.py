@@ -75,6 +75,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
             model, new_token_ids, chat_format.tokenizer, options, world, resume.read_lora_start()
         )
         resume.require_same("the adapter", adapter.fingerprint())
+    st.freeze_weights(model, new_token_ids, options, world)
     exporter = st.ModelExporter(model, adapter, chat_format, options, world)
     base = sft.load_model(teacher_options.base, world, is_whole=teacher_options.dumps is None)
     st.check_positions(base, longest)
@@ -149,7 +150,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
             state.advance(step)
             metrics |= log.measure(step, time.perf_counter() - started)
 
-            should_evaluate = eval_sets and not options.timed_steps and (step.number % eval_steps == 0 or step.is_last)
+            should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
             if should_evaluate:
                 metrics |= distillation.evaluate(model, eval_sets, packing, options.max_eval_samples, world)
                 cost = early_stopping.update(metrics, step.number)

@@ -1,7 +1,7 @@
 """The options of distill.py."""
 
 import dataclasses
-from typing import Literal
+from typing import ClassVar, Literal
 
 from shardtune.cli import option
 from shardtune.errors import UserError
@@ -10,6 +10,8 @@ from shardtune.options import TrainingOptions
 
 @dataclasses.dataclass(kw_only=True)
 class DistillOptions(TrainingOptions):
+    omitted: ClassVar = ("added_tokens",)  # the teacher would not know them
+
     teacher_model_name_or_path: str = option(
         dataclasses.MISSING, "the model to learn from: a Hub name, a folder, or an output of sft.py"
     )

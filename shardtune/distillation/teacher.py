@@ -26,7 +26,7 @@ from shardtune.memory.footprint import MemoryPlan
 from shardtune.models.load import load_config
 from shardtune.options import TrainingOptions
 from shardtune.places import name_program
-from shardtune.serving.load import ServingOptions
+from shardtune.serving.options import ServingOptions
 from shardtune.sharding.fsdp import abandon_pass
 from shardtune.world import World
 

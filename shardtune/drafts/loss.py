@@ -84,16 +84,24 @@ class Teacher:
             soft = probabilities.new_zeros(len(labels), size).scatter_add_(1, ids, probabilities)
             soft /= soft.sum(1, keepdim=True)
             return Lesson(self.mix, tokens, soft.argmax(1), torch.ones_like(tokens), soft, soft)
-        logits = self.target.finish_logits(multiply(self.states["final"][before], self.target.head.T).float())
-        top = logits.argmax(1)
+        if "top" in self.states:  # so only a soft loss needs logits, and only those in the draft's vocabulary
+            top, is_soft = self.states["top"][before, 0].long(), names & {"soft_ce", "tvd", "tvd_deploy"}
+            logits = self._compute_logits(before, vocabulary if is_soft else top[:0])
+        else:
+            logits = self._compute_logits(before, None)
+            top, logits = logits.argmax(1), logits if vocabulary is None else logits[:, vocabulary]
         if vocabulary is not None:
             places = top.new_full((size,), -1).index_copy_(
                 0, vocabulary, torch.arange(len(vocabulary), device=top.device)
             )
-            logits, top, tokens = logits[:, vocabulary], places[top], places[tokens]
+            top, tokens = places[top], places[tokens]
         soft_or_none = logits.softmax(1) if names & {"soft_ce", "tvd"} else None
         filtered = self.mix.spread(logits) if "tvd_deploy" in names else None
         return Lesson(self.mix, tokens, top, (top >= 0) | self.is_smooth, soft_or_none, filtered)
+
+    def _compute_logits(self, places: Tensor, vocabulary: Tensor | None) -> Tensor:
+        head = self.target.head if vocabulary is None else self.target.head[vocabulary]
+        return self.target.finish_logits(multiply(self.states["final"][places], head.T).float(), vocabulary)
 
 
 def lose_on_sum(parts: Sequence[Tensor], lesson: Lesson) -> tuple[Tensor, Tensor]:

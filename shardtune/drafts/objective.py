@@ -147,6 +147,8 @@ class DraftLoss(Objective):
         blank = {"taps": torch.zeros(0, width * len(self.draft.taps)), "final": torch.zeros(0, width)}
         states = {}
         for name, first in (found[0] if found else blank).items():
+            if any(name not in own for own in found):  # an older dump lacks `top`
+                continue
             whole = first.new_zeros(len(rows.tokens), first.size(1))
             for (offset, _), own in zip(rows.samples, found, strict=True):
                 whole[offset : offset + len(own[name])] = own[name]

@@ -28,6 +28,7 @@ from shardtune.models.parts import find_layer_list
 from shardtune.serving.load import ServingOptions, choose_device
 
 # Each is [tokens, ...]. `taps` joins the inputs of some layers, and `final` is the head's input, already normed.
+# A dump also has `top`, the likeliest next token wherever that is supervised.
 # A sparse teacher has `top_ids` and `top_probabilities` in their place, for the token that comes next.
 States = dict[str, Tensor]
 
