@@ -92,7 +92,9 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
     if adapter:
         adapter.subtract_start(world)  # OLoRA and PiSSA start as a part of the base
     packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
-    packing = distillation.prove_teacher(model, packing, options, world)
+    world.say("Checking the teacher.")
+    teacher_packing = st.prove_fast_path(teacher, options, memory.micro_batch_tokens, world)
+    packing = distillation.join_packings(model, packing, teacher_packing, options, world)
     memory, packing = st.rehearse(model, footprint, memory, packing, options, world)
 
     optimizer = sft.build_optimizer(model, options)

@@ -47,7 +47,7 @@ def build_peer(options: DraftOptions, ours: Path) -> tuple[Any, dict[str, Any]]:
     else:
         settings |= {"block_size": options.block_size, "mask_token_id": config.dflash_config["mask_token_id"]}
         settings |= {"dflash_decay_gamma": options.loss_decay_gamma}
-        settings |= {"max_anchors": options.num_anchors * options.count_global_batch(1)}  # it counts them by the batch
+        settings |= {"max_anchors": (options.num_anchors or 0) * options.count_global_batch(1)}  # for the batch
     kind = Eagle3DraftModel if options.method == "eagle3" else DFlashDraftModel
     model = kind.from_training_args(config, weights.get("t2d"), weights.get("d2t"), **settings).float()
     model.verifier_norm = nn.Identity()  # the dump's final states are normed already

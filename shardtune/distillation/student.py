@@ -60,11 +60,9 @@ class Student(TokenLosses):
         return self.compare(batch, is_made_up=True).sum()
 
 
-def prove_teacher(student: Student, packing: Packing, options: ModelOptions, world: World) -> Packing:
-    """After the student's self-check, run the teacher's. Return a packing for both. Every rank must call this."""
+def join_packings(student: Student, packing: Packing, taught: Packing, options: ModelOptions, world: World) -> Packing:
+    """Take the plainer of the two self-checks' packings, and prove the other model on it. Every rank must call this."""
     teacher, num_tokens = student.teacher, packing.micro_batch_tokens // world.context_size
-    world.say("Checking the teacher.")
-    taught = prove_fast_path(teacher, options, num_tokens, world)
     if teacher.path.loss == "logits":
         raise UserError("The teacher's logits do not follow from its head alone, a chunk at a time. Choose another.")
     batching = max(packing.batching, taught.batching, key=get_args(Batching).index)

@@ -48,7 +48,7 @@ class TeacherOptions(TrainingOptions, ServingOptions):
 def find_teacher(options: DistillOptions) -> TeacherOptions:
     """Describe the teacher, and refuse one that cannot teach this student, before any data or weights are read."""
     names = [field.name for field in dataclasses.fields(TrainingOptions) if field.name not in _STUDENTS_OWN]
-    own = {"model_name_or_path": options.teacher_model_name_or_path, "revision": options.teacher_revision}
+    own: Any = {"model_name_or_path": options.teacher_model_name_or_path, "revision": options.teacher_revision}
     teacher = TeacherOptions(**{name: getattr(options, name) for name in names} | own)
     folders = [Path(item).expanduser() for item in options.train_dataset + options.eval_dataset]
     if dumps := [folder for folder in folders if (folder / MANIFEST).exists()]:

@@ -54,6 +54,7 @@ def test_a_dump_gives_the_online_loss_without_the_targets_layers(draft, states, 
     settings |= {"cp_size": 2 if method == "eagle3" else 1, "faults": [(faults.note_frozen,)]}
     run = draft(method, 2, train_dataset=states, **settings)
     assert_same_losses(run, online)
+    assert run.column("expected_acceptance") == online.column("expected_acceptance")
     assert run.notes["frozen"] == ["model.model.embed_tokens.weight", "model.model.norm.weight", "model.lm_head.weight"]
 
 

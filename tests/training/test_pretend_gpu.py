@@ -135,10 +135,15 @@ def test_a_draft_trains_and_decodes(gpu, command, models, data, method):
     target = models("llama", num_hidden_layers=4)
     decoding = {"eval_dataset": data / "val.jsonl", "acceptance_prompts": 1, "acceptance_tokens": 3}
     job = gpu("draft", method=method, model_name_or_path=target, num_train_epochs=1, **toy.SHAPES[method] | decoding)
-    assert job.kernels >= ({"flash"} if method == "standalone" else {"flash", "flex"})
+    assert job.kernels >= ({"flash", "flex"} if method == "standalone" else {"flex"})  # the target runs a tree
     if method == "eagle3":
         paths = {"model_name_or_path": target, "draft_model_path": job.folder / "final", "dataset": data / "val.jsonl"}
         command("infer", "speculate", max_new_tokens=2, **paths)
+
+
+def test_a_student_learns_from_a_teacher(gpu, models, data):
+    job = gpu("distill", teacher_model_name_or_path=models("qwen3"), eval_dataset=data / "val.jsonl", reshard="on")
+    assert "flex" in job.kernels and "Turned off" not in job.output and job.column("eval_val_kl_loss")[-1] > 0
 
 
 def test_a_scorer_trains_and_scores(gpu, command, tmp_path):
