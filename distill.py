@@ -27,13 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(distillation.DistillOptions, argv, __doc__)
         if options.estimate:
-            teacher_options = distillation.find_teacher(options)
-            with torch.device("meta"):
-                model, teacher = (
-                    sft.add_lora(st.build_weightless(options), options),
-                    st.build_weightless(teacher_options.base),
-                )
-            return st.print_estimate(options, model, distillation.count_both(teacher, teacher_options))
+            count = functools.partial(distillation.PairFootprint, distillation.find_teacher(options))
+            return st.print_estimate(options, sft.build_weightless(options), count)
         with sft.init_distributed() as world, st.start_run(options, world) as folder:
             train(options, world, folder)
 
@@ -50,12 +45,19 @@ def compare_logits(
 
 
 def train(options: distillation.DistillOptions, world: st.World, folder: st.OutputFolder) -> None:
+    password = st.ask_password(options, world)
     with world.together():
+        st.load_config(options)
         teacher_options = distillation.find_teacher(options)
-    train_set, eval_sets, chat_format = sft.load_data(options, world, takes_weights=True)  # the loss applies them
+        source = options.tokenizer_path or options.model_name_or_path
+        chat_format = st.load_chat_format(source, options, takes_weights=True, revision=options.tokenizer_revision)
+        distillation.require_same_vocabulary(chat_format.tokenizer, options, teacher_options)
+    count = functools.partial(distillation.PairFootprint, teacher_options)
+    st.limit_length(options, sft.build_weightless, world, count)
+    train_set, eval_sets = st.load_datasets(options, chat_format, password, world)
     longest = st.measure_longest(train_set, eval_sets, options.max_length)
 
-    metric_names = [f"eval_{name}_{kind}" for name in eval_sets for kind in ("loss", "kl_loss")]
+    metric_names = st.list_metrics(eval_sets) + [f"eval_{name}_kl_loss" for name in eval_sets]
     resume = st.find_resume(options, (train_set, eval_sets), metric_names, folder, world)
     state, loss_scale = resume.state, resume.state.loss_scale
     plan = st.StepPlan(train_set, state.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
@@ -77,14 +79,14 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
         resume.require_same("the adapter", adapter.fingerprint())
     st.freeze_weights(model, new_token_ids, options, world)
     exporter = st.ModelExporter(model, adapter, chat_format, options, world)
+    st.warn_of_settings(options, plan, adapter, world)
     base = sft.load_model(teacher_options.base, world, is_whole=teacher_options.dumps is None)
     st.check_positions(base, longest)
-    teacher = distillation.Teacher(
-        base, sft.apply_liger(base, options, world), teacher_options, (train_set, eval_sets), world
-    )
+    teacher_liger = sft.apply_liger(base, options, world)
+    teacher = distillation.Teacher(base, teacher_liger, teacher_options, (train_set, eval_sets), world)
     resume.require_same("the teacher", st.fingerprint_weights(teacher.model))
 
-    footprint = distillation.count_both(teacher.model, teacher_options)(model, options, dtype, world.device.type)
+    footprint = count(model, options, dtype, world.device.type)
     memory = st.plan_memory(footprint, options, longest, plan.count_most_tokens(world), world, resume.memory)
     model = distillation.Student(model, teacher, functools.partial(compare_logits, options), liger, dtype, world)
     sft.shard(model, memory, options, world)
@@ -107,6 +109,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
             return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
     resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
     world.say(plan.describe())
+    generations = st.Generations(eval_sets, chat_format, options, folder, world)  # for --eval_generations
 
     with (
         st.defer_signals() as signals,
@@ -115,13 +118,14 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
         checkpoints,
     ):
         if options.eval_on_start and state.step == 0:
-            tracker.log(log.write(0, distillation.evaluate(model, eval_sets, packing, options.max_eval_samples, world)))
+            tracker.log(log.write(0, st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)))
+            generations.write(model, packing, 0, tracker)
         is_done = options.dry_run or early_stopping.should_stop
         steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
         for step in st.profile_steps(steps, options.profile_step, options.memory_snapshot_step, folder.path, world):
             started = time.perf_counter()
             torch.manual_seed(step.seed)  # the same dropout after any resume
-            sums = torch.zeros(4, device=world.device)
+            sums = torch.zeros(5, device=world.device)
             for batch in st.accumulate(model, step.micro_batches, memory.reshard, world.device):
                 token_losses = model.compare(batch)  # [labels, 2], from `compare_logits`
                 plain, kl = (token_losses * batch.weights[:, None]).sum(0) / step.num_labels  # counted over all ranks
@@ -129,16 +133,17 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
                 loss = (1 - options.kl_weight) * plain + options.kl_weight * options.temperature**2 * kl
                 total = loss + model.balancing_weight * model.balancing_loss  # a mixture of experts' router loss
                 (total * loss_scale.value * world.size).backward()  # FSDP averages over ranks, and the parts must add
-                sums += torch.stack([loss, plain, kl, model.balancing_loss]).detach()
+                sums += torch.stack([loss, plain, kl, model.balancing_loss, model.token_hits.sum()]).detach()
             dist.all_reduce(sums)
             loss_scale.unscale(model.parameters())
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), options.max_grad_norm or math.inf)
-            step_loss, plain_loss, kl_loss, balancing_loss, grad_norm = st.read_scalars(*sums, norm)
+            step_loss, plain_loss, kl_loss, balancing_loss, hits, grad_norm = st.read_scalars(*sums, norm)
 
             metrics = {
                 "loss": step_loss,
                 "plain_loss": plain_loss,
                 "kl_loss": kl_loss,
+                "token_accuracy": hits / step.num_labels,
                 "learning_rate": optimizer.param_groups[0]["lr"],
                 "total_grad_norm": grad_norm,
             }
@@ -154,7 +159,8 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
 
             should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
             if should_evaluate:
-                metrics |= distillation.evaluate(model, eval_sets, packing, options.max_eval_samples, world)
+                metrics |= st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)
+                generations.write(model, packing, step.number, tracker)
                 cost = early_stopping.update(metrics, step.number)
                 if st.follows_metric(scheduler):
                     scheduler.step(cost)
@@ -175,6 +181,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
         if options.timed_steps:
             return
         saved = sft.save_model(exporter, checkpoints, state, options, folder)
+    world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
     world.say(f"Saved {saved}. Talk to it: {st.spell_command('chat', folder.final)}")
 
 

@@ -1,20 +1,17 @@
 """The student beside its teacher: their logits compared a chunk at a time, one way to batch, and their memory."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardtune.batching.dealing import Packing
 from shardtune.batching.packing import Batch, Batching
-from shardtune.batching.plan import deal_evaluation, deal_rows
-from shardtune.data.dataset import SupervisedDataset
 from shardtune.distillation.teacher import Teacher, TeacherOptions
 from shardtune.errors import UserError
+from shardtune.estimate import build_weightless
 from shardtune.fastpath.choose import prove_fast_path
 from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.kernels.attention import switch_flash_3
@@ -28,7 +25,7 @@ _LOGIT_COPIES = 9  # in fp32: both models' logits, their log-softmaxes, and the 
 
 
 class Student(TokenLosses):
-    """`compare_logits(logits, teacher_logits, targets)` gets a chunk of n labels in fp32, and returns [n, losses]."""
+    """`compare_logits(logits, teacher_logits, targets)` gets a chunk of n labels in fp32, and returns [n, 2]."""
 
     teacher: Teacher
 
@@ -46,7 +43,7 @@ class Student(TokenLosses):
         self.compare_logits = compare_logits
 
     def compare(self, batch: Batch, is_made_up: bool = False) -> Tensor:
-        """Run both models on the micro-batch, and return [labels, losses]. Every rank must call this."""
+        """Run both models on the micro-batch, and return each label's plain loss and KL. Every rank must call this."""
         switch_flash_3(self.teacher.path.flash_3)
         states = self.teacher.read_states(batch, is_made_up)
         switch_flash_3(self.path.flash_3)
@@ -55,6 +52,10 @@ class Student(TokenLosses):
             return self.compare_logits(logits, self.teacher.compute_logits(states), targets)
 
         return self(batch, compare_chunk, states)
+
+    def measure(self, batch: Batch) -> dict[str, Tensor]:
+        plain, kl = self.compare(batch).T
+        return {"loss": plain, "token_accuracy": self.token_hits, "kl_loss": kl}
 
     def run_for_rehearsal(self, batch: Batch) -> Tensor:
         return self.compare(batch, is_made_up=True).sum()
@@ -74,33 +75,12 @@ def join_packings(student: Student, packing: Packing, taught: Packing, options: 
     return dataclasses.replace(packing, batching=batching, solo_length=solo_length)
 
 
-def evaluate(
-    model: Student, eval_sets: dict[str, SupervisedDataset], packing: Packing, max_samples: int | None, world: World
-) -> dict[str, float]:
-    """Return each set's mean plain loss, under sft.py's name, and its mean KL. Every rank must call this."""
-    metrics, packing = {}, dataclasses.replace(packing, max_samples=max_samples)
-    with model.evaluating():
-        for name, rows in eval_sets.items():
-            sums, num_labels = torch.zeros(2, dtype=torch.float64, device=world.device), 0
-            for step in deal_evaluation(rows, deal_rows, packing, world):
-                num_labels += step.num_labels
-                sums += sum(model.compare(batch.to(world.device)).sum(0) for batch in step.micro_batches)
-            dist.all_reduce(sums)
-            metrics[f"eval_{name}_loss"], metrics[f"eval_{name}_kl_loss"] = (sums / num_labels).tolist()
-    return metrics
+class PairFootprint(Footprint):
+    """The student's, and a teacher that keeps no activations."""
 
-
-def count_both(teacher: Any, teacher_options: TeacherOptions) -> Callable[..., Footprint]:
-    """Return the kind of Footprint that adds this teacher, which keeps no activations, to the student."""
-    return functools.partial(_PairFootprint, teacher, teacher_options)
-
-
-class _PairFootprint(Footprint):
-    def __init__(
-        self, teacher: Any, teacher_options: TeacherOptions, model: Any, options: ModelOptions, *where: Any
-    ) -> None:
+    def __init__(self, teacher: TeacherOptions, model: Any, options: ModelOptions, *where: Any) -> None:
         super().__init__(model, options, *where)
-        theirs = Footprint(teacher.requires_grad_(False), teacher_options, *where)
+        theirs = Footprint(build_weightless(teacher.base).requires_grad_(False), teacher, *where)
         self.layers, self.root = self.layers + theirs.layers, self.root + theirs.root
         self.num_frozen += theirs.num_frozen
         self._pinned_bytes += theirs._pinned_bytes

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shardtune.batching.packing import Batch, send
 from shardtune.data.load import Datasets
-from shardtune.data.tokenizer import load_chat_format, load_tokenizer
+from shardtune.data.tokenizer import load_tokenizer
 from shardtune.distillation.options import DistillOptions
 from shardtune.drafts.plan import list_samples
 from shardtune.drafts.rows import trace_samples
@@ -46,7 +46,7 @@ class TeacherOptions(TrainingOptions, ServingOptions):
 
 
 def find_teacher(options: DistillOptions) -> TeacherOptions:
-    """Describe the teacher, and refuse one that cannot teach this student, before any data or weights are read."""
+    """Describe the teacher, and refuse one that cannot be loaded, before any data or weights are read."""
     names = [field.name for field in dataclasses.fields(TrainingOptions) if field.name not in _STUDENTS_OWN]
     own: Any = {"model_name_or_path": options.teacher_model_name_or_path, "revision": options.teacher_revision}
     teacher = TeacherOptions(**{name: getattr(options, name) for name in names} | own)
@@ -58,16 +58,14 @@ def find_teacher(options: DistillOptions) -> TeacherOptions:
         if "max_length" not in options.given:
             options.max_length = teacher.dumps.manifests[dumps[0]]["max_length"]
     load_config(teacher.base)
-    _require_same_vocabulary(options, teacher)
     return teacher
 
 
-def _require_same_vocabulary(options: DistillOptions, teacher: TeacherOptions) -> None:
+def require_same_vocabulary(tokenizer: Any, options: DistillOptions, teacher: TeacherOptions) -> None:
     """Both models read the same ids. Tables may be padded to different sizes, so only the tokenizers can tell."""
     student, source, trusts = options.model_name_or_path, teacher.find_tokenizer(), options.trust_remote_code
     theirs = load_tokenizer(source, trusts, teacher.revision).get_vocab().items()
-    chat_format = load_chat_format(options.tokenizer_path or student, options, True, options.tokenizer_revision)
-    learnt = chat_format.tokenizer
+    learnt = tokenizer
     if options.tokenizer_path:
         with contextlib.suppress(UserError):  # it may be given because the student has no tokenizer
             learnt = load_tokenizer(student, trusts, options.revision)
@@ -78,7 +76,7 @@ def _require_same_vocabulary(options: DistillOptions, teacher: TeacherOptions) -
             f"the same family, or first move the student onto its tokenizer: {name_program('draft')} --method "
             "standalone --swap_vocabulary."
         )
-    if odd := sorted(token for token, _ in chat_format.tokenizer.get_vocab().items() ^ theirs):
+    if odd := sorted(token for token, _ in tokenizer.get_vocab().items() ^ theirs):
         raise UserError(
             f"The student's and the teacher's special tokens differ, such as {odd[0]}. Train with the teacher's own "
             f"tokenizer and chat template: --tokenizer_path {source}."

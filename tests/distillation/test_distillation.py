@@ -81,8 +81,9 @@ def watch_chunks(world, run):
 
 
 def test_a_full_student_on_one_rank_and_its_held_out_losses(run, models, teacher, data):
-    done = run(record_gradients=True, eval_dataset=data / "val.jsonl", faults=[(watch_chunks,)])
+    done = run(record_gradients=True, eval_dataset=data / "val.jsonl", max_length="auto", faults=[(watch_chunks,)])
     assert_follows_formula(done, models(), teacher)
+    assert done.column("token_accuracy") and done.column("eval_val_token_accuracy")
     assert done.path["batching"] == "tree" and done.column("computed_tokens") < done.column("tokens")
     assert max(done.notes["sizes"]) == 50 and done.output.count("Self-check passed with shared prefixes") == 2
     expected = compute_losses(plain.load(done.folder / "final"), plain.load(teacher), HELD_OUT)
@@ -153,7 +154,7 @@ def test_what_cannot_teach_is_refused(run, models, teacher, tmp_path):
     run(teacher_model_name_or_path=renamed, fails=f"--tokenizer_path {renamed}")
     run(teacher_model_name_or_path=renamed, tokenizer_path=renamed, dry_run=True)
     run(sample_format="fourfourml", fails="special tokens differ")
-    run(teacher_model_name_or_path=tmp_path / "absent", fails="no such folder")
+    run(teacher_model_name_or_path=tmp_path / "absent", fails="absent is not a folder")
     run(teacher_model_name_or_path=models("gpt2", max_position_embeddings=32), fails="only 32 positions")
     run(kl_weight=1.5, fails="at most 1")
 
