@@ -15,6 +15,7 @@ def render() -> str:
     from shardtune.cli import declared_fields, describe_default, name_type
     from shardtune.data.options import DatasetOptions, FreezeOptions, InspectOptions
     from shardtune.decisions.options import DecideOptions, ScoreOptions
+    from shardtune.distillation.options import DistillOptions
     from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions
     from shardtune.files.options import DecryptOptions, EncryptOptions
     from shardtune.models.options import ModelOptions
@@ -31,7 +32,7 @@ def render() -> str:
         ("infer.py chat", ChatOptions, list(chat)),
     ]
     others = {
-        "dpo.py": PreferenceOptions, "draft.py": DraftOptions, "decide.py": DecideOptions,
+        "dpo.py": PreferenceOptions, "distill.py": DistillOptions, "draft.py": DraftOptions, "decide.py": DecideOptions,
         "infer.py evaluate": EvaluateOptions, "infer.py merge": MergeOptions, "infer.py score": ScoreOptions,
         "infer.py speculate": SpeculateOptions, "infer.py regenerate": RegenerateOptions, "infer.py dump": DumpOptions,
         "mydataset.py inspect": InspectOptions, "mydataset.py freeze": FreezeOptions,

@@ -13,6 +13,7 @@ from shardtune import __version__
 from shardtune.cli import Options, find_flag, parse_command, read_options, run_command
 from shardtune.data.options import FreezeOptions
 from shardtune.decisions.options import DecideOptions, FreezeDecisionsOptions, InspectDecisionsOptions, ScoreOptions
+from shardtune.distillation.options import DistillOptions
 from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions, choose_dump_options
 from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.options import DecryptOptions, EncryptOptions
@@ -25,6 +26,7 @@ from shardtune.serving.options import ChatOptions, EvaluateOptions, MergeOptions
 SCRIPT_OPTIONS: dict[str, type[Options]] = {
     "sft": TrainingOptions,
     "dpo": PreferenceOptions,
+    "distill": DistillOptions,
     "draft": DraftOptions,
     "decide": DecideOptions,
 }
@@ -49,6 +51,7 @@ _HELP = """Fine-tune language models with PyTorch FSDP2.
 
     shardtune sft --config demo       fine-tune; on several ranks, torchrun --nproc-per-node 8 -m sft ...
     shardtune dpo --config dpo_demo   tune on preferences
+    shardtune distill ...             teach a small model from a large one
     shardtune draft ...               train a draft model for speculative decoding
     shardtune decide ...              train a scorer that picks among options
     shardtune infer COMMAND ...       chat, evaluate, merge, score, speculate, regenerate, dump

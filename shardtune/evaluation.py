@@ -32,13 +32,14 @@ def evaluate(
     metrics, packing = dict[str, float](), dataclasses.replace(packing, max_samples=max_samples)
     with model.evaluating():
         for name, rows in eval_sets.items():
-            sums, num_labels = torch.zeros(len(_KINDS), dtype=torch.float64, device=world.device), 0
+            sums, num_labels = dict[str, torch.Tensor](), 0
             for step in deal_evaluation(rows, deal_rows, packing, world):
                 num_labels += step.num_labels
                 for batch in step.micro_batches:
-                    sums += torch.stack([model(batch.to(world.device)).sum(), model.token_hits.sum()])
-            dist.all_reduce(sums)
-            metrics |= zip(list_metrics([name]), (total / num_labels for total in sums.tolist()), strict=True)
+                    for kind, values in model.measure(batch.to(world.device)).items():
+                        sums[kind] = values.sum().double() + sums.get(kind, 0)
+            dist.all_reduce(totals := torch.stack(list(sums.values())))
+            metrics |= zip((f"eval_{name}_{kind}" for kind in sums), (totals / num_labels).tolist(), strict=True)
     return metrics
 
 

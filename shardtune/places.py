@@ -4,7 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
-SCRIPTS = {name: name for name in ("sft", "dpo", "draft", "decide", "infer")} | {"data": "mydataset"}  # by command
+# By command.
+SCRIPTS = {name: name for name in ("sft", "dpo", "distill", "draft", "decide", "infer")} | {"data": "mydataset"}
 _PACKAGE = Path(__file__).resolve().parent
 _IS_INSTALLED = (_PACKAGE / "configs").is_dir()  # a wheel holds the checkout's folders inside the package
 

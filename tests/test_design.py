@@ -14,7 +14,8 @@ LAYERS = [
     {"errors", "places"}, {"config_file"}, {"migrating"},
     {"cli", "world"}, {"files"}, {"data"}, {"batching"}, {"kernels"}, {"models"},
     {"sharding"}, {"lora", "optim"}, {"options"}, {"memory"}, {"fastpath", "output"}, {"estimate", "evaluation"},
-    {"checkpoints"}, {"tracking"}, {"run", "serving"}, {"decisions", "drafts", "preferences"}, {"api", "__main__"},
+    {"checkpoints"}, {"tracking"}, {"run", "serving"}, {"decisions", "drafts", "preferences"}, {"distillation"},
+    {"api", "__main__"},
 ]  # fmt: skip
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -54,6 +55,7 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_every_option_that_the_manual_names_exists():
+    import distill  # noqa: F401
     import infer  # noqa: F401  (with the next, it declares every option)
     import mydataset  # noqa: F401
 
@@ -68,7 +70,8 @@ def test_every_option_that_the_manual_names_exists():
 
 
 @pytest.mark.parametrize(
-    "module", ["shardtune.api", *(f"shardtune.{part}.api" for part in ("decisions", "drafts", "preferences"))]
+    "module",
+    ["shardtune.api", *(f"shardtune.{part}.api" for part in ("decisions", "distillation", "drafts", "preferences"))],
 )
 def test_the_manual_lists_exactly_the_public_names(module):
     table = (ROOT / "docs/api.md").read_text().partition(f"| `{module}` |")[2].partition("\n\n")[0]
@@ -76,7 +79,7 @@ def test_the_manual_lists_exactly_the_public_names(module):
     assert listed == {name for name in vars(importlib.import_module(module)) if not name.startswith("_")}
 
 
-@pytest.mark.parametrize("script", ["sft.py", "dpo.py", "decide.py", "draft.py"])
+@pytest.mark.parametrize("script", ["sft.py", "dpo.py", "decide.py", "distill.py", "draft.py"])
 def test_a_training_script_imports_only_public_modules(script):
     imported = re.findall(r"(?m)^\s*(?:from|import) (shardtune\S*)", (ROOT / script).read_text())
     assert imported and all(name.endswith(".api") for name in imported)

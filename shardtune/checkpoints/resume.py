@@ -39,7 +39,7 @@ _BATCH_OPTIONS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _MEMORY_OPTIONS = (
     "micro_batch_tokens", "cpu_offload", "activation_checkpointing", "reshard", "shard_size", "cp_size", "dtype",
 )  # fmt: skip
-_LATER_FINGERPRINTS = ("the model", "the adapter")  # which `Resume.require_same` adds
+_LATER_FINGERPRINTS = ("the model", "the adapter", "the teacher")  # which `Resume.require_same` adds
 _PATH_OPTIONS = ("batching", "attn_impl", "liger", "dtype")
 
 

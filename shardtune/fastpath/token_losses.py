@@ -14,7 +14,7 @@ from shardtune.fastpath.objective import FastPath, Objective
 from shardtune.kernels.loss import Head, Squash, apply_in_chunks, fused_cross_entropy, measure_squash
 from shardtune.models.parts import find_text_model
 
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+LossFunction = Callable[..., Tensor]
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -34,38 +34,45 @@ class TokenLosses(Objective):
     squash = Squash()
     token_hits: Tensor  # [labels], in fp32
 
-    def forward(self, batch: Batch, loss_function: LossFunction | None = None) -> Tensor:
+    def forward(self, batch: Batch, loss_function: LossFunction | None = None, *extras: Tensor) -> Tensor:
         """A loss that needs whole logits is a `loss_function`, which takes the place of the cross-entropy.
 
         It gets fp32 logits [n, vocabulary] and targets [n], a chunk at a time, and returns a value for each of the n.
+        `extras` have a row for each of `batch.targets`, and it gets the chunk's rows of those too.
         """
         is_fused = self.path.loss != "logits"
         hidden, output = self.run_to_head(batch, runs_head=not is_fused)
         if not is_fused:
             logits = output.logits[0] if hidden is not None else output.logits.flatten(0, 1)[batch.prediction_positions]
             hits = logits.argmax(1) == batch.targets
-            losses = (loss_function or _cross_entropy)(logits.float(), batch.targets)
+            losses = (loss_function or _cross_entropy)(logits.float(), batch.targets, *extras)
         elif hidden is None:
             raise NotImplementedError("the model does not call its head once for each token")
         else:
-            losses, hits = self._run_head(hidden, batch.targets, loss_function)
+            losses, hits = self._run_head(hidden, batch.targets, loss_function, *extras)
         if losses.shape[:1] != batch.targets.shape:
             raise UserError('A loss function must return a value for each label. Give it reduction="none".')
         self.token_hits = hits.float().index_select(0, batch.label_predictions)
         return losses.index_select(0, batch.label_predictions)
 
-    def _run_head(self, hidden: Tensor, targets: Tensor, loss_function: LossFunction | None) -> tuple[Tensor, Tensor]:
+    def measure(self, batch: Batch) -> dict[str, Tensor]:
+        """Return each label's value of everything that evaluation averages."""
+        return {"loss": self(batch), "token_accuracy": self.token_hits}
+
+    def _run_head(
+        self, hidden: Tensor, targets: Tensor, loss_function: LossFunction | None, *extras: Tensor
+    ) -> tuple[Tensor, Tensor]:
         head = self.model.get_output_embeddings()
         hidden = hidden.to(head.weight.dtype)
         if loss_function or isinstance(head, BaseTunerLayer):  # LoRA makes the head more than its weight
             likeliest = []  # the backward pass adds each chunk again, when nothing reads it any more
 
-            def score(hidden: Tensor, targets: Tensor) -> Tensor:
+            def score(hidden: Tensor, *others: Tensor) -> Tensor:
                 logits = self.squash.apply(head(hidden).float())
                 likeliest.append(logits.argmax(1))
-                return torch.atleast_1d((loss_function or _cross_entropy)(logits, targets))
+                return torch.atleast_1d((loss_function or _cross_entropy)(logits, *others))
 
-            return apply_in_chunks(score, hidden, targets, len(head.weight)), torch.cat(likeliest) == targets
+            return apply_in_chunks(score, (hidden, targets, *extras), len(head.weight)), torch.cat(likeliest) == targets
         rows = getattr(find_text_model(self.model), "token_rows", None)
         row_ids, head_rows = (rows.token_ids, rows.head_rows) if rows and rows.head_rows is not None else (None, None)
         fused = Head(head.weight, head.bias, row_ids, head_rows, *self.squash)

@@ -79,12 +79,10 @@ def fused_cross_entropy(
     return _FusedCrossEntropy.apply(*arguments, torch.is_grad_enabled())
 
 
-def apply_in_chunks(
-    function: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor, vocabulary_size: int
-) -> Tensor:
-    """Join `function(hidden, targets)` over chunks of labels. Each runs again in the backward pass, so none is kept."""
-    size = count_chunk_rows(vocabulary_size, hidden.device.type)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+def apply_in_chunks(function: Callable[..., Tensor], inputs: tuple[Tensor, ...], vocabulary_size: int) -> Tensor:
+    """Join `function(*inputs)` over chunks of labels. Each runs again in the backward pass, so none is kept."""
+    size = count_chunk_rows(4 * vocabulary_size, inputs[0].device.type)  # it may hold several fp32 copies
+    chunks = zip(*(tensor.split(size) for tensor in inputs), strict=True)
     return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
 
 

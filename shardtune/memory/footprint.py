@@ -81,6 +81,9 @@ class Unit:
             sum(packed.get(weight, weight.numel() * item_bytes) for weight in frozen),
         )
 
+    def __add__(self, other: "Unit") -> "Unit":
+        return Unit(*(vars(self)[name] + value for name, value in vars(other).items()))
+
 
 class Peak(NamedTuple):
     """The bytes on a device at its fullest."""

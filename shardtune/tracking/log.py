@@ -111,6 +111,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             finite = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)  # JSON has no NaN
             self._folder.add_metrics(json.dumps(finite).encode() + b"\n")
         if headline := [f"{name} {value:.4f}" for name, value in _pick_headline(row).items()]:
+            if "loss" in row and not any("_loss " in part for part in headline):  # a draft that is only decoded
+                headline.insert(0, f"loss {row['loss']:.4f}")
             self._world.say(f"step {step}: {', '.join(headline)}")
         if step == 0:
             self._times[0] = time.monotonic()

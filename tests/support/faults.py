@@ -57,7 +57,7 @@ def before_each_clip(action):
     """Call it with the step's number and the FSDP root, once the step's gradients are whole and unscaled."""
     seen = {}
     with (
-        before(SelfCheck, "__init__", lambda _, root, *__: seen.update(root=root)),
+        before(SelfCheck, "verify", lambda check, _: check.weights and seen.update(root=check.objective)),
         before_each_step(lambda step: seen.update(number=step.number)),
         before(torch.nn.utils, "clip_grad_norm_", lambda *_, **__: action(**seen)),
     ):

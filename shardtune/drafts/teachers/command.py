@@ -64,7 +64,7 @@ def run_dump(argv: Sequence[str]) -> None:
                 f"{folder} was begun with another {key}. Repeat that command, or choose another --output_dir."
             )
     missing = {number: samples for number, samples in enumerate(shards) if not dump.name_shard(folder, number).exists()}
-    token_bytes = 8 * options.top_k if options.top_k else target.head[0].nbytes * (len(manifest["taps"]) + 1)
+    token_bytes = 8 * options.top_k if options.top_k else target.head[0].nbytes * (len(manifest["taps"]) + 1) + 4
     num_bytes = token_bytes * sum(len(sample) for samples in missing.values() for sample in samples)
     world.say(f"{len(missing):,} of {len(shards):,} shards are to write: {num_bytes / 2**20:,.1f} MiB.")
     require_space(folder, num_bytes, "the dump", "Free some, dump fewer rows, or stream the states with --teacher_dir.")

@@ -2,6 +2,7 @@
 
 A shard holds `keys` (each sample's hash), `ends` (where its tokens end), and either hidden states (`final`, and `tap_N`
 for each layer N that the draft reads) or the top-k next-token distribution (`top_ids` and `top_probabilities`).
+Beside states it may hold `top`, each position's likeliest next token, which spares every epoch the target's head.
 """
 
 import json
@@ -52,6 +53,7 @@ def write_shards(folder: Path, shards: dict[int, list[Sample]], reader: StateRea
             tensors = reader.read_policy(samples, Mix({}, policy["top_k"], policy["top_p"]), policy["temperature"])
         else:
             tensors = reader.read(samples, taps)
+            tensors["top"] = reader.read_policy(samples, Mix({}, top_k=1), 1.0, tensors["final"])["top_ids"]
             parts = zip(taps, tensors.pop("taps").chunk(len(taps) or 1, dim=1), strict=False)
             tensors |= {f"tap_{tap}": part.contiguous() for tap, part in parts}
         tensors["keys"] = torch.tensor([hash_sample(sample) for sample in samples])
@@ -102,4 +104,5 @@ class Dumps(StateProvider):
             if self.policy:
                 return {name: shard.get_slice(name)[start:end] for name in ("top_ids", "top_probabilities")}
             final, *taps = (shard.get_slice(name)[start:end] for name in ("final", *(f"tap_{n}" for n in self.taps)))
-        return {"taps": torch.cat([final[:, :0], *taps], dim=1), "final": final}
+            top = {"top": shard.get_slice("top")[start:end]} if "top" in shard.keys() else {}  # noqa: SIM118
+        return {"taps": torch.cat([final[:, :0], *taps], dim=1), "final": final} | top

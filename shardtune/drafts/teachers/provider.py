@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardtune.batching.dealing import assign
 from shardtune.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.drafts.loss import Mix, count_rows
+from shardtune.drafts.rows import trace_samples
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
 from shardtune.fastpath.choose import prove_for_inference
@@ -53,8 +55,8 @@ def require_same_target(theirs: str, ours: str, where: str) -> None:
         raise UserError(f"{where} comes from another target than --model_name_or_path. Give both the same.")
 
 
-class _Unshared(TokenLosses):
-    fuses_loss = shares_prefixes = False
+class _Headless(TokenLosses):
+    fuses_loss = False
 
 
 class StateReader:
@@ -63,7 +65,7 @@ class StateReader:
     def __init__(self, target: Target, options: Any) -> None:
         self.target, self.device = target, target.head.device
         world, budget = World(device=self.device), options.micro_batch_tokens or (8192 if target.head.is_cuda else 1024)
-        self.objective = _Unshared(target.model, None, target.head.dtype, world)
+        self.objective = _Headless(target.model, None, target.head.dtype, world)
         self.packing = prove_for_inference(self.objective, options, budget)
 
     @torch.no_grad()
@@ -75,16 +77,20 @@ class StateReader:
             batch = pack([samples[index] for index in part.indices], batching)
             with self.target.tap(taps) as states:
                 self.objective.run_model(batch.to(self.device))
-            for index, start in zip(part.indices, batch.tree.starts.tolist(), strict=False):
-                found[index] = {
-                    name: value[start : start + len(samples[index])].cpu() for name, value in states.items()
-                }
+            states = {name: value.cpu() for name, value in states.items()}
+            for index, places in zip(part.indices, trace_samples(batch), strict=True):
+                found[index] = {name: value[places] for name, value in states.items()}
         return {name: torch.cat([found[index][name] for index in range(len(samples))]) for name in ("taps", "final")}
 
     @torch.no_grad()
-    def read_policy(self, samples: Sequence[Sample], mix: Mix, temperature: float) -> States:
+    def read_policy(
+        self, samples: Sequence[Sample], mix: Mix, temperature: float, final: Tensor | None = None
+    ) -> States:
         """Return the filtered distribution of each supervised token, at the token before it."""
-        final, head = self.read(samples, ())["final"], self.target.model.get_output_embeddings()
+        final, head = (
+            self.read(samples, ())["final"] if final is None else final,
+            self.target.model.get_output_embeddings(),
+        )
         shape = (len(final), min(mix.top_k, len(self.target.head)))
         ids, probabilities = torch.zeros(shape, dtype=torch.int32), torch.zeros(shape)
         before = torch.cat([torch.from_numpy(sample.trained) for sample in samples]).nonzero()[:, 0] - 1
