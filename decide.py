@@ -7,7 +7,6 @@ The repository's docs/decisions.md explains the rows and the metrics.
 It is sft.py with another head and loss, and shares its functions.
 """
 
-import functools
 import math
 import time
 from collections.abc import Sequence
@@ -97,7 +96,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
 
     with (
         st.defer_signals() as signals,
-        st.Tracker(functools.partial(sft.init_wandb, options, state, folder), options.uses_wandb, world) as tracker,
+        st.Tracker(sft.init_wandb, options, state, folder, world) as tracker,
         st.RunLog(state, plan.num_steps, footprint, options, folder, world) as log,
         checkpoints,
     ):

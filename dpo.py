@@ -7,7 +7,6 @@ The repository's docs/preferences.md explains the rows, the losses and the refer
 It is sft.py with another loss, and shares its functions.
 """
 
-import functools
 import gc
 import math
 import time
@@ -169,7 +168,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     with (
         reference,
         st.defer_signals() as signals,
-        st.Tracker(functools.partial(sft.init_wandb, options, state, folder), options.uses_wandb, world) as tracker,
+        st.Tracker(sft.init_wandb, options, state, folder, world) as tracker,
         st.RunLog(state, plan.num_steps, footprint, options, folder, world) as log,
         checkpoints,
     ):

@@ -128,7 +128,7 @@ def train_with(
 
     with (
         st.defer_signals() as signals,
-        st.Tracker(functools.partial(sft.init_wandb, options, state, folder), options.uses_wandb, world) as tracker,
+        st.Tracker(sft.init_wandb, options, state, folder, world) as tracker,
         st.RunLog(state, plan.num_steps, footprint, options, folder, world) as log,
         checkpoints,
     ):

@@ -7,7 +7,6 @@ Copy this file and edit it. Its functions stand in the order in which they run, 
 The repository's docs/recipes.md has tested edits, and docs/options.md explains the options.
 """
 
-import functools
 import math
 import os
 import re
@@ -241,7 +240,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
 
     with (
         st.defer_signals() as signals,
-        st.Tracker(functools.partial(init_wandb, options, state, folder), options.uses_wandb, world) as tracker,
+        st.Tracker(init_wandb, options, state, folder, world) as tracker,
         st.RunLog(state, plan.num_steps, footprint, options, folder, world) as log,
         checkpoints,
     ):

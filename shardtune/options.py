@@ -233,10 +233,6 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         return [name for name in _TRACKERS if name in self.report_to and not self.dry_run]
 
     @property
-    def uses_wandb(self) -> bool:
-        return "wandb" in self.trackers
-
-    @property
     def max_eval_samples(self) -> int | None:
         return self.per_device_eval_batch_size if "per_device_eval_batch_size" in self.given else None
 

@@ -22,28 +22,26 @@ _SECONDS_TO_FINISH = 130  # a little more than sft.py gives wandb
 class Tracker(contextlib.AbstractContextManager["Tracker"]):
     """The run's trackers, on rank 0. On other ranks its methods do nothing."""
 
-    def __init__(self, init: Callable[[Any], Any], is_wanted: bool, world: World) -> None:
-        """`init` takes a mode and returns a wandb run, if that `is_wanted`. Every rank must call this.
-
-        As in sft.py, `init` is a `functools.partial` with the options, the run's state and its folder. TensorBoard and
-        MLflow are opened from those.
-        """
-        self._feeds, self._world, self._is_protected = list[_Feed](), world, False
+    def __init__(
+        self, init_wandb: Callable[..., Any], options: TrainingOptions, state: RunState, folder: OutputFolder,
+        world: World,
+    ) -> None:  # fmt: skip
+        """`init_wandb(options, state, folder, mode)` returns a wandb run. Every rank must call this."""
+        self._feeds, self._world, self._is_protected = list[_Feed](), world, folder.data["is_protected"]
+        names = options.trackers if world.is_main else []
         with world.together():
-            if world.is_main and is_wanted:
+            if "wandb" in names:
+                init = functools.partial(init_wandb, options, state, folder)
                 self._feeds.append(_Feed("wandb", Wandb(init, world), world))
-        match init:
-            case functools.partial(args=(TrainingOptions() as options, RunState() as state, OutputFolder() as folder)):
-                self._is_protected = folder.data["is_protected"]
-                openers: dict[str, Callable[[], Board]] = {
-                    "tensorboard": lambda: TensorBoard(state, folder.path / "tensorboard", world),
-                    "mlflow": lambda: MLflow(options.run_name, state, folder.path / "mlflow", world),
-                }
-                for name in (name for name in openers if name in options.trackers and world.is_main):
-                    try:
-                        self._feeds.append(_Feed(name, openers[name](), world))
-                    except Exception as error:
-                        world.say(f"{name} cannot start ({summarise(error)}). metrics.jsonl still gets every step.")
+        openers: dict[str, Callable[[], Board]] = {
+            "tensorboard": lambda: TensorBoard(state, folder.path / "tensorboard", world),
+            "mlflow": lambda: MLflow(options.run_name, state, folder.path / "mlflow", world),
+        }
+        for name in (name for name in openers if name in names):
+            try:
+                self._feeds.append(_Feed(name, openers[name](), world))
+            except Exception as error:
+                world.say(f"{name} cannot start ({summarise(error)}). metrics.jsonl still gets every step.")
 
     def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
         self._send("finish", "FINISHED" if error is None else "KILLED" if isinstance(error, Stopped) else "FAILED")

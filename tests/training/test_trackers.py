@@ -1,6 +1,5 @@
 """--report_to, with the real clients, on local folders and local servers."""
 
-import functools
 import json
 import shutil
 import threading
@@ -35,8 +34,7 @@ def open_tracker(tmp_path):
         folder = OutputFolder(options, world)
         folder.data["is_protected"] = is_protected
         folder.close()
-        init = functools.partial(sft.init_wandb, options, RunState.fresh(options, {}, None, world), folder)
-        return tracker.Tracker(init, options.uses_wandb, world)
+        return tracker.Tracker(sft.init_wandb, options, RunState.fresh(options, {}, None, world), folder, world)
 
     yield open_
     wandb.teardown()
@@ -63,11 +61,11 @@ def file_store(monkeypatch):
 
 
 def test_the_list_reads_as_the_single_name_did(tmp_path):
-    assert (parse().report_to, parse().uses_wandb, parse(dry_run=True).uses_wandb) == ("wandb", True, False)
+    assert (parse().report_to, parse().trackers, parse(dry_run=True).trackers) == ("wandb", ["wandb"], [])
     assert (parse(report_to="none").report_to, parse(report_to="none").trackers) == ("none", [])
     (tmp_path / "run.yaml").write_text("report_to: [mlflow, wandb, mlflow]")
     both = parse(config=tmp_path / "run.yaml")
-    assert both.report_to == "mlflow,wandb" and both.uses_wandb and not parse(report_to="mlflow").uses_wandb
+    assert both.report_to == "mlflow,wandb" and both.trackers == ["wandb", "mlflow"]
     for names, message in (("tensorbord", "Did you mean tensorboard"), ("wandb,none", "none alone")):
         with pytest.raises(UserError, match=message):
             parse(report_to=names)
