@@ -24,7 +24,8 @@ from shardtune.checkpoints.state import FORMAT_VERSION, RunState
 from shardtune.checkpoints.verify import find_damage
 from shardtune.data.store import split_by_size
 from shardtune.errors import BAD_JSON, UserError, summarise
-from shardtune.output.folder import MANIFEST, explain_write_failure, is_whole
+from shardtune.output.folder import explain_write_failure
+from shardtune.output.published import MANIFEST
 from shardtune.sharding.fsdp import gather_to_main, local_part, take_local_rows
 from shardtune.world import World
 
@@ -35,6 +36,8 @@ _PART_BYTES = 2**31
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """An intact step_N folder, as `locate` found it."""
+
     path: Path
     state: RunState
     reader: int | None  # the rank that has the files, or None if every rank has
@@ -73,11 +76,6 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
     """Return the folders that are named like checkpoints, whole or not, newest first."""
     found = {int(path.name[5:]): path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)}
     return dict(sorted(found.items(), reverse=True))
-
-
-def is_resumable(folder: Path) -> bool:
-    """The loadable model beside the state may have been edited or removed."""
-    return is_whole(folder, "state/")
 
 
 class AllDamaged(UserError):
@@ -124,6 +122,7 @@ def locate(paths: list[Path], world: World) -> Checkpoint | None:
 
 
 def locate_if_intact(paths: list[Path], world: World) -> Checkpoint | None:
+    """Like `locate`, but return None if all are damaged. Every rank must call this."""
     with contextlib.suppress(AllDamaged):
         return locate(paths, world)
     return None
@@ -145,7 +144,10 @@ def quieten_checkpointing() -> None:
 def write_shards(
     tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup, in_background: bool
 ) -> Future[Any] | None:
-    """Every rank must call this. In the background, the tensors are copied first, and `group` is busy until the end."""
+    """Have each rank write its own shards. Every rank must call this.
+
+    In the background, the tensors are copied first, and `group` is busy until the returned future is done.
+    """
     if in_background:
         # Copying ahead would make the writer's thread open and wait for GPU 0, though the copy is on the host.
         writer = dcp.FileSystemWriter(folder / "0", per_thread_copy_ahead=0)
@@ -157,7 +159,7 @@ def write_shards(
 
 
 def write_gathered(tensors: dict[str, Tensor], folder: Path, world: World) -> None:
-    """Every rank must call this."""
+    """Without a shared disk, have rank 0 gather and write a part at a time. Every rank must call this."""
     for number, names in enumerate(_split(tensors)):
         part = {name: gather_to_main(tensors[name], world) for name in names}
         with world.together(), explain_write_failure(folder):

@@ -14,6 +14,7 @@ from torch import Tensor
 from shardtune.checkpoints import disk
 from shardtune.checkpoints.disk import Checkpoint
 from shardtune.checkpoints.state import RunState
+from shardtune.checkpoints.verify import is_resumable, read_verified_json
 from shardtune.cli import declared_fields
 from shardtune.data.load import Datasets, describe_datasets
 from shardtune.errors import UserError, explain_errors
@@ -25,7 +26,8 @@ from shardtune.files.sources import hash_file
 from shardtune.memory.footprint import MemoryPlan
 from shardtune.models.files import find_adapter_weights
 from shardtune.options import TrainingOptions
-from shardtune.output.folder import OutputFolder, explain_write_failure, read_verified_json, set_aside
+from shardtune.output.folder import OutputFolder, explain_write_failure
+from shardtune.output.published import set_aside
 from shardtune.world import World, list_differences
 
 _LENGTH_OPTIONS = ("max_steps", "num_train_epochs")
@@ -116,7 +118,7 @@ class Resume:
         best = folder.path / f"step_{state.best.step}"
         with world.together(), explain_write_failure(folder.path):
             earlier = checkpoint.path.parent / best.name
-            if world.is_main and options.keep_best and disk.is_resumable(earlier) and not best.exists():
+            if world.is_main and options.keep_best and is_resumable(earlier) and not best.exists():
                 shutil.copytree(earlier, begin_folder(best), dirs_exist_ok=True)  # with its checksums
                 finish_folder(best)
         if options.keep_best and state.best.step and disk.locate_if_intact([best], world) is None:

@@ -23,6 +23,7 @@ from shardtune.checkpoints.disk import Checkpoint
 from shardtune.checkpoints.optimizers import TrainingTensors
 from shardtune.checkpoints.space import require_room
 from shardtune.checkpoints.state import RunState
+from shardtune.checkpoints.verify import is_resumable
 from shardtune.data.agreement import DataFailed
 from shardtune.errors import Stopped, UserError
 from shardtune.files.atomic import begin_folder, name_partial
@@ -32,7 +33,8 @@ from shardtune.optim.loss_scale import Diverged
 from shardtune.optim.muon import Muon
 from shardtune.options import TrainingOptions
 from shardtune.output.export import Exporter
-from shardtune.output.folder import OutputFolder, explain_write_failure, is_ours, publish, remove_folder, require_space
+from shardtune.output.folder import OutputFolder, explain_write_failure, require_space
+from shardtune.output.published import is_ours, publish, remove_folder
 from shardtune.sharding.fsdp import local_part
 from shardtune.world import World
 
@@ -204,7 +206,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         num_kept = 0
         for step, path in disk.list_checkpoints(self._folder.path).items():
             if step != best_step and is_ours(path):
-                if num_kept < self._options.save_total_limit and disk.is_resumable(path):
+                if num_kept < self._options.save_total_limit and is_resumable(path):
                     num_kept += 1
                 else:
                     remove_folder(path)

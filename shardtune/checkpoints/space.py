@@ -7,7 +7,8 @@ from shardtune.batching.plan import StepPlan
 from shardtune.checkpoints.disk import list_checkpoints
 from shardtune.options import TrainingOptions
 from shardtune.output.export import Exporter
-from shardtune.output.folder import MANIFEST, OutputFolder, find_existing, is_ours, read_json_or_empty, require_space
+from shardtune.output.folder import OutputFolder, find_existing, require_space
+from shardtune.output.published import is_ours, list_files
 from shardtune.world import World
 
 _FIX = "Free some space, choose another --output_dir, or keep less: --save_total_limit, --save_state_only."
@@ -60,5 +61,4 @@ def require_room(
 
 
 def _count_bytes(published: Path) -> int:
-    sizes = read_json_or_empty(published / MANIFEST).get("files", {})
-    return sum(size for name, size in sizes.items() if (published / name).exists())
+    return sum(size for name, size in list_files(published).items() if (published / name).exists())

@@ -1,6 +1,6 @@
 """Find damage in a checkpoint before any of it is believed. The ranks that see the same files share the reading.
 
-Each stored tensor is a zip archive with CRCs of its own. The folder's list of files has those of the small files.
+Each stored tensor is a zip archive with CRCs of its own. The folder's manifest has those of the small files.
 """
 
 import io
@@ -8,12 +8,12 @@ import itertools
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
 
-from shardtune.output.folder import MANIFEST, compute_checksum, read_json_or_empty
+from shardtune.output.published import MANIFEST, compute_checksum, list_files, read_json_or_empty
 from shardtune.world import World
 
 
@@ -47,15 +47,39 @@ def find_damage(folder: Path | None, world: World) -> Path | None:
     return next(filter(None, (verdicts[rank] for rank in sharers)), None)
 
 
-def _check_share(folder: Path, share: int, num_shares: int) -> None:
-    listing = read_json_or_empty(folder / MANIFEST)
-    sizes = {folder / name: size for name, size in listing.get("files", {}).items() if name.startswith("state/")}
-    checksums = listing.get("checksums", {})
-    if not sizes or any(folder / name not in sizes for name in checksums):
+def is_resumable(folder: Path) -> bool:
+    """Return whether the state's files are there in their published sizes. Unlike `find_damage`, this reads none."""
+    try:
+        _check_sizes(folder)
+    except (_Damaged, OSError):
+        return False
+    return True
+
+
+def read_verified_json(folder: Path, name: str) -> dict[str, Any]:
+    """Return one JSON file of a checkpoint's state, or an empty object if it is missing or fails its checksum."""
+    listing, values = read_json_or_empty(folder / MANIFEST), read_json_or_empty(folder / name)
+    if not values or listing.get("format_version") == 1:  # which has no checksums
+        return values
+    return values if listing.get("checksums", {}).get(name) == compute_checksum(folder / name) else {}
+
+
+def _check_sizes(folder: Path) -> None:
+    """Only state/ counts: the loadable model beside it may have been edited or removed."""
+    sizes = {folder / name: size for name, size in list_files(folder).items() if name.startswith("state/")}
+    if not sizes:
         raise _Damaged(folder / MANIFEST)
     for path, size in sizes.items():
         if not path.is_file() or path.stat().st_size != size:
             raise _Damaged(path)
+
+
+def _check_share(folder: Path, share: int, num_shares: int) -> None:
+    """Check every file's size, and the content of one of `num_shares` parts of about equal size."""
+    checksums = read_json_or_empty(folder / MANIFEST).get("checksums", {})
+    if not checksums.keys() <= list_files(folder).keys():
+        raise _Damaged(folder / MANIFEST)
+    _check_sizes(folder)
     for number, (name, checksum) in enumerate(checksums.items()):
         is_read_by_all = name.endswith(".metadata")  # a pickle, which must be whole before it is opened
         if (is_read_by_all or number % num_shares == share) and compute_checksum(folder / name) != checksum:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardtune.errors import UserError
 from shardtune.files.atomic import begin_folder
-from shardtune.output.folder import publish
+from shardtune.output.published import publish
 
 Contents = dict[Path, dict[str, Tensor]]  # the tensors that each folder of an export should hold
 

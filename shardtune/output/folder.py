@@ -1,17 +1,15 @@
-"""The output folder: one live run at a time, and nothing removed that a run did not write.
+"""The output folder: its lock, its logs, and what to say when its disk is full.
 
-Each checkpoint and export in it lists the files that it was published with, and only those are ever removed.
+One live run uses it at a time, and removes nothing that a run did not write. published.py has the folders within it.
 """
 
 import contextlib
 import errno
-import itertools
 import json
 import os
 import secrets
 import shutil
 import threading
-import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,9 +19,10 @@ from filelock import FileLock, Timeout
 from torch.distributed.checkpoint import CheckpointException
 
 from shardtune.errors import BAD_JSON, UserError, summarise
-from shardtune.files.atomic import finish_folder, name_partial, open_atomically, sync_folder, write_atomically
+from shardtune.files.atomic import write_atomically
 from shardtune.models.options import MODEL_PATHS
 from shardtune.options import TrainingOptions
+from shardtune.output.published import MANIFEST, is_ours, read_json_or_empty, remove_folder
 from shardtune.world import World
 
 _LOCK = ".lock"
@@ -33,7 +32,6 @@ _FILES = (
     "metrics.jsonl", "progress.json", "curves.png", "trace.json", "memory_snapshot.pickle", "run_config.json",
     "generations.jsonl", "generations.jsonl.age",
 )  # fmt: skip
-MANIFEST = ".shardtune"
 
 
 class OutputFolder:
@@ -157,7 +155,7 @@ class OutputFolder:
 
     @contextlib.contextmanager
     def _writing_log(self, name: str) -> Iterator[Path]:
-        """No log is worth a run's steps, so a failure is one warning."""
+        """Yield a log's path. If writing it fails, warn once and let training go on."""
         try:
             yield self.path / name
         except OSError as error:
@@ -190,7 +188,7 @@ class OutputFolder:
                 self.write_log("progress.json", json.dumps(self._progress, indent=2).encode() + b"\n")
 
     def report_failure(self, message: str) -> None:
-        """A run whose result is saved stays finished, or --resume would be free to start afresh over that."""
+        """Record the error. A finished run keeps that status, or --resume would start afresh over its result."""
         self.report(
             status="finished" if self.progress.get("status") == "finished" else "failed",
             error=message,
@@ -199,6 +197,7 @@ class OutputFolder:
 
 
 def find_existing(path: Path) -> Path:
+    """Return the path, or the nearest folder above it that exists."""
     return next(filter(Path.exists, (path, *path.parents)))
 
 
@@ -211,7 +210,7 @@ def require_space(folder: Path, num_bytes: int, purpose: str, fix: str = _FREE_A
 
 @contextlib.contextmanager
 def explain_write_failure(path: Path) -> Iterator[None]:
-    """torch, safetensors and tokenizers each wrap a failed write in an exception of their own."""
+    """Turn a failed write into a UserError. torch, safetensors and tokenizers each raise another exception for it."""
     try:
         yield
     except UserError:
@@ -224,95 +223,3 @@ def explain_write_failure(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {'the disk is full' if is_full else summarise(cause)}. "
             "Earlier checkpoints are whole. Check the disk and its free space, then use --resume."
         ) from None
-
-
-def publish(target: Path) -> None:
-    """Put the folder from `begin_folder` in place. Files that a user added to an older `target` are kept."""
-    partial = name_partial(target)
-    sizes = {str(path.relative_to(partial)): path.stat().st_size for path in partial.rglob("*") if path.is_file()}
-    small = [name for name in sizes if name.startswith("state/") and not name.endswith(".distcp")]  # those have CRCs
-    checksums = {name: compute_checksum(partial / name) for name in small}
-    listing = {"format_version": 2, "name": target.name, "files": sizes, "checksums": checksums}
-    (partial / MANIFEST).write_text(json.dumps(listing, indent=1, sort_keys=True))
-    sync_folder(partial)  # the slow part, done while an older `target` still has its name
-    was_ours = is_ours(target)
-    older = set_aside(target, "replaced") if target.exists() else None
-    finish_folder(target)
-    if older is not None and was_ours:
-        remove_folder(older)
-        with contextlib.suppress(OSError):  # it is gone, or keeps a file whose name is now taken
-            for path in older.iterdir():
-                if not (target / path.name).exists():
-                    path.rename(target / path.name)
-            (older / MANIFEST).unlink()
-            older.rmdir()
-
-
-def add_file(path: Path, content: bytes) -> None:
-    """Add a file to a published folder, to be replaced and removed with the others."""
-    listing = read_json_or_empty(path.parent / MANIFEST)
-    listing["files"][path.name] = len(content)
-    for file, data in (
-        (path.parent / MANIFEST, json.dumps(listing, indent=1, sort_keys=True).encode()),
-        (path, content),
-    ):
-        with open_atomically(file) as opened:
-            opened.write(data)
-
-
-def list_files(folder: Path) -> dict[str, int]:
-    """Return the size of each file that the folder was published with."""
-    return read_json_or_empty(folder / MANIFEST).get("files", {})
-
-
-def read_verified_json(folder: Path, name: str) -> dict[str, Any]:
-    """Like `read_json_or_empty`, for a file of a checkpoint's state. One that fails its checksum counts as empty."""
-    listing, values = read_json_or_empty(folder / MANIFEST), read_json_or_empty(folder / name)
-    if not values or listing.get("format_version") == 1:  # which had no checksums
-        return values
-    return values if listing.get("checksums", {}).get(name) == compute_checksum(folder / name) else {}
-
-
-def compute_checksum(path: Path) -> int:
-    return zlib.crc32(path.read_bytes())
-
-
-def set_aside(folder: Path, reason: str) -> Path:
-    """Rename the folder to NAME.REASON, numbered if that is taken, and return the new path."""
-    names = (folder.with_name(f"{folder.name}.{reason}{number or ''}") for number in itertools.count())
-    return folder.rename(next(name for name in names if not name.exists()))
-
-
-def is_ours(folder: Path) -> bool:
-    """Return whether `publish` wrote the folder. A link, or a copy under another name, is the user's."""
-    return not folder.is_symlink() and read_json_or_empty(folder / MANIFEST).get("name") == folder.name
-
-
-def is_whole(folder: Path, part: str) -> bool:
-    """Return whether the files below `part` are there, in their published sizes."""
-    sizes = {name: size for name, size in list_files(folder).items() if name.startswith(part)}
-    try:
-        return bool(sizes) and all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except OSError:
-        return False
-
-
-def remove_folder(folder: Path) -> None:
-    """Remove the files that the folder was published with, and the folder if nobody has added others."""
-    for name in list_files(folder):
-        if not Path(name).is_absolute() and ".." not in Path(name).parts:
-            (folder / name).unlink(missing_ok=True)
-    for path in sorted(folder.rglob("*/"), reverse=True):
-        with contextlib.suppress(OSError):
-            path.rmdir()
-    if [path.name for path in folder.iterdir()] == [MANIFEST]:
-        (folder / MANIFEST).unlink()
-        folder.rmdir()
-
-
-def read_json_or_empty(path: Path) -> dict[str, Any]:
-    """A file that is missing, damaged or someone else's counts as an empty object."""
-    try:
-        return dict(json.loads(path.read_text()))
-    except (OSError, ValueError, TypeError):
-        return {}
