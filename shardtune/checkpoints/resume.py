@@ -121,7 +121,8 @@ class Resume:
             if world.is_main and options.keep_best and is_resumable(earlier) and not best.exists():
                 shutil.copytree(earlier, begin_folder(best), dirs_exist_ok=True)  # with its checksums
                 finish_folder(best)
-        if options.keep_best and state.best.step and disk.locate_if_intact([best], world) is None:
+        is_verified = world.broadcast(best == checkpoint.path, checkpoint.reader or 0)  # by `find_resume`
+        if options.keep_best and state.best.step and not is_verified and not disk.locate_if_intact([best], world):
             world.say(f"The best step so far, {state.best.step}, has no checkpoint. The best is sought anew.")
             state.best.step = state.best.cost = None
 
@@ -175,7 +176,7 @@ def find_resume(
         if other_run and not options.overwrite_output_dir:
             raise UserError(f"{folder.path} holds another run. Add --overwrite_output_dir, or choose another folder.")
     saved = checkpoint.state
-    _keep_experts_as_they_were(saved, fresh, options)
+    _inherit_expert_options(saved, fresh, options)
     if changes := _list_changes(saved, fresh, options):
         raise checkpoint.refuse(changes)
     if saved.global_batch_size != fresh.global_batch_size:
@@ -200,12 +201,8 @@ def find_resume(
     return Resume(state, checkpoint, options, world)
 
 
-def _keep_experts_as_they_were(saved: RunState, fresh: RunState, options: TrainingOptions) -> None:
-    """Earlier releases left fused experts out of --load_in_4bit and --lora_target_modules. Their runs go on so."""
-    if "lora_expert_r" not in saved.options:
-        saved.options |= {"lora_expert_r": None, "quantize_experts": not saved.options.get("load_in_4bit")}
-        if saved.options["lora_target_modules"] and not saved.options["lora_target_parameters"]:
-            saved.options["lora_target_parameters"] = ["none"]
+def _inherit_expert_options(saved: RunState, fresh: RunState, options: TrainingOptions) -> None:
+    """If the saved run left fused experts unquantised or unadapted, go on so, unless the options say otherwise."""
     if saved.options.get("quantize_experts") is False and "quantize_experts" not in options.given:
         options.quantize_experts = fresh.options["quantize_experts"] = False
     if saved.options["lora_target_parameters"] == ["none"] and not options.lora_target_parameters:

@@ -79,18 +79,25 @@ class RunState:
 
 
 def _migrate_version_1(values: dict[str, Any]) -> dict[str, Any]:
-    """It knew one optimizer, AdamW, with one learning rate for both of its groups."""
-    values = dict(values)
+    """Return a state of version 1 as one of version 2.
+
+    Version 1 has one optimizer, AdamW, with one learning rate for both of its groups. Its --load_in_4bit and
+    --lora_target_modules leave fused experts out.
+    """
+    values, options = dict(values), dict(values["options"])
+    options |= {"lora_expert_r": None, "quantize_experts": not options.get("load_in_4bit")}
+    if options["lora_target_modules"] and not options["lora_target_parameters"]:
+        options["lora_target_parameters"] = ["none"]
     steps, schedule = values.pop("adam_steps"), values.pop("schedule")
     moments = {moment: {"dtype": "float32"} for moment in ("exp_avg", "exp_avg_sq")}
     optimizer = {
-        "class": "AdamW8bit" if values["options"]["optim"] == "adamw_8bit" else "AdamW",
+        "class": "AdamW8bit" if options["optim"] == "adamw_8bit" else "AdamW",
         "groups": [{"lr": schedule["rate"]}] * 2 if schedule else [],
         "state": {name: {"step": {"value": step, "dtype": "float32"}, **moments} for name, step in steps.items()},
     }
     scheduler = schedule["scheduler"] if schedule else {}
     scheduler = {name: value for name, value in scheduler.items() if not name.endswith(("_lr", "_lrs"))}
-    return values | {"optimizers": [optimizer], "schedulers": [scheduler]}
+    return values | {"options": options, "optimizers": [optimizer], "schedulers": [scheduler]}
 
 
 def describe_hardware(world: World) -> dict[str, Any]:

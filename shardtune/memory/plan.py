@@ -78,9 +78,11 @@ def plan_memory(
     if warning := footprint.judge_adapter():
         world.say(f"Warning: {warning}")
     on_gpu, (free_bytes, host_bytes) = world.device.type == "cuda", measure_free_bytes(world)
-    plan = choose_plan(footprint, options, longest, world.size, free_bytes, most_tokens)
     if saved:
-        plan = dataclasses.replace(saved, longest=plan.longest, most_tokens=plan.most_tokens, free_bytes=free_bytes)
+        own_longest, own_most = _split_over_context(longest, most_tokens, options.cp_size)
+        plan = dataclasses.replace(saved, longest=own_longest, most_tokens=own_most, free_bytes=free_bytes)
+    else:
+        plan = choose_plan(footprint, options, longest, world.size, free_bytes, most_tokens)
     if on_gpu and (needed := footprint.count_host_bytes(plan)) > host_bytes:
         on_device = dataclasses.replace(options, cpu_offload="off")
         plan = choose_plan(footprint, on_device, longest, world.size, free_bytes, most_tokens)
@@ -107,7 +109,7 @@ def choose_plan(
     most_tokens: int | None = None,
 ) -> MemoryPlan:
     """Return the fastest plan that fits. It gives up gathered weights first, then activations, and offloads last."""
-    longest, most_tokens = -(-longest // options.cp_size), most_tokens and -(-most_tokens // options.cp_size)
+    longest, most_tokens = _split_over_context(longest, most_tokens, options.cp_size)
     least, most = _TOKEN_RANGE[footprint.device_type]
     most = max(most, longest + max(least, longest // 2))  # a long shared prefix must leave room for its branches
     switches = {"auto": [False, True], "on": [True], "off": [False]}
@@ -154,6 +156,11 @@ def shrink_plan(plan: MemoryPlan, footprint: Footprint, options: ModelOptions, r
     ]
     most = min(plan.fullest, plan.micro_batch_tokens) - _GROWTH_TOKENS
     return _fill_room(candidates, footprint, room_bytes, most, adapts_recomputing=False)
+
+
+def _split_over_context(longest: int, most_tokens: int | None, cp_size: int) -> tuple[int, int | None]:
+    """Return one rank's part of each, when `cp_size` ranks share every micro-batch."""
+    return -(-longest // cp_size), most_tokens and -(-most_tokens // cp_size)
 
 
 def _halve(num_tokens: int, least: int) -> list[int]:
