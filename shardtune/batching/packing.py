@@ -41,9 +41,7 @@ class Batch:
     input_ids: torch.Tensor  # [rows, tokens]; one row unless padded
     position_ids: torch.Tensor  # [rows, tokens]
     is_real: torch.Tensor  # [rows, tokens]; False on padding
-    prediction_positions: (
-        torch.Tensor
-    )  # [predictions], into the flattened tokens; a branch point is there once a target
+    prediction_positions: torch.Tensor  # [predictions], into the flattened tokens; a branch point has one per target
     targets: torch.Tensor  # [predictions]
     label_predictions: torch.Tensor  # [labels], into the two above
     label_samples: torch.Tensor  # [labels], into `samples`
@@ -88,7 +86,15 @@ def sort_by_prefix(samples: Sequence[Sample]) -> tuple[list[int], Integers]:
     return order, shared
 
 
+def count_packed_tokens(samples: Sequence[Sample], batching: Batching) -> int:
+    """Return the `num_tokens` of the batch that `pack` would make, without making it."""
+    if batching == "padded":
+        return len(samples) * max(map(len, samples))
+    return sum(map(len, samples)) - (int(sort_by_prefix(samples)[1].sum()) if batching == "tree" else 0)
+
+
 def pack(samples: Sequence[Sample], batching: Batching, pad_token_id: int = 0) -> Batch:
+    """Return the samples as one micro-batch, on the CPU."""
     if batching == "tree":
         order, shared = sort_by_prefix(samples)
     else:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardtune.batching.dealing import Packing, Step, assign, pads_too_much
-from shardtune.batching.packing import Batch, pack, sort_by_prefix, split_tokens
+from shardtune.batching.packing import Batch, count_packed_tokens, pack, split_tokens
 from shardtune.batching.plan import StepPlan
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
@@ -18,9 +18,7 @@ from shardtune.decisions.groups import Branching, Group, Tokens
 from shardtune.world import World
 
 _Branches = dict[int, Sample]  # by slot: the group's number times the most options of any group, plus the option's
-_Dealt = tuple[
-    list[_Branches], int
-]  # a rank's micro-batches, and how many of them, at the front, hold pieces of groups
+_Dealt = tuple[list[_Branches], int]  # a rank's micro-batches, and how many of the first hold pieces of groups
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,12 +51,14 @@ class GroupStep(Step):
 
 @dataclasses.dataclass(frozen=True)
 class GroupPlan(StepPlan):
+    """Steps of whole groups, whose options are shuffled anew each time."""
+
     deals_in_groups = False  # a row's order of options depends on the rows before it in the step
 
     branching: Branching
 
     def count_most_tokens(self, world: World) -> None:
-        """A stored group says little of its branches' tokens."""
+        """Return no bound: a stored group's size says little of its branches' tokens."""
 
     def deal_step(self, rows: list[list[Sample]], number: int, packing: Packing, world: World) -> GroupStep:
         random = np.random.RandomState([self.seed % 2**32, number, 1])
@@ -83,7 +83,7 @@ def measure_groups(
 def deal_groups(
     groups: Sequence[Group], branching: Branching, packing: Packing, world: World, rows: Sequence[int] = ()
 ) -> GroupStep:
-    """`rows` says which row of the user's data each group is."""
+    """Return this rank's micro-batches of the groups. `rows` says which row of the user's data each group is."""
     width = max(len(group.options) for group in groups)
     branches = [
         {
@@ -119,10 +119,7 @@ def _wrap(tokens: Tokens, row: int = 0) -> Sample:
 
 
 def _count_tokens(branches: _Branches, packing: Packing) -> int:
-    lengths = [len(branch) for branch in branches.values()]
-    if packing.batching == "padded":
-        return len(lengths) * max(lengths)
-    return sum(lengths) - (int(sort_by_prefix([*branches.values()])[1].sum()) if packing.batching == "tree" else 0)
+    return count_packed_tokens([*branches.values()], packing.batching)
 
 
 def _deal_whole(groups: list[_Branches], stand_ins: list[Sample], packing: Packing, num_ranks: int) -> list[_Dealt]:
@@ -137,13 +134,14 @@ def _deal_whole(groups: list[_Branches], stand_ins: list[Sample], packing: Packi
 
 
 def _deal_then_cut(groups: list[_Branches], stand_ins: list[Sample], packing: Packing, num_ranks: int) -> list[_Dealt]:
-    """Even out only the ranks' totals."""
+    """Give the ranks about equal numbers of tokens, then cut each rank's groups into micro-batches."""
     unlimited = Packing("tree" if packing.batching == "tree" else "packed", sum(map(len, stand_ins)))
     _, by_rank = assign(stand_ins, unlimited, num_ranks)
     return [_cut([groups[number] for part in parts for number in part.indices], packing) for parts in by_rank]
 
 
 def _cut(groups: list[_Branches], packing: Packing) -> _Dealt:
+    """Fill micro-batches with whole groups. A group that fits in none is cut into pieces, which come first."""
     pieces: list[_Branches] = []
     parts: list[_Branches] = []
     size = num_groups = 0
@@ -170,7 +168,7 @@ def _cut(groups: list[_Branches], packing: Packing) -> _Dealt:
 
 
 def _pack(branches: _Branches, scores: Tensor, answers: Tensor, packing: Packing) -> GroupBatch:
-    """Without branches this is a dummy micro-batch, which keeps the ranks in step and scores nothing."""
+    """Without branches this is a filler, which keeps the ranks in step and scores nothing."""
     batch = pack([*branches.values()] or [_wrap(np.ones(2, dtype=np.int32))], packing.batching)
     slots = torch.tensor(list(branches), dtype=torch.int64)
     groups, each = slots // scores.size(1), torch.arange(len(slots))

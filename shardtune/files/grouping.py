@@ -11,7 +11,7 @@ from shardtune.files.faults import BadRow, notify
 from shardtune.files.names import PART_OF_COLUMN, normalise_name, spell_key
 from shardtune.files.options import FileOptions
 from shardtune.files.spellings import CHAT_NOUNS, KEYS, MARKS, ORDER_COLUMNS, ROLES, SPEAKER_COLUMNS, SPEAKERS
-from shardtune.files.values import find_columns
+from shardtune.files.values import find_columns, find_key
 
 _Row = tuple[str, dict[str, Any], str | None]  # where it is, its fields, and why it is bad
 _CHAT_COLUMNS = {f"{noun}{suffix}" for noun in CHAT_NOUNS for suffix in ("", "id", "_id", "_no", "_number")}
@@ -49,7 +49,7 @@ def group_messages(rows: Iterable[_Row], options: FileOptions, protected: bool) 
                 chats.setdefault(identity, []).append((where, own))
                 continue
             error = "its column of --group_by is empty, so it belongs to no chat. Fill it in."
-        elif error is None and (chats or _find_key(fields, "role", options) is not None):
+        elif error is None and (chats or _find_part(fields, "role", options) is not None):
             missing = next(column for name, column in wanted.items() if name not in found)
             hint = "" if protected else suggest(missing, fields)
             error = f"the row has no column {missing}, which --group_by names.{hint or ' Name another.'}"
@@ -61,14 +61,16 @@ def group_messages(rows: Iterable[_Row], options: FileOptions, protected: bool) 
             yield f"{messages[0][0]} (its chat)", {}, str(fault)
 
 
-def _find_key(fields: dict[str, Any], part: str, options: FileOptions) -> str | None:
+def _find_part(fields: dict[str, Any], part: str, options: FileOptions) -> str | None:
+    """Return the key that holds a part of a message, such as its role: by --columns, or else by its usual names."""
     if part in options.columns:
-        return next((key for key in fields if normalise_name(key) == normalise_name(options.columns[part])), None)
+        return find_key(fields, options.columns[part])
     by_name = {spell_key(key): key for key in fields}
     return next((by_name[name] for names in KEYS[part] for name in names if name in by_name), None)
 
 
-def _to_rank(value: Any, is_day_first: bool) -> float | None:
+def _to_sort_key(value: Any, is_day_first: bool) -> float | None:
+    """Return a number to sort by, or None if the value is neither a number nor a time."""
     try:
         return number if math.isfinite(number := float(value)) else None
     except (TypeError, ValueError, OverflowError):
@@ -88,8 +90,10 @@ def _to_rank(value: Any, is_day_first: bool) -> float | None:
 
 def _list_orders(values: list[Any]) -> set[tuple[int, ...]]:
     """Return the indices that sort the values, for each way to read them all: 1/2/2025 is in January or February."""
-    readings: list[list[Any]] = [[_to_rank(value, is_day_first) for value in values] for is_day_first in (False, True)]
-    return {tuple(sorted(range(len(values)), key=ranks.__getitem__)) for ranks in readings if None not in ranks}
+    readings: list[list[Any]] = [
+        [_to_sort_key(value, is_day_first) for value in values] for is_day_first in (False, True)
+    ]
+    return {tuple(sorted(range(len(values)), key=keys.__getitem__)) for keys in readings if None not in keys}
 
 
 def _sort(rows: list[tuple[str, dict[str, Any]]], options: FileOptions, protected: bool) -> list[dict[str, Any]]:
@@ -130,10 +134,10 @@ def _build_chat(rows: list[dict[str, Any]], options: FileOptions) -> dict[str, A
                 raise BadRow(
                     f"the messages of one chat differ in their {parts[key]}. Give it once, or the same in all."
                 )
-        speaker, text = (_find_key(row, part, options) or "" for part in ("role", "content"))
+        speaker, text = (_find_part(row, part, options) or "" for part in ("role", "content"))
         role = roles.get(normalise_name(message.get(speaker)))
         is_bare = "reasoning" not in parts.values() and all(
-            _find_key(message, part, options) is None for part in ("reasoning", "tool_calls", "detail")
+            _find_part(message, part, options) is None for part in ("reasoning", "tool_calls", "detail")
         )
         if role == "skip" or (text and is_bare and role != "tool" and not str(message.get(text, "")).strip()):
             notify("messages without text, or whose role --roles says to skip, are left out of their chats.")

@@ -113,6 +113,7 @@ def report_unused(kind: str, key: str, protected: bool, number: int | None = Non
 
 
 def find_key(fields: Mapping[str, Any], name: Any) -> str | None:
+    """Return the key that is `name`, or else the first that differs from it only in case, spaces or hyphens."""
     return name if name in fields else next((k for k in fields if normalise_name(k) == normalise_name(name)), None)
 
 
