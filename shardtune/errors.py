@@ -52,6 +52,7 @@ def explain_errors(problem: str, fix: str, kinds: tuple[type[Exception], ...] = 
 
 @contextlib.contextmanager
 def explain_os_errors(path: str, verb: str = "read", fix: str = "") -> Iterator[None]:
+    """Raise "Cannot VERB PATH: the system's reason. FIX" for an OSError."""
     try:
         yield
     except OSError as error:

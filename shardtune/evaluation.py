@@ -44,13 +44,13 @@ def evaluate(
 
 
 def has_suffix(metric: str, *suffixes: str) -> bool:
-    """What follows `_accuracy/` is a name from the user's data, which says nothing of the metric's kind."""
+    """Return whether the metric's name ends so. After `_accuracy/` comes the user's own word, which does not count."""
     return metric.endswith(suffixes) and "_accuracy/" not in metric
 
 
 @dataclasses.dataclass
 class Best:
-    """Follows one metric. It comes out of an all-reduce, so all ranks agree on it. Costs are better when lower."""
+    """The best evaluation so far, alike on all ranks. A cost is the metric, signed so that less is better."""
 
     metric: str | None = None
     step: int | None = None

@@ -25,7 +25,7 @@ from shardtune.errors import UserError
 T = TypeVar("T")
 
 
-_ROLL_CALL = timedelta(seconds=60)
+_ROLL_CALL = timedelta(seconds=60)  # how long `require_every_rank` waits
 _SECONDS_TO_LEAVE = 10
 
 
@@ -177,7 +177,7 @@ class World:
 
 
 def _connect(group: dist.ProcessGroup | None, device: torch.device) -> None:
-    """NCCL takes its buffers at a group's first collective. The memory plan must not count them as free."""
+    """Run a first collective, at which NCCL takes its buffers. The memory plan must not count them as free."""
     if device.type == "cuda":
         dist.all_reduce(torch.zeros(2**20, device=device), group=group)  # large enough to go by FSDP's ring
 

@@ -18,7 +18,7 @@ _PRICE_OF_REPEATING = 1  # what a token that is no longer shared weighs, against
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    """Samples in depth-first order. A part is a sorted array of places in that order."""
+    """The token counts of samples in depth-first order. A part is a sorted array of places in that order."""
 
     lengths: Integers
     shared: Integers  # with the sample before; two samples share the minimum of the entries between them
@@ -73,7 +73,7 @@ class Costs:
     def _offer(self, part: Integers) -> Integers:
         """Return [3, samples]: places, lengths, and the tokens that each shares with the rest of the part.
 
-        The last is an empty sample after all others, for which a swap is a gift.
+        The last is an empty sample after all others. Swapping for it gives a sample away and takes none.
         """
         offer = np.zeros((3, len(part) + 1), dtype=np.int64)
         offer[0, :-1], offer[0, -1], offer[1, :-1] = part, len(self.lengths), self.lengths[part]
@@ -106,6 +106,7 @@ class Costs:
         return np.minimum.reduceat(self.shared[: part[-1] + 1], part[:-1] + 1) if len(part) > 1 else part[:0]
 
     def _share_between(self, first: Integers, second: Integers) -> Integers:
+        """Return how many tokens each pair of samples shares: a range minimum, looked up in a sparse table."""
         start, end = np.minimum(first, second) + 1, np.maximum(first, second) + 1
         level = np.frexp(end - start)[1] - 1  # two runs of 2**level entries cover those between them
         return np.minimum(self._minima[level, start], self._minima[level, end - (1 << level)])
@@ -120,6 +121,6 @@ class Costs:
 
 
 def _list_least(values: Integers, count: int) -> Integers:
-    """Break ties by place: every rank must find the same, whichever way its processor partitions."""
+    """Return the places of the `count` least values. Ties go by place, so that every rank finds the same."""
     keys = values * len(values) + np.arange(len(values))
     return np.argpartition(keys, min(count, len(values)) - 1)[:count]

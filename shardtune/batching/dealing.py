@@ -56,6 +56,7 @@ class Step:
 
 
 def deal(samples: Sequence[Sample], packing: Packing, world: World) -> Step:
+    """Return this rank's micro-batches of the samples, with fillers so that all ranks have equally many."""
     batching, by_rank = assign(samples, packing, world.data_size)
     num_tokens, micro_batches = sum(map(len, samples)), []
     for part in by_rank[world.data_rank]:
@@ -74,7 +75,7 @@ def deal(samples: Sequence[Sample], packing: Packing, world: World) -> Step:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """The samples of one micro-batch."""
+    """One micro-batch before it is packed: its samples' indices, and the tokens that it will compute."""
 
     indices: list[int]
     num_tokens: int

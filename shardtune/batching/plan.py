@@ -23,7 +23,7 @@ _EVAL_ROWS_PER_RANK = 256  # dealt at a time
 
 @dataclasses.dataclass(frozen=True)
 class StepPlan:
-    """Each row counts once an epoch, so an epoch's last step may be short."""
+    """The steps of a run. Each row counts once an epoch, so an epoch's last step may be short."""
 
     deals_in_groups: ClassVar[bool] = True  # or `deal_step` is given the whole step and the whole world
 
@@ -48,7 +48,7 @@ class StepPlan:
         return int(self.rows.measure_rows().max()) * (-(-self.global_batch_size // world.data_size) + 1)
 
     def count_epochs(self, num_steps: int) -> int:
-        """Return how many end within so many steps. Of a stream's, none is known."""
+        """Return how many epochs end within so many steps. For a stream that is unknown, and this returns 0."""
         return (
             0 if isinstance(self.rows, RowStream) else num_steps // math.ceil(len(self.rows) / self.global_batch_size)
         )
@@ -77,8 +77,9 @@ class StepPlan:
             world.say(report)
 
     def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> Step:
-        """Other objectives override this. Their random choices must follow from the seed, the step and each row.
+        """Return this rank's micro-batches of step `number`.
 
+        Other objectives override this. Their random choices must follow from the seed, the step and each row.
         `rows` and `world` are those of this rank's group. The step's `counts` are added up over the groups afterwards.
         """
         return deal_rows(rows, packing, world)

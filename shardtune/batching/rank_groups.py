@@ -83,7 +83,7 @@ class Share:
 
 @dataclasses.dataclass(frozen=True)
 class GroupReader:
-    """Reads a group's share of each step. Unless it is fitted, all ranks are one group."""
+    """Reads a group's share of each step. Unless `fit` made it, all ranks are one group."""
 
     rows: SupervisedDataset
     lengths: Integers | None = None  # of all rows

@@ -29,7 +29,10 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 class TrainingTensors:
-    """Create it while the weights are sharded, and before the first step. Every rank must make every call."""
+    """The trained weights, with the state of the optimizers and the schedulers.
+
+    Create it while the weights are sharded, and before the first step. Every rank must make every call.
+    """
 
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], world: World
@@ -88,7 +91,7 @@ class TrainingTensors:
         ]
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
-        """A weight that was frozen in the course of the run is among them, if its optimizer still holds it."""
+        """Restore the trained weights, with any that were frozen during the run and that an optimizer still holds."""
         names = self._trained.union(*(saved["state"] for saved in checkpoint.state.optimizers))
         for name in sorted(names - self._weights.keys()):
             raise checkpoint.refuse([f"it trained {name}, which this model lacks"])

@@ -42,7 +42,7 @@ _MEMORY_OPTIONS = (
     "micro_batch_tokens", "cpu_offload", "activation_checkpointing", "reshard", "shard_size", "cp_size", "dtype",
 )  # fmt: skip
 _LATER_FINGERPRINTS = ("the model", "the adapter", "the teacher")  # which `Resume.require_same` adds
-_PATH_OPTIONS = ("batching", "attn_impl", "liger", "dtype")
+_FAST_PATH_OPTIONS = ("batching", "attn_impl", "liger", "dtype")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Resume:
     @property
     def fast_path(self) -> FastPath | None:
         """What the earlier self-check chose, which this one tries first."""
-        saved = self._recall("path", _PATH_OPTIONS)
+        saved = self._recall("path", _FAST_PATH_OPTIONS)
         return FastPath(**saved) if saved else None
 
     def _recall(self, choice: str, names: tuple[str, ...]) -> dict[str, Any] | None:
@@ -222,6 +222,7 @@ def _fingerprint_inputs(datasets: Datasets, init_adapter: str | None, world: Wor
 
 
 def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) -> list[str]:
+    """Describe each difference from the saved run that forbids resuming it."""
     names = [*_FIXED_OPTIONS, *([] if options.extend else _LENGTH_OPTIONS)]
     names += [name for name in declared_fields(type(options)) if name.startswith("lora_") and options.lora]
     names += [name for name in _BATCH_OPTIONS if name in options.given and options.global_batch_size is None]

@@ -84,7 +84,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     @functools.cached_property
     def _group(self) -> Any:
-        """The background writer's own, since the main thread goes on using the others."""
+        """The background writer's own process group, since the main thread goes on using the others."""
         return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
     def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
@@ -150,7 +150,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 (partial / disk.STATE).write_text(json.dumps(state.to_json(), indent=1))
                 if constants := self._exporter.name_constants():
                     (partial / disk.CONSTANTS).write_bytes(save(constants))
-        in_background = self._has_room(tensors)
+        in_background = self._can_save_in_background(tensors)
         with self._discard_on_failure(target):  # both ways raise on all ranks
             if self._folder.is_shared:
                 shards = disk.write_shards(tensors, partial / disk.TENSORS, self._group, in_background)
@@ -171,7 +171,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             with self._world.together():
                 pending.result()
 
-    def _has_room(self, tensors: dict[str, Tensor]) -> bool:
+    def _can_save_in_background(self, tensors: dict[str, Tensor]) -> bool:
         if self._options.async_save != "auto":
             return self._options.async_save == "on"
         copy_bytes = sum(local_part(tensor).nbytes for tensor in tensors.values()) * self._world.local_size
@@ -180,6 +180,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def _finish(
         self, shards: Future[Any] | None, weights: dict[str, Tensor] | None, target: Path, best_step: int | None
     ) -> None:
+        """On the writer's thread: wait for the shards, add the loadable model, publish, and prune."""
         partial, adapter = name_partial(target), self._exporter.adapter
         with self._discard_on_failure(target):
             if shards is not None:
@@ -213,7 +214,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
 
 def _require_options_followed(model: Any, optimizers: Sequence[Any], options: TrainingOptions) -> None:
-    """A copy of a script from before an option would pass over it."""
+    """Refuse an option that an edited copy of a script would silently ignore."""
     if options.optim == "muon" and not any(isinstance(each, Muon | torch.optim.Muon) for each in optimizers):
         raise UserError("This script does not follow --optim muon. Build st.Muon, as sft.py does.")
     if choose_frozen(model, options):

@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 
 @dataclasses.dataclass
 class RunState:
-    """The random state is not here because it follows from the seed, the step and the rank."""
+    """What state.json holds. The random state is not here: it follows from the seed, the step and the rank."""
 
     run_id: str  # also wandb's
     started: float  # seconds since 1970; tells the newer of two runs that used one folder on different nodes
@@ -38,13 +38,13 @@ class RunState:
     optimizers: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # see optimizers.py
     schedulers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     fitted: dict[str, float] = dataclasses.field(default_factory=dict)  # by the latest evaluation, for the export
-    ends_epoch = False  # whether the step that has just run did; no field, so it is not stored
+    ends_epoch = False  # of the step that has just run; not a dataclass field, so not stored
 
     @classmethod
     def fresh(
         cls, options: TrainingOptions, fingerprint: dict[str, str], metric: str | None, world: World
     ) -> "RunState":
-        """Every rank must call this."""
+        """Return the state of a run before step 1. Every rank must call this."""
         run_id, started, hardware = world.broadcast((secrets.token_hex(6), time.time(), describe_hardware(world)))
         batch_size = options.count_global_batch(world.data_size)
         loss_scale = LossScale.for_dtype(options.compute_dtype(world.device))

@@ -12,6 +12,7 @@ from shardtune.world import World
 
 
 def plan_group_steps(options: DecideOptions) -> tuple[StepPlan, int]:
+    """Tokenise decision rows in a lone process. Return the plan of their steps, and the longest branch."""
     password = ask_password(options, World())
     path = options.tokenizer_path or options.model_name_or_path
     row_format = load_decision_format(path, options, password, revision=options.tokenizer_revision)

@@ -150,9 +150,8 @@ class EvalSets:
                 found = [score_groups(objective, groups, self.branching, packing, self.world) for groups in chunks]
                 scores, answers = pad_scores([row for chunk in found for row in chunk]), self.answers[name]
                 if not metrics:
-                    fitted["temperature"] = metrics[f"eval_{name}_temperature"] = fit_temperature(
-                        scores, answers.labels
-                    )
+                    fitted["temperature"] = fit_temperature(scores, answers.labels)
+                    metrics[f"eval_{name}_temperature"] = fitted["temperature"]
                 own = answers.measure(scores, fitted["temperature"])
                 metrics |= {f"eval_{name}_{metric}": value for metric, value in own.items()}
         return metrics

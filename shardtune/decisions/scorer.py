@@ -39,10 +39,8 @@ class Scorer:
 
     def __init__(self, options: ScorerOptions) -> None:
         quieten_transformers()
-        settings, self._world = (
-            Settings.read(options.model_name_or_path, options.revision),
-            World(device=choose_device()),
-        )
+        settings = Settings.read(options.model_name_or_path, options.revision)
+        self._world = World(device=choose_device())
         options.no_option_list = settings.no_option_list
         options.max_length = options.max_length if "max_length" in options.given else settings.max_length
         self.row_format = make_decision_format(

@@ -69,7 +69,7 @@ def prove_fast_path(
 
 
 def prove_for_inference(objective: Objective, options: LoadOptions, micro_batch_tokens: int) -> Packing:
-    """The same for a lone process that only runs the model, which it leaves in eval mode."""
+    """Do what `prove_fast_path` does in a lone process that only runs the model, and leave that in eval mode."""
     objective.eval()
     automatic = ModelOptions(model_name_or_path=options.model_name_or_path, dtype=options.dtype)
     packing = prove_fast_path(objective, automatic, micro_batch_tokens, objective.world)
@@ -121,7 +121,10 @@ def _list_batchings(objective: Objective, options: ModelOptions, world: World) -
 
 
 def _can_fold(objective: Objective, options: ModelOptions) -> bool:
-    """Its hooks would cut a compiled layer into pieces. A router outside them would count padding in its balance."""
+    """Return whether padded rows may be folded into a tree, as kernels/folding.py does.
+
+    The hooks would cut a compiled layer into pieces, and a router outside them would count padding in its balance.
+    """
     is_balanced = objective.folding.covers_experts or not objective.balancing_weight
     return objective.shares_prefixes and bool(objective.folding.modules) and is_balanced and not options.compile
 
@@ -136,6 +139,7 @@ def _find_hidden_obstacle(objective: Objective) -> str | None:
 
 
 def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Setting]]:
+    """Return the settings to try, fastest first, for each of the loss, the layers and the linear layers."""
     losses, layers = ["chunked", "logits"], [False]
     if objective.liger:
         is_named = options.liger == "on"

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class FastPath:
-    """The defaults are the plain path, which leaves everything to the model."""
+    """How a micro-batch is run. The defaults are the plain path, which leaves everything to the model."""
 
     batching: Batching = "padded"
     attention: Kernel | Literal["model"] = "model"
@@ -95,6 +95,7 @@ class Objective(nn.Module):
         return {layers[index]: functools.partial(run, index) for index in indices}
 
     def take_path(self, path: FastPath) -> None:
+        """Switch the model's attention and kernels to those of `path`."""
         self.path = path
         switch_flash_3(path.flash_3)
         self.fused_linears.switch(path.fused_linears)
@@ -109,7 +110,7 @@ class Objective(nn.Module):
             raise NotImplementedError("the model does not let its attention be replaced")
 
     def run_gathered(self, function: Callable[[], T]) -> T:
-        """Call it with the root's weights gathered, as they are in a forward pass. Every rank must call this."""
+        """Call `function` with the root's weights gathered, as in a forward pass. Every rank must call this."""
         return function()
 
     @contextlib.contextmanager
@@ -141,6 +142,7 @@ class Objective(nn.Module):
         return self(batch).sum()
 
     def run_model(self, batch: Batch) -> Any:
+        """Return the output of the transformers model, run by the current path, and set `balancing_loss`."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         layout: Layout | None = fold_rows(batch, self.world.device) if self.path.folded else None
         if self.balancing_weight:  # right padding needs no mask, but must not count towards the balance

@@ -105,7 +105,10 @@ def _hold_room(objective: Objective, footprint: Footprint, memory: MemoryPlan, w
 
 
 def _make_fullest(objective: Objective, memory: MemoryPlan, world: World) -> Batch:
-    """Samples that are as long as any and all labels. In a tree they share a token, which takes its hungrier kernel."""
+    """Make up the largest micro-batch that the run can meet, in which every token is a label.
+
+    In a tree two of its samples share a token, so that attention takes the kernel that needs more memory.
+    """
     longest, batching = memory.longest * world.context_size, objective.path.batching
     longest = min(longest, count_positions(objective.model) or longest)  # a pair or a group may be longer than that
     num_whole, rest = divmod(memory.fullest * world.context_size, longest)
@@ -117,7 +120,7 @@ def _make_fullest(objective: Objective, memory: MemoryPlan, world: World) -> Bat
 
 
 def _release_memory(world: World) -> None:
-    """Under offload the self-check's gradients were pinned, and torch keeps freed pinned blocks until it is told."""
+    """Empty torch's caches on the GPU and of pinned host memory, where offload left the self-check's gradients."""
     if world.device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()

@@ -25,7 +25,7 @@ _CEILING = 0.5  # however noisy the model
 
 @dataclasses.dataclass(frozen=True)
 class _Distance:
-    """From the reference, relative to it."""
+    """How far a path's result is from the plain forward's, relative to the size of that."""
 
     losses: float
     gradient: float
@@ -69,10 +69,8 @@ class SelfCheck:
         for samples, batching in trials:
             distance = self._measure(*self._run(self._pack(samples, batching)))
             for name in ("losses", "gradient"):
-                found, allowed = (
-                    getattr(distance, name),
-                    min(_NOISE_FACTOR * getattr(self.noise, name) + _FLOOR, _CEILING),
-                )
+                found = getattr(distance, name)
+                allowed = min(_NOISE_FACTOR * getattr(self.noise, name) + _FLOOR, _CEILING)
                 if not found <= allowed:
                     raise Mismatch(f"{name} off by {found:.1e} of the plain forward's; rounding explains {allowed:.1e}")
             # A small tensor's lost gradient would hide in the total.
@@ -84,7 +82,7 @@ class SelfCheck:
         return self.objective.draw_tokens(count, self._random)
 
     def _make_samples(self) -> list[Sample]:
-        """Two that begin alike and one apart, of three lengths, in the order that a tree gives them."""
+        """Return three samples of different lengths, two of which share a prefix, in depth-first order."""
         is_scanned = self.objective.shares_prefixes and self.objective.mixers.scanning
         prefix = self._draw(6 + (LEAST_HANDED_TOKENS if is_scanned else 0))  # long enough to hand on its state
         rows = [np.concatenate([prefix, self._draw(10)]), np.concatenate([prefix, self._draw(7)]), self._draw(11)]
@@ -93,6 +91,7 @@ class SelfCheck:
         return sorted(samples, key=lambda sample: bytes(sample.input_ids))
 
     def _verify_apart(self, batching: Batching) -> None:
+        """Raise Mismatch if changing one sample's tokens moves the others' losses."""
         first, *others = self.samples
         input_ids = first.input_ids.copy()
         input_ids[-4:] = self._draw(4)

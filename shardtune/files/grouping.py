@@ -69,7 +69,7 @@ def _find_part(fields: dict[str, Any], part: str, options: FileOptions) -> str |
     return next((by_name[name] for names in KEYS[part] for name in names if name in by_name), None)
 
 
-def _to_sort_key(value: Any, is_day_first: bool) -> float | None:
+def _to_number(value: Any, is_day_first: bool) -> float | None:
     """Return a number to sort by, or None if the value is neither a number nor a time."""
     try:
         return number if math.isfinite(number := float(value)) else None
@@ -90,14 +90,12 @@ def _to_sort_key(value: Any, is_day_first: bool) -> float | None:
 
 def _list_orders(values: list[Any]) -> set[tuple[int, ...]]:
     """Return the indices that sort the values, for each way to read them all: 1/2/2025 is in January or February."""
-    readings: list[list[Any]] = [
-        [_to_sort_key(value, is_day_first) for value in values] for is_day_first in (False, True)
-    ]
+    readings: list[list[Any]] = [[_to_number(value, day_first) for value in values] for day_first in (False, True)]
     return {tuple(sorted(range(len(values)), key=keys.__getitem__)) for keys in readings if None not in keys}
 
 
 def _sort(rows: list[tuple[str, dict[str, Any]]], options: FileOptions, protected: bool) -> list[dict[str, Any]]:
-    """Without --order_by, the file's order must not contradict a column that looks like a time."""
+    """Order a chat's messages by --order_by. Without it, refuse an order that a column of times contradicts."""
     messages = [fields for _, fields in rows]
     if options.order_by is None:
         for key in (key for key in messages[0] if spell_key(key) in ORDER_COLUMNS):
@@ -120,7 +118,7 @@ def _sort(rows: list[tuple[str, dict[str, Any]]], options: FileOptions, protecte
 
 
 def _build_chat(rows: list[dict[str, Any]], options: FileOptions) -> dict[str, Any]:
-    """Texts that one side sends in a row are one message, since most templates need the roles to alternate."""
+    """Return one chat as a row. Consecutive texts of one side are joined, as most templates need roles to alternate."""
     mapped = {normalise_name(column): part for part, column in options.columns.items()}
     roles = ROLES | {normalise_name(name): role for name, role in options.roles.items()}
     chat: dict[str, Any] = {}

@@ -97,7 +97,10 @@ def to_record(
 
 
 def _require_mapped(fields: dict[str, Any], missing: dict[str, Any], is_meant: Any, protected: bool) -> None:
-    """A row that has none of the mapped columns is left to be recognised, so that sources can be mixed."""
+    """Refuse a row that lacks a column of --columns, if the mapping `is_meant` for it.
+
+    A row that has none of the mapped columns is left to be recognised, so that sources can be mixed.
+    """
     for part, column in missing.items() if is_meant else ():
         if part not in _MAY_BE_ABSENT:
             hint = "" if protected else suggest(str(column), _list_paths(fields))
@@ -194,7 +197,7 @@ def _build_conversation(
 
 
 def _has_authors(messages: Any) -> bool:
-    """Google's PaLM chats, whose `context` is their system prompt."""
+    """Return whether this is a chat of Google's PaLM, whose `context` is its system prompt."""
     return isinstance(messages, list) and all(message.keys() == {"author", "content"} for message in messages)
 
 

@@ -18,6 +18,8 @@ _PAIRS = {  # the better side of a preference pair, and how to train on it
 
 
 class NoLayout(BadRow):
+    """The row's columns match no known layout."""
+
     pass
 
 
@@ -31,7 +33,10 @@ class Plan(NamedTuple):
 def plan_layout(
     keys: tuple[str, ...], filled: tuple[tuple[str, str], ...], mapping: tuple[tuple[str, str], ...], protected: bool
 ) -> Plan:
-    """`filled` are the keys that hold something, with its type's name, and `mapping` the keys of --columns."""
+    """Return which column plays which part. The arguments are tuples, so that rows with the same columns hit the cache.
+
+    `filled` are the keys that hold something, each with its type's name, and `mapping` the keys of --columns.
+    """
     types, mapped = dict(filled), dict(mapping)
     names = {key: spell_key(key) for key in types if key not in mapped.values()}
     by_name = {name: key for key, name in names.items()}
@@ -83,6 +88,7 @@ def plan_layout(
 
 
 def advise_on_pair(names: set[str]) -> str | None:
+    """If these are the column names of a preference pair, say how to train on it."""
     if (side := next((name for name in _PAIRS if name in names), None)) is None:
         return None
     is_whole = side == "chosen" and {"messages", "prompt", "input"}.isdisjoint(map(PART_OF_COLUMN.get, names))

@@ -30,7 +30,7 @@ def read_segments(raw: Any, protected: bool) -> list[Piece]:
 
 
 def refuse_marks_beside_text(unused: dict[str, Any]) -> None:
-    """Training a row's text whole would disobey the segments or token labels that stand beside it."""
+    """Refuse to train a row's text whole if segments or token labels beside it mark only parts."""
     for key, value in unused.items():
         if (name := spell_key(key)) not in ("segments", "input_ids"):
             continue

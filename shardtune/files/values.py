@@ -103,7 +103,7 @@ def read_row_marks(fields: Mapping[str, Any], keys: Iterable[str]) -> dict[str, 
 
 
 def report_unused(kind: str, key: str, protected: bool, number: int | None = None) -> None:
-    """A protected file's keys may be private too, so they are named only in words of our own."""
+    """Note that a key is not used. A protected file's keys may be private, so only those that we know are named."""
     if not protected:
         notify(f"the {kind} {repr(key[:60])[1:-1]}{UNUSED}")
     elif spell_key(key) in _OUR_WORDS:
@@ -206,7 +206,7 @@ class Fields:
             self.left |= Fields(to_structure(self.left.pop(key), self.what), self.what).left
 
     def report(self, kind: str, protected: bool) -> None:
-        """A false or 0 is listed too, since it may be a mark in a spelling that is not known here."""
+        """Note the keys that nobody took. A false or 0 is among them, since it may be a mark in an unknown spelling."""
         for key, value in self.left.items():
             is_empty = not value if key in MARKS or key in USUALLY_FALSE else value in ("", [], {})
             if not is_empty and key not in PLUMBING and not (key == "status" and value in ("success", "completed")):

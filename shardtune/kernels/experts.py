@@ -30,11 +30,11 @@ class ExpertAdapter(ParamWrapper):
 
 
 class GroupedExpertAdapter(ExpertAdapter):
-    """The same by grouped products, once the self-check has passed them."""
+    """An `ExpertAdapter` whose factors are applied by grouped products, once the self-check has passed those."""
 
 
 class _Experts(nn.Module):
-    """Comes before a family's own class of experts among the bases of a module's class."""
+    """A mixin for a family's class of experts. For the length of a forward pass, `_Stack`s replace its weights."""
 
     adapters: list[Any]
     packed: dict[str, tuple[tuple[int, int], torch.dtype]]  # one expert's shape, and the type that it expands to
@@ -65,6 +65,7 @@ def _derive_class(own: type) -> type:
 
 
 def _take_over(experts: Any) -> _Experts:
+    """Give a module of experts the `_Experts` mixin, in place."""
     if not isinstance(experts, _Experts):
         own: type = type(experts)
         experts.__class__, experts.adapters, experts.packed = _derive_class(own), [], {}
@@ -88,7 +89,7 @@ def count_factor_elements(adapter: Any) -> int:
 
 
 def keep_experts_wide(model: nn.Module) -> None:
-    """Exempt them from `quantize_experts`."""
+    """Keep the model's fused experts in the compute type, whatever `quantize_experts` is asked to do."""
     for experts, _ in list_stacks(model):
         vars(experts)["stays_wide"] = True
 

@@ -71,7 +71,10 @@ class Layout:
         return self._histories[reach]
 
     def plan_scans(self, is_ragged: bool) -> Scans:
-        """A ragged kernel takes a level's runs end to end. Any other takes them as the rows of a few calls."""
+        """Return the calls of a scan's kernel that cover the tree.
+
+        A ragged kernel takes a level's runs end to end. Any other takes them as the rows of a few calls.
+        """
         if is_ragged not in self._scans:
             self._scans[is_ragged] = self._plan_scans(is_ragged)
         return self._scans[is_ragged]
@@ -149,7 +152,7 @@ CURRENT: ContextVar[Layout | None] = ContextVar("layout", default=None)
 
 @contextlib.contextmanager
 def follow(layout: Layout | None) -> Iterator[None]:
-    """Make it the current one. A layer that is recomputed must follow the layout of its own forward pass."""
+    """Make `layout` the current one. A layer that is recomputed must follow the layout of its own forward pass."""
     earlier = CURRENT.set(layout)
     try:
         yield

@@ -33,6 +33,8 @@ class Patch:
 
 @dataclasses.dataclass
 class Liger(Patch):
+    """Liger's changes to one model, as `record_liger` found them."""
+
     is_usable: bool = False  # its loss kernel needs no patch, so it may be usable without `changes`
 
 

@@ -121,11 +121,11 @@ class _FusedCrossEntropy(torch.autograd.Function):
         training: bool,
     ) -> Tensor:
         losses = hidden.new_zeros(len(hidden), dtype=torch.float32)
-        keeps = training and not any(ctx.needs_input_grad[1:3])
-        slopes = _Slopes.allocate(hidden, head) if keeps else None
+        keeps_slopes = training and not any(ctx.needs_input_grad[1:3])
+        slopes = _Slopes.allocate(hidden, head) if keeps_slopes else None
         for chunk in _list_chunks(hidden, head):
             own_hits = None if hits is None else hits[chunk]
-            logits_grad = _score(hidden[chunk], targets[chunk], losses[chunk], own_hits, head, use_liger, keeps)
+            logits_grad = _score(hidden[chunk], targets[chunk], losses[chunk], own_hits, head, use_liger, keeps_slopes)
             if slopes:
                 slopes.fill(chunk, logits_grad, head)
             del logits_grad  # or two chunks would exist at once
@@ -206,7 +206,7 @@ def _score_with_torch(
 def _score_with_liger(
     logits: Tensor, targets: Tensor, losses: Tensor, hits: Tensor | None, softcap: float | None, training: bool
 ) -> Tensor:
-    """The same in one kernel. Liger's own wrapper of it waits for the device twice."""
+    """Do what `_score_with_torch` does in one kernel. Liger's own wrapper of it waits for the device twice."""
     import triton
     from liger_kernel.ops.cross_entropy import liger_cross_entropy_kernel
 

@@ -125,7 +125,7 @@ def count_packed_bytes(layer: nn.Module, with_experts: bool) -> dict[Tensor, flo
 
 
 def pack_weight(weight: Tensor) -> tuple[Tensor, Packed]:
-    """The scales are held as bytes, which FSDP gathers without rounding them to the compute type."""
+    """Quantise a weight to NF4. Its scales are held as bytes, which FSDP gathers without rounding them."""
     kernels = import_bitsandbytes("--load_in_4bit")
     codes, state = kernels.quantize_4bit(weight.float().contiguous(), blocksize=_BLOCK, quant_type="nf4")
     return codes, Packed(state.absmax.view(torch.uint8), (weight.size(0), weight.size(1)))
@@ -133,7 +133,7 @@ def pack_weight(weight: Tensor) -> tuple[Tensor, Packed]:
 
 @torch.no_grad()
 def pack_stack(weights: Tensor, device: torch.device, dtype: torch.dtype) -> PackedStack:
-    """Only one expert at a time is on the device at its full size."""
+    """Quantise a stack of experts. Only one at a time is on the device at its full size."""
     experts = [pack_weight(weight.to(device)) for weight in weights]
     codes = torch.stack([codes.flatten() for codes, _ in experts])
     scales = torch.stack([packed.scales.view(torch.float32) for _, packed in experts])

@@ -56,12 +56,17 @@ class Mixers:
         is_declared = bool(_STATEFUL_LAYERS & set(getattr(config, "layer_types", None) or ()))
         self.follow_trees = known == self.modules and (bool(known) or not is_declared)
         self.use_fla = any(
-            scan.is_fla and name in _read_file(module) for module in self.scanning for name, scan in _SCANS.items()
+            scan.is_fla and name in _get_file_globals(module)
+            for module in self.scanning
+            for name, scan in _SCANS.items()
         )
 
     def wrap_functions(self) -> None:
-        """This holds for the whole process. Outside `layout.follow`, a wrapper only passes its call on."""
-        for file in map(_read_file, filter(_is_known, self.modules)):
+        """Make the modelling files' convolutions and scans follow trees, for the whole process.
+
+        Outside `layout.follow`, a wrapper only passes its call on.
+        """
+        for file in map(_get_file_globals, filter(_is_known, self.modules)):
             for name in (_CONVOLUTION, *_SCANS, *_SKIPPED):
                 if name in file and not hasattr(file[name], "follows_trees"):
                     file[name] = _wrap(name, file[name])
@@ -86,7 +91,7 @@ def count_scan_bytes(module: Any, device_type: str) -> int:
     if device_type == "cuda" and importlib.util.find_spec("mamba_ssm" if is_mamba else "fla"):
         return 40 * width
     if not is_mamba:  # a decay for each channel makes a chunk's pairs of tokens as wide as a head
-        return (900 if "chunk_kimi_delta_attention" in _read_file(module) else 78) * width
+        return (900 if "chunk_kimi_delta_attention" in _get_file_globals(module) else 78) * width
     if decay.ndim > 1:  # Mamba-1 keeps each token's whole state
         return 16 * decay.numel()
     return 16 * len(decay) * (getattr(module, "chunk_size", 256) + module.ssm_state_size) + 52 * width
@@ -96,17 +101,18 @@ def _owns_convolution(module: nn.Module) -> bool:
     return any(isinstance(child, nn.Conv1d) for child in module.children())
 
 
-def _read_file(module: nn.Module) -> dict[str, Any]:
+def _get_file_globals(module: nn.Module) -> dict[str, Any]:
     return vars(sys.modules[type(module).__module__])
 
 
 def _has_decay(module: nn.Module) -> bool:
+    """Return whether the module scans, rather than only convolves: each scan learns a decay, `A_log`."""
     return any(name.endswith("A_log") for name, _ in module.named_parameters())
 
 
 def _is_known(module: nn.Module) -> bool:
-    """A model's own code may use these names for functions with other arguments."""
-    file = _read_file(module)
+    """Return whether we can wrap the module's functions. Remote code may give the same names other arguments."""
+    file = _get_file_globals(module)
     is_known = type(module).__module__.startswith("transformers.") and _CONVOLUTION in file
     return is_known and (not _has_decay(module) or any(name in file for name in _SCANS))
 

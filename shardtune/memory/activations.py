@@ -28,9 +28,7 @@ def count_saved_bytes(
         inner = share_in_use(name, weight, config) * weight.numel() / width
         is_mlp = any(word in name for word in ("mlp", "expert", "ffn", "feed_forward"))
         shared += inner
-        if (
-            weight.ndim == 3 and "expert" in name
-        ):  # for each of a token's experts: its input, and its result in two orders
+        if weight.ndim == 3 and "expert" in name:  # each chosen expert keeps its input, and its result in two orders
             shared += 1.5 * share_in_use(name, weight, config) * len(weight) * width
         plain += inner / 3 * is_mlp
         liger += inner / 3 * is_mlp * has_experts(layer)  # whose MLPs stay the model's own

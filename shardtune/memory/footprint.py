@@ -52,6 +52,7 @@ class MemoryPlan:
         return (num_ranks // self.shard_size, self.shard_size), ("replicate", "shard")
 
     def list_recomputed(self, num_tokens: int, num_layers: int) -> tuple[int, ...]:
+        """Return the layers that a micro-batch of `num_tokens` recomputes: a small one may need only some."""
         if self.room_token_layers is None:
             return self.recomputed_layers
         return self.recomputed_layers[: max(0, num_layers - self.room_token_layers // num_tokens)]
@@ -178,9 +179,8 @@ class Footprint:
 
     def count_flops(self, num_tokens: int, num_labels: int) -> float:
         """Products with weights, forward and backward. Attention's own and recomputed ones do not count."""
-        return num_tokens * self.token_flops + num_labels * self.vocabulary_size * self.width * (
-            4 + 2 * self.head_trains
-        )
+        label_flops = self.vocabulary_size * self.width * (4 + 2 * self.head_trains)
+        return num_tokens * self.token_flops + num_labels * label_flops
 
     def count_host_bytes(self, plan: MemoryPlan) -> float:
         """What offload keeps in the host's memory. The pinned allocator rounds each shard up to a power of two."""

@@ -116,22 +116,13 @@ def choose_plan(
     offloads = switches[
         "off" if footprint.device_type == "cpu" and options.cpu_offload == "auto" else options.cpu_offload
     ]
+    shard_size = options.shard_size or num_ranks
     candidates: list[MemoryPlan] = []
     for cpu_offload in offloads:
         first = max(longest, _OFFLOAD_TOKENS if cpu_offload and footprint.device_type == "cuda" else least)
         sizes = [options.micro_batch_tokens] if options.micro_batch_tokens else _halve(first, longest)
         candidates += [
-            MemoryPlan(
-                size,
-                layers,
-                cpu_offload,
-                reshard,
-                options.shard_size or num_ranks,
-                None,
-                longest,
-                most_tokens,
-                free_bytes,
-            )
+            MemoryPlan(size, layers, cpu_offload, reshard, shard_size, None, longest, most_tokens, free_bytes)
             for size, layers, reshard in itertools.product(
                 sizes, _list_recomputed(footprint, options), switches[options.reshard]
             )

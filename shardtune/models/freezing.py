@@ -13,7 +13,10 @@ from shardtune.world import World
 
 
 def freeze_weights(model: Any, token_ids: Collection[int], options: ModelOptions, world: World) -> None:
-    """Call it once any adapter has started, and before sharding. The rows of `token_ids` must go on training."""
+    """Freeze what the options choose, unless that would freeze the rows of `token_ids`, which is an error.
+
+    Call it once any adapter has started, and before sharding.
+    """
     if not (frozen := choose_frozen(model, options)):
         return
     tables = (model.get_input_embeddings(), model.get_output_embeddings()) if token_ids else ()

@@ -26,6 +26,7 @@ def name_tables(model: Any) -> tuple[str, str]:
 
 
 def count_tokens(model: Any, of_head: bool = False) -> int:
+    """Return the size of the vocabulary: the number of rows in the embedding, or in the head."""
     return len(find_table(model.get_output_embeddings() if of_head else model.get_input_embeddings()).weight)
 
 
@@ -34,7 +35,7 @@ def is_tied(model: Any) -> bool:
 
 
 def says_tied(model: Any) -> bool:
-    """A config may say so over files with a head of their own, which transformers then loads apart."""
+    """Return whether the config ties the head. Its files may hold one all the same, which is then loaded apart."""
     return bool(getattr(model.config, "tie_word_embeddings", False))
 
 
@@ -75,6 +76,7 @@ def name_parameters(model: nn.Module, with_aliases: bool = False) -> dict[str, n
 
 
 def has_experts(model: nn.Module) -> bool:
+    """Return whether the model is a mixture of experts."""
     return any("expert" in name for name, _ in model.named_parameters())
 
 
@@ -92,6 +94,7 @@ def count_positions(model: Any) -> int | None:
 
 
 def check_positions(model: Any, longest: int) -> None:
+    """Refuse sequences of `longest` tokens if the model's learned table of positions is shorter."""
     if (limit := count_positions(model)) and longest > limit:
         raise UserError(f"The model has only {limit} positions, fewer than {longest}. Set --max_length {limit}.")
 

@@ -30,6 +30,8 @@ def split_scales(tensors: Tensors) -> tuple[Tensors, dict[str, Tensors]]:
 
 
 class Leftovers:
+    """Carries such tensors, like a vision tower's or a multi-token-prediction layer's, over into an export."""
+
     def __init__(
         self, tensors: Tensors, scales: dict[str, Tensors], config: Any, num_tokens: int, dtype: torch.dtype
     ) -> None:

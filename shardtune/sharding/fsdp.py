@@ -107,7 +107,7 @@ def abandon_pass(root: nn.Module, world: World) -> None:
 
 
 def _reset_older_fsdp(root: Any) -> None:
-    """Before torch 2.13 there is no public way."""
+    """Do what `reset_iter_state` does, which torch has only since 2.13."""
     vars(root._comm_ctx).update(all_gather_state=None, reduce_scatter_state=None, post_forward_order=[])
     vars(root._state_ctx).update(iter_forward_root=None, post_backward_final_callback_queued=False)
     for state in root._state_ctx.all_states:

@@ -59,14 +59,14 @@ class WeightPlacer:
 
 
 def _average_over_ranks(world: World, gradient: Tensor) -> Tensor:
-    """FSDP cannot shard a scalar weight, and so does not reduce its gradient."""
+    """Reduce the gradient of a scalar weight, which FSDP can neither shard nor reduce."""
     world.keep_lockstep()
     dist.all_reduce(average := gradient / world.size)
     return average
 
 
 def _bring_to_device(device: torch.device, module: nn.Module, _: Any) -> None:
-    """Gemma 3n runs its image and sound embeddings even on text."""
+    """Move a tower's weights to the device if it runs, as Gemma 3n's image and sound embeddings do even on text."""
     for weight in module.parameters(recurse=False):
         weight.data = weight.data.to(device)
 
