@@ -22,8 +22,9 @@ from shardtune.models.files import find_file
 from shardtune.models.options import MODEL_PATHS, ModelOptions
 from shardtune.options import TrainingOptions
 from shardtune.output.engines import spell_serve_commands
-from shardtune.output.folder import OutputFolder, add_file
+from shardtune.output.folder import OutputFolder
 from shardtune.output.markdown import spell_block, spell_table, spell_text
+from shardtune.output.published import add_file
 from shardtune.world import World
 
 _PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names

@@ -8,7 +8,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineMod
 
 from shardtune.errors import UserError, summarise
 from shardtune.options import TrainingOptions
-from shardtune.output.folder import OutputFolder, list_files
+from shardtune.output.folder import OutputFolder
+from shardtune.output.published import list_files
 from shardtune.world import World
 
 # An earlier upload's weights, which loaders would take in place of the new ones. The repository's history keeps them.

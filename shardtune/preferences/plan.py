@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from shardtune.batching.dealing import Packing, Step, assign
-from shardtune.batching.packing import Batch, pack, pack_filler, sort_by_prefix, split_tokens
+from shardtune.batching.packing import Batch, count_packed_tokens, pack, pack_filler, sort_by_prefix, split_tokens
 from shardtune.batching.plan import StepPlan
 from shardtune.batching.rank_groups import Rows
 from shardtune.data.load import Datasets, measure_longest
@@ -107,20 +107,14 @@ def deal_pairs(rows: Rows, packing: Packing, world: World) -> PairStep:
         num_samples=len(samples),
         num_labels=sum(sample.num_labels for sample in samples),
         num_tokens=num_tokens,
-        num_computed_tokens=sum(_count_tokens(part, packing) for part in parts),
+        num_computed_tokens=sum(count_packed_tokens(part, batching) for part in parts),
         num_pairs=len(rows),
     )
 
 
-def _count_tokens(samples: list[Sample], packing: Packing) -> int:
-    if packing.batching == "padded":
-        return len(samples) * max(map(len, samples))
-    return sum(map(len, samples)) - (int(sort_by_prefix(samples)[1].sum()) if packing.batching == "tree" else 0)
-
-
 def _stand_in(row: list[Sample], packing: Packing) -> Sample:
     """For balancing, a pair counts as one sample that begins with its prompt and has as many tokens to compute."""
-    input_ids = np.resize(row[0].input_ids, _count_tokens(row, packing))
+    input_ids = np.resize(row[0].input_ids, count_packed_tokens(row, packing.batching))
     input_ids[len(row[0]) :] = np.resize(row[-1].input_ids[::-1], len(input_ids) - len(row[0]))
     return Sample(input_ids, np.zeros(len(input_ids), np.bool_))
 

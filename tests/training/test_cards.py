@@ -15,8 +15,8 @@ from markdown_it import MarkdownIt
 from support import faults, plain, servers, tiny
 from support.runs import read_weights
 
-from shardtune.output.folder import is_whole, remove_folder
 from shardtune.output.markdown import spell_block, spell_table
+from shardtune.output.published import list_files, remove_folder
 
 ODD = "a|b `c` <img src=x> [d](e) *f* $(g) 'h' #i: \\"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
@@ -57,7 +57,8 @@ def test_a_card_tells_the_run_and_its_code_loads_the_model(train, models, data, 
             ["train.jsonl"],
             12,
         )
-        assert str(run.folder) not in text and str(data) not in text and is_whole(run.folder / name, "README.md")
+        assert str(run.folder) not in text and str(data) not in text
+        assert list_files(run.folder / name)["README.md"] == (run.folder / name / "README.md").stat().st_size
         with contextlib.chdir(run.folder / name):
             exec(dict(blocks)["python"], loaded := {})
         assert loaded["tokenizer"].chat_template.startswith("Hello. ")

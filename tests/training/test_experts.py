@@ -164,6 +164,7 @@ def test_a_run_of_a_release_that_left_experts_alone_goes_on_so(train, models):
     state = json.loads((path := run.folder / "step_1/state/state.json").read_text())
     del state["options"]["quantize_experts"], state["options"]["lora_expert_r"]
     state["options"]["lora_target_parameters"] = []
+    state |= {"format_version": 1, "adam_steps": dict.fromkeys(state["optimizers"][0]["state"], 1), "schedule": None}
     path.write_text(json.dumps(state))
     listing = {"format_version": 1, "name": "step_1", "files": {"state/state.json": path.stat().st_size}}
     (run.folder / "step_1/.shardtune").write_text(json.dumps(listing))
