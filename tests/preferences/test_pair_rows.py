@@ -12,7 +12,7 @@ from shardtune.data.load import load_datasets
 from shardtune.data.pairs import PairFormat
 from shardtune.data.sample import unpack
 from shardtune.data.tokenizer import make_chat_format
-from shardtune.files.faults import BadRow
+from shardtune.files.faults import BadRow, collect_notes
 from shardtune.files.rows import Row
 from shardtune.preferences.options import PreferenceOptions
 from shardtune.world import World
@@ -61,6 +61,12 @@ def fine_tune(prompt, chosen, rejected, more=(), **settings):
         {"system": "be brief", "conversations": SHAREGPT, "chosen": {"from": "gpt", "value": "the answer"},
          "rejected": {"from": "gpt", "value": "the other"}},
         {"prompt": json.dumps(PROMPT), "chosen": json.dumps([GOOD]), "rejected": json.dumps([BAD])},
+        {"input": json.dumps({"messages": PROMPT}), "preferred_output": json.dumps([GOOD]),
+         "non_preferred_output": json.dumps([{"weight": 1} | BAD])},
+        {"system": "be brief", "history": [["hello", "hi"]], "instruction": "and now", "input": "",
+         "chosen": "the answer", "rejected": "the other"},
+        {"chosen": None, "rejected": None, "label": None, "input": {"messages": PROMPT, "tools": None},
+         "preferred_output": [GOOD], "non_preferred_output": [BAD]},
     ],
 )  # fmt: skip
 def test_layouts_give_the_same_pair(row):
@@ -82,6 +88,28 @@ def test_texts_mapped_columns_and_rated_replies():
         ("<s>the sky is blue</s>", " blue</s>", False),
         ("<s>the sky is black</s>", " black</s>", True),
     ]
+
+
+def test_a_rating_is_of_the_reply_whatever_else_the_table_holds():
+    row = {"system": "be brief", "history": [["hello", "hi"]], "instruction": "and now", "output": "the other"}
+    blanks = {"chosen": "", "rejected": None, "label": None}
+    assert read(row | blanks | {"kto_tag": False}) == fine_tune(PROMPT, [GOOD], [BAD])[1:]
+    row = {"prompt": [user("hello")], "completion": [BAD, user("again"), GOOD]}
+    assert read(row | {"messages": None, "label": True}) == read(row, as_pair=False)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ['{"value": 1}', '[{"from": "Paris", "to": "Rome"}]', '{"content": oops', json.dumps({"messages": [user("a")]})],
+)
+def test_a_reply_that_is_json_stays_text(reply):
+    assert read({"prompt": "a", "chosen": reply, "rejected": "no"}) == fine_tune("a", reply, "no")
+
+
+def test_a_label_beside_a_pair_is_reported_as_unused():
+    with collect_notes(notes := {}):
+        read({"prompt": "a", "chosen": "b", "rejected": "c", "label": 0})
+    assert list(notes) == ["the column label is not used."]
 
 
 def test_tools_and_reasoning_are_labelled_as_in_fine_tuning():
@@ -124,6 +152,9 @@ def test_a_pair_that_loses_something_is_counted_once(chosen, rejected, max_lengt
         ({"prompt": "", "chosen": "The one", "rejected": "The other"}, "prompt column is empty"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "it has no prompt"),
         ({"chosen": [user("a"), GOOD], "rejected": [user("b"), BAD]}, "part at message 1"),
+        ({"prompt": "b", "chosen": [*PROMPT, GOOD], "rejected": [BAD]}, "part at message 2"),
+        ({"messages": [*PROMPT, GOOD], "chosen": "the answer", "rejected": "no"}, "messages end with a reply"),
+        ({"prompt": "a", "chosen": repr([GOOD]), "rejected": repr([BAD])}, "must be JSON"),
         ({"prompt": "a", "completion": "b", "label": 0.5}, "label is not true or false"),
         ({"prompt": "a", "chosen": "b", "rejected": "c", "weight": 2}, "weights other than 0 and 1"),
     ],
