@@ -57,7 +57,9 @@ def find_teacher(options: DistillOptions) -> TeacherOptions:
             raise UserError(f"KL needs whole logits, and {dumps[0]} holds the top k. Dump again, without --top_k.")
         if "max_length" not in options.given:
             options.max_length = teacher.dumps.manifests[dumps[0]]["max_length"]
-    load_config(teacher.base)
+    config = load_config(teacher.base).get_text_config()
+    if options.auto_length:
+        options.lower_length(getattr(config, "max_position_embeddings", None), "the teacher's positions")
     return teacher
 
 
