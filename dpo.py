@@ -89,7 +89,9 @@ def run_named_reference(
     memory = st.plan_memory(footprint, options, sizes[1], None, world, None)
     model = st.TokenLosses(model, liger, dtype, world).eval()
     sft.shard(model, memory, options, world)
-    reference.compute(model, st.prove_fast_path(model, options, memory.micro_batch_tokens, world), fingerprint)
+    packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world)
+    preferences.check_rope(packing, sizes[0])
+    reference.compute(model, packing, fingerprint)
 
 
 def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) -> None:
@@ -108,7 +110,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     early_stopping = st.EarlyStopping.from_options(state.best, options)
     dtype, eval_steps = options.compute_dtype(world.device), options.count_eval_steps(plan.num_steps)
     reference = Reference([plan, *eval_plans.values()], resume, password, options, folder, world)
-    if options.ref_model_name_or_path and not reference.is_complete:
+    if options.ref_model_name_or_path and reference.needs_model:
         with torch.random.fork_rng(devices=[]):  # the adapter starts the same, whether or not this has run
             run_named_reference(reference, options, pair_format, (longest, largest_pair), world)
         gc.collect()
@@ -128,6 +130,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     if adapter:
         adapter.subtract_start(world)
     packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
+    preferences.check_rope(packing, longest)
     memory, packing = st.rehearse(model, footprint, memory, packing, options, world)
     model.train(options.lora_dropout > 0)  # dropout would set the policy apart from its reference
 
@@ -135,7 +138,8 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     scheduler = sft.build_scheduler(optimizer, options, plan.num_steps)
     checkpoints = st.Checkpoints(exporter, [optimizer], [scheduler], options, folder, world)
     checkpoints.require_room(plan, state)
-    reference.compute(model, packing, fingerprint)  # whatever it still lacks, while the model is as the run began
+    if not options.ref_model_name_or_path:
+        reference.compute(model, packing, fingerprint)  # whatever it still lacks, while the model is as the run began
     exporter.constants = reference.name_constants()  # every checkpoint keeps them
     if resume.checkpoint:
         checkpoints.load(resume.checkpoint)

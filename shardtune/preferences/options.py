@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 
 from shardtune.cli import option
 from shardtune.data.options import DataOptions, FreezeOptions
-from shardtune.errors import UserError
 from shardtune.files.names import PREFERENCE_COLUMNS, ROW_PARTS
 from shardtune.options import InspectRunOptions, TrainingOptions
 
@@ -69,12 +68,13 @@ class PreferenceOptions(PairOptions, TrainingOptions):
             self.notes.append(
                 "ipo sums each reply's tokens, as its paper does. For TRL's mean, add --length_normalize."
             )
-        if self.loss_type == "kto" and self.global_batch_size == 1:
-            raise UserError("KTO compares the rows of a step with each other. Raise --global_batch_size.")
+        if self.max_eval_samples:
+            self.notes.append("--per_device_eval_batch_size has no effect: evaluation batches as training does.")
 
     def describe_method(self) -> dict[str, str]:
-        names = ("loss_type", "beta", "sft_weight", *_LOSSES_OF)
-        return super().describe_method() | {f"--{name}": str(getattr(self, name)) for name in names}
+        values = {name: getattr(self, name) for name in ("loss_type", "beta", "sft_weight", *_LOSSES_OF)}
+        values["ref_model_name_or_path"] = bool(self.ref_model_name_or_path)  # it may move: its weights are compared
+        return super().describe_method() | {f"--{name}": str(value) for name, value in values.items()}
 
 
 @dataclasses.dataclass(kw_only=True)

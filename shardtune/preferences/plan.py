@@ -67,6 +67,8 @@ class KtoPlan(PairPlan):
 
 def plan_pairs(datasets: Datasets, batch_size: int, options: PreferenceOptions) -> tuple[PairPlan, dict[str, PairPlan]]:
     """Return the plan of training, and of one pass over each eval set in steps of the same size."""
+    if options.loss_type == "kto" and batch_size == 1:
+        raise UserError("KTO compares the rows of a step with each other. Give it a --global_batch_size of 2 or more.")
     kind, more = (KtoPlan, [options.max_length]) if options.loss_type == "kto" else (PairPlan, [])
     plan = kind(datasets[0], batch_size, options.seed, options.num_train_epochs, options.max_steps, *more)
     once = dataclasses.replace(plan, num_epochs=1, max_steps=None)
@@ -82,14 +84,17 @@ def measure_pairs(datasets: Datasets, options: PreferenceOptions) -> tuple[int, 
     return min(options.max_length, longest), largest
 
 
-def deal_pairs(rows: Rows, packing: Packing, world: World) -> PairStep:
-    samples = [sample for row in rows for sample in row]
-    num_tokens, batching = sum(map(len, samples)), packing.batching
-    if packing.solo_length and max(map(len, samples)) > packing.solo_length:
+def check_rope(packing: Packing, longest: int) -> None:
+    if packing.solo_length and longest > packing.solo_length:
         raise UserError(
             f"This model's RoPE changes past {packing.solo_length} tokens, where two replies can no longer share a "
             f"pass. Set --max_length {packing.solo_length}."
         )
+
+
+def deal_pairs(rows: Rows, packing: Packing, world: World) -> PairStep:
+    samples = [sample for row in rows for sample in row]
+    num_tokens, batching = sum(map(len, samples)), packing.batching
     if batching == "tree" and sort_by_prefix(samples)[1].sum() < packing.least_saving * num_tokens:
         batching = "packed"
     packing = dataclasses.replace(packing, batching=batching, least_saving=0.0, solo_length=None)

@@ -62,14 +62,17 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
                 self._cipher_key = hmac.digest(derive_secret(protected[0], password), b"reference", "sha256")
         if (saved := resume.read_constants().get("reference")) is not None:
             self._load(saved.numpy().tobytes(), None)
+        earlier = resume.checkpoint.state.options if resume.checkpoint else resume.state.options
+        self._has_moved = world.broadcast(earlier["ref_model_name_or_path"] != options.ref_model_name_or_path)
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
-        if self._world.is_main and (error is None or isinstance(error, Stopped)):
+        if self._world.is_main and not self._options.dry_run and (error is None or isinstance(error, Stopped)):
             self._path.unlink(missing_ok=True)
 
     @property
-    def is_complete(self) -> bool:
-        return not any(map(self._count_steps_left, self._plans))
+    def needs_model(self) -> bool:
+        """Whether the table lacks anything, or a named reference has a new path and must prove to be the same."""
+        return self._has_moved or any(map(self._count_steps_left, self._plans))
 
     def look_up(self, pairs: Pairs) -> Tensor:
         """Return [pairs, 2]. It is 0 for a missing side, and for the losses that have no reference."""
@@ -101,12 +104,15 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
     def compute(self, model: TokenLosses, packing: Packing, fingerprint: str) -> None:
         """Run `model`, whose weights have this `fingerprint`, over the planned steps that the table lacks."""
         options, world = self._options, self._world
-        if self.is_complete or options.dry_run:
+        if not self.needs_model:
             return
         fingerprint = hash_json([fingerprint, options.config_overrides, options.load_in_4bit, options.seed])
+        world.require_same({"the reference": fingerprint})
         if self._progress["model"] not in (None, fingerprint):
             raise UserError("The reference is not the one that this run began with. Restore it, or start a new run.")
         self._progress["model"] = fingerprint
+        if options.dry_run or not any(map(self._count_steps_left, self._plans)):
+            return
         if world.broadcast(self._path.exists()):
             self._load(self._path.read_bytes() if world.is_main else b"", fingerprint)
         num_left = sum(map(self._count_steps_left, self._plans))

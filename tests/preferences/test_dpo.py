@@ -203,6 +203,35 @@ def test_the_stored_table_of_version_1_is_taken_and_a_damaged_one_is_not(dpo, mo
         assert run.column("loss") == [pytest.approx(math.log(2), abs=1e-4)]
 
 
+def test_a_dry_run_keeps_an_interrupted_pass(dpo, tmp_path):
+    stored = Path(shutil.copy(Path(__file__).parent / "reference_v1.npz", tmp_path / "reference.partial"))
+    dpo(output_dir=tmp_path, dry_run=True)
+    assert stored.exists()
+
+
+def test_a_named_reference_is_freed_and_may_move_but_not_change(dpo, models, tuned, tmp_path):
+    first, second = (shutil.copytree(tuned[True], tmp_path / name) for name in ("first", "second"))
+    settings = {"lora": True, "lora_r": 2, "global_batch_size": 3, "save_steps": 1, "ref_model_name_or_path": first}
+    on_nodes = {1: {"ref_model_name_or_path": second}}
+    whole = dpo(2, per_rank=on_nodes, faults=[(pairs.count_live_models,)], **settings)
+    assert whole.notes["live_models"] == [0, 0]
+    assert "loss_type: dpo" in (whole.folder / "final/README.md").read_text()
+    for other in (first, tuned[False]):
+        on_nodes = {1: {"ref_model_name_or_path": other}}
+        dpo(2, ref_model_name_or_path=models(), per_rank=on_nodes, fails="differs from rank 0 in the reference")
+
+    shutil.rmtree(first)
+    settings |= {"resume": whole.folder / "step_1", "save_steps": 0, "faults": COUNTED}
+    for path in (first, second):  # gone, and moved
+        resumed = dpo(**settings | {"ref_model_name_or_path": path})
+        assert "reference_steps" not in resumed.notes
+        assert resumed.column("loss") == pytest.approx(whole.column("loss"), rel=1e-4)
+    dpo(fails="not the one that this run began with", **settings | {"ref_model_name_or_path": models()})
+    dpo(fails="--ref_model_name_or_path changed", **settings | {"ref_model_name_or_path": None})
+    dpo(fails="This run would remove --ref_model_name_or_path", output_dir=whole.folder, overwrite_output_dir=True,
+        ref_model_name_or_path=whole.folder / "final")  # fmt: skip
+
+
 def test_four_bits_and_a_model_with_few_positions_train(dpo, models):
     run = dpo(lora=True, load_in_4bit=True, num_train_epochs=3)
     assert run.column("loss")[0] == pytest.approx(math.log(2)) and run.column("loss")[2] < 0.6
@@ -211,7 +240,11 @@ def test_four_bits_and_a_model_with_few_positions_train(dpo, models):
 
 def test_mistakes_are_named(dpo, train, models, files, tmp_path):
     dpo(2, train_dataset=files["rated"], fails="line 1: the row rates one reply, and this loss compares two. Use")
-    dpo(model_name_or_path=models("long_rope"), fails="Set --max_length 80")
+    dpo(model_name_or_path=models("long_rope"), loss_type="simpo", dry_run=True, fails="Set --max_length 80")
+    one_row = {"global_batch_size": None, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    dpo(loss_type="kto", fails="--global_batch_size of 2 or more", **one_row)
+    absent = dpo(ref_model_name_or_path=tmp_path / "absent", per_device_eval_batch_size=1, fails="The reference path")
+    assert "--per_device_eval_batch_size has no effect" in absent.output
     assert "dpo.py`" in train(train_dataset=files["pairs"], fails="the row is a preference pair").error
     other = shutil.copytree(models(), tmp_path / "other")
     tokenizer = transformers.AutoTokenizer.from_pretrained(other)

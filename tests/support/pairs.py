@@ -3,12 +3,14 @@
 import os
 import random
 import signal
+import weakref
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+import sft
 from shardtune.preferences import reference
 from support import faults, plain, tiny
 
@@ -114,6 +116,19 @@ def count_reference_steps(world, run):
             yield entries
 
     return mock.patch.object(reference.Reference, "_run_steps", run_steps)
+
+
+def count_live_models(world, run):
+    """Note, as each model loads, how many of the earlier ones' modules and weights are still there."""
+    load_model, earlier = sft.load_model, []
+
+    def load(*args):
+        run.notes.setdefault("live_models", []).append(sum(part() is not None for part in earlier))
+        model = load_model(*args)
+        earlier.extend(map(weakref.ref, (*model.modules(), *model.parameters())))
+        return model
+
+    return mock.patch.object(sft, "load_model", load)
 
 
 def signal_in_training(world, run, step):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import transformers
-from support import groups, plain, quantized, tiny, toy
+from support import groups, pairs, plain, quantized, tiny, toy
 from support.pretend_gpu import jobs, mistakes
 from support.pretend_gpu.card import NCCL_BYTES
 from support.ranks import ROOT
@@ -139,6 +139,13 @@ def test_a_draft_trains_and_decodes(gpu, command, models, data, method):
     if method == "eagle3":
         paths = {"model_name_or_path": target, "draft_model_path": job.folder / "final", "dataset": data / "val.jsonl"}
         command("infer", "speculate", max_new_tokens=2, **paths)
+
+
+def test_pairs_train_without_a_wait_within_a_step(gpu, models, tmp_path):
+    rows = tiny.write_rows(tmp_path / "pairs.jsonl", pairs.make_pairs(4))
+    settings = {"train_dataset": rows, "eval_dataset": rows, "lora": True, "ref_model_name_or_path": models("qwen3")}
+    job = gpu("dpo", loss_type="kto", **settings)
+    assert "flex" in job.kernels and "Turned off" not in job.output and job.column("eval_pairs_loss")[-1] > 0
 
 
 def test_a_student_learns_from_a_teacher(gpu, models, data):
