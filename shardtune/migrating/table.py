@@ -149,13 +149,15 @@ COUNTERPARTS = [
         {"rl": {**_LOSSES, "dpo": _DPO, "*": _OTHER_JOB}, "dpo_loss_type": _LOSSES},
         {"stage": {"sft": _NOTHING, "pt": _NOTHING, "dpo": _DPO, "kto": _LOSSES["kto"], "*": _OTHER_JOB},
          "pref_loss": _LOSSES}),
-    Row("beta label_smoothing sft_weight", {"cpo_alpha rpo_alpha": "sft_weight"},
-        {"rl_beta dpo_beta orpo_alpha": "beta", "dpo_label_smoothing": "label_smoothing"},
+    Row("beta label_smoothing sft_weight length_normalize", {"cpo_alpha rpo_alpha": "sft_weight"},
+        {"rl_beta dpo_beta orpo_alpha": "beta", "dpo_label_smoothing": "label_smoothing",
+         "dpo_norm_loss": _switch(length_normalize="true")},
         {"pref_beta": "beta", "pref_ftx": "sft_weight"}),
     Row("desirable_weight undesirable_weight ref_model_name_or_path", {},
         {"kto_desirable_weight": "desirable_weight", "kto_undesirable_weight": "undesirable_weight"},
         {"kto_chosen_weight": "desirable_weight", "kto_rejected_weight": "undesirable_weight",
-         "ref_model": "ref_model_name_or_path"}),
+         "ref_model": "ref_model_name_or_path",
+         "ref_model_adapters": unsupported("Give the adapter's folder as ref_model_name_or_path: it names its base")}),
     Row("teacher_model_name_or_path teacher_revision kl_weight kl_direction temperature",
         {"teacher_model_revision": "teacher_revision", "beta": advice.translate_beta,
          "temperature": lambda value, given: write(temperature=value) if "teacher_model_name_or_path" in given
@@ -201,6 +203,7 @@ UNSUPPORTED = Row(
         "bnb_4bit_quant_type": {"nf4": _NOTHING},
         "lora_task_type": {"causal_lm": _NOTHING, "*": _OTHER_JOB},
         "truncation_mode": {"keep_start": _NOTHING},
+        "disable_dropout": {"true": _NOTHING},
         "hub_token": unsupported("Set the variable HF_TOKEN"),
         "data_seed": unsupported("seed decides the order of the rows too"),
         "parallelism_config": unsupported("See cp_size and shard_size"),
@@ -229,6 +232,7 @@ UNSUPPORTED = Row(
 # Names that we have too. These translate a value that ours refuses.
 OTHER_VALUES = {
     "optim": _OPTIM,
+    "loss_type": {"sigmoid_norm": write(loss_type="dpo", length_normalize="true")},
     "dtype": advice.translate_dtype,
     "warmup_steps": advice.translate_warmup,
     **dict.fromkeys(("eval_steps", "save_steps", "logging_steps"), advice.translate_fraction),
@@ -247,7 +251,7 @@ OTHER_MEANINGS: dict[str, Any] = {
 }
 SCRIPT_OPTIONS = {  # those that sft.py lacks
     "dpo": "loss_type beta simpo_gamma label_smoothing sft_weight desirable_weight undesirable_weight "
-    "ref_model_name_or_path",
+    "length_normalize ref_model_name_or_path",
     "distill": "teacher_model_name_or_path teacher_revision kl_weight kl_direction temperature",
 }
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Switch = Literal["auto", "on", "off"]
 MODEL_PATHS = (
     "model_name_or_path", "tokenizer_path", "base_model", "draft_model_path", "init_adapter",
-    "teacher_model_name_or_path",
+    "teacher_model_name_or_path", "ref_model_name_or_path",
 )  # fmt: skip
 _NO_COMMAS = "Correct it. A comma starts the next one."
 

@@ -28,7 +28,10 @@ from shardtune.output.published import add_file
 from shardtune.world import World
 
 _PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names
-_ALWAYS_SHOWN = ("learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha")
+_ALWAYS_SHOWN = (
+    "learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha", "loss_type",
+    "beta", "kl_weight",
+)  # fmt: skip
 _NEVER_SHOWN = (
     "output_dir", "save_path", "cache_dir", "teacher_dir", "resume", "overwrite_output_dir", "extend", "askpass",
     "password_file", "report_to", "wandb_project", "run_name", "push_to_hub", "hub_model_id", "hub_private_repo",

@@ -33,7 +33,7 @@ from shardtune.world import World
 _LOCAL_OPTIONS = {
     "model_name_or_path", "tokenizer_path", "train_dataset", "eval_dataset", "sample_format", "init_adapter",
     "output_dir", "resume", "cache_dir", "askpass", "password_file", "num_proc", "cpu_threads", "numa_affinity",
-    "run_name", "wandb_project", "teacher_model_name_or_path",
+    "run_name", "wandb_project", "teacher_model_name_or_path", "ref_model_name_or_path",
 }  # fmt: skip
 
 
