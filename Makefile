@@ -42,6 +42,7 @@ test-oldest: .venv-oldest/ready
 # DATA is a folder with the public files that docs/performance.md names.
 bench: .venv/requirements-dev.txt
 	$(BIN)/python -m benchmarks.against_trl $(or $(DATA),$(error Set DATA=FOLDER; see docs/performance.md))
+	$(BIN)/python -m benchmarks.preferences $(DATA)
 
 # Every causal language model in transformers, tiny. It goes on from outputs/families.json; delete that to start again.
 families: .venv/requirements.txt

@@ -83,12 +83,13 @@ def print_estimate(
         else:
             check_positions(footprint.model, longest)
     most_tokens = steps.count_most_tokens(world) if steps else None
-    plan = choose_plan(footprint, options, longest, options.num_gpus, free_bytes, most_tokens)
+    largest = longest * options.sequences_at_once
+    plan = choose_plan(footprint, options, largest, options.num_gpus, free_bytes, most_tokens)
 
     lines = _describe_memory(footprint, plan, options)
     if options.auto_length:
         lines["Length"] = f"{describe_length(options)} This is for sequences of up to {longest:,} tokens."
-    lines["Least"] = _describe_least(footprint, options, longest)
+    lines["Least"] = _describe_least(footprint, options, largest)
     lines |= _describe_steps(steps, batching, footprint, plan, options, world) if steps else {}
     num_positions = getattr(footprint.model.config.get_text_config(), "max_position_embeddings", None)
     if num_positions and longest > num_positions:

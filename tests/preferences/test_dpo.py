@@ -270,3 +270,9 @@ def test_inspect_shows_both_sides_and_frozen_pairs_train_alike(dpo, train, model
     assert losses[0] == losses[1]
     dpo(2, train_dataset=tmp_path / "rated", fails="Use --loss_type kto")
     train(train_dataset=tmp_path / "pairs", fails="holds preferences")
+
+
+def test_the_budget_holds_the_largest_pair_and_grows_no_further(dpo, tmp_path):
+    row = {"prompt": "p", "chosen": "a" * 700, "rejected": "b" * 600}
+    run = dpo(train_dataset=tiny.write_rows(tmp_path / "long.jsonl", [row]), loss_type="simpo")
+    assert run.config["choices"]["memory"]["micro_batch_tokens"] == run.column("tokens")[0]

@@ -18,8 +18,6 @@ from shardtune.migrating.advice import Advice
 from shardtune.optim.schedule import ScheduleName
 from shardtune.options import TrainingOptions
 
-# Options that the table leads to, and no script declares. The error calls such a key not supported.
-UNDECLARED = set(table.SCRIPT_OPTIONS["distill"].split())
 REQUIRED = "--model_name_or_path m --train_dataset d"
 AXOLOTL = r"""
 base_model: owner/model
@@ -209,7 +207,7 @@ def test_the_table_leads_to_options_and_values_that_exist():
     declared = {name: cls for cls in SCRIPT_OPTIONS.values() for name in declared_fields(cls)}
     named = {name for row in table.COUNTERPARTS for name in row.ours.split()} | table.OTHER_MEANINGS.keys()
     named |= {*table.OTHER_VALUES, *" ".join(table.SCRIPT_OPTIONS.values()).split()}
-    assert named - declared.keys() == UNDECLARED
+    assert named <= declared.keys()
 
     def list_settings(how):
         if isinstance(how, dict):
@@ -229,7 +227,7 @@ def test_the_table_leads_to_options_and_values_that_exist():
                     refused.add(value)
     assert not refused
     for script, names in table.SCRIPT_OPTIONS.items():
-        assert all(name in declared_fields(SCRIPT_OPTIONS[script]) for name in set(names.split()) - UNDECLARED)
+        assert all(name in declared_fields(SCRIPT_OPTIONS[script]) for name in names.split())
     assert not [name for name in declared_fields(TrainingOptions) if table.look_up(name)]
 
 
