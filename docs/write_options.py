@@ -54,7 +54,7 @@ def render() -> str:
         lines += [f"\n## {title}\n", "| option | takes | default | meaning |", "|---|---|---|---|"]
         for cells in (describe(cls, name) for name in names):
             lines.append("| " + " | ".join(cell.replace("|", ", ").replace("<", "&lt;") for cell in cells) + " |")
-        if issubclass(cls, TrainingOptions):
+        if title in others and issubclass(cls, TrainingOptions):
             lines.append(
                 f"\nIt also takes sft.py's options, except {', '.join(f'`--{name}`' for name in cls.omitted)}."
             )
@@ -78,7 +78,6 @@ def render_migrating() -> str:
     lines = [""]
     for text in (
         f"**The same name, another meaning.** {' '.join(meanings)}",
-        f"**Automatic, so delete them:** {quote_row(table.AUTOMATIC)}.",
         f"**Not supported:** {quote_row(table.UNSUPPORTED)}, and any name that is neither here nor ours.",
     ):
         lines += [textwrap.fill(text, 120, break_on_hyphens=False), ""]
