@@ -4,6 +4,8 @@
     python benchmarks/prepare_data.py --rows 5000,20000 --repeats 3
 
 Needs Linux, trl and datasets. Each measurement is a new process with an empty cache; the two programs alternate.
+Both get the SmolLM2 tokenizer and the same number of processes, and imports are not timed. The heap is the peak
+anonymous memory of the process and its workers, summed, so pages that they share count several times.
 """
 
 import argparse

@@ -1,5 +1,6 @@
-"""How the services and trainers spell the roles, keys and parts of a message. docs/formats.md says who writes which.
+"""How the services and trainers spell the roles, keys and parts of a message.
 
+tests/files/test_services.py shows who writes which.
 Keys are listed as `spell_key` writes them, so `toolUseId` is found as tool_use_id.
 """
 
