@@ -1,5 +1,6 @@
 """Find a run's teacher from its options and data, and refuse what that teacher cannot do."""
 
+import re
 from pathlib import Path
 
 from shardtune.data import frozen
@@ -8,6 +9,7 @@ from shardtune.data.tokenizer import ChatFormat
 from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.target import locate_base
 from shardtune.drafts.teachers.dump import MANIFEST, Dumps
+from shardtune.drafts.teachers.extracted import Extractor
 from shardtune.drafts.teachers.provider import NO_ADAPTER, StateProvider
 from shardtune.drafts.teachers.served import Producers
 from shardtune.drafts.teachers.sparse import SparseFormat, SparseRows, is_sparse
@@ -25,14 +27,19 @@ def choose_teacher(
     dumps = [folder for folder in folders if (folder / MANIFEST).exists()]
     is_frozen = (folders[0] / frozen.MANIFEST).exists()
     has_policies = not is_frozen and is_sparse(files[0], options, password)
-    if options.teacher_dir and (dumps or has_policies):
-        raise UserError("--teacher_dir asks producers for what the data already holds. Drop it.")
-    provider: StateProvider
-    if options.teacher_dir:
+    if options.teacher_dir and options.teacher_url:
+        raise UserError("--teacher_dir and --teacher_url are two sources of the same states. Drop one of them.")
+    for flag in (f"--{name}" for name in ("teacher_dir", "teacher_url") if getattr(options, name)):
+        if dumps or has_policies:
+            raise UserError(f"{flag} asks producers for what the data already holds. Drop it.")
         if any(file.protected for file in files):
-            raise UserError(
-                "--teacher_dir would leave protected tokens on a disk, in the clear. Drop it to run online."
-            )
+            raise UserError(f"{flag} would leave protected tokens on a disk, in the clear. Drop it to run online.")
+    provider: StateProvider
+    if options.teacher_url:
+        if not re.match(r"https?://\S+$", options.teacher_url):
+            raise UserError("--teacher_url takes the address of a vLLM server, such as http://localhost:8000.")
+        provider = Extractor(options.teacher_url, options.teacher_timeout_seconds, world)
+    elif options.teacher_dir:
         shared = Path(options.teacher_dir).expanduser()
         provider = Producers(shared, options.teacher_timeout_seconds, options.dry_run, world)
     elif dumps:
