@@ -7,10 +7,12 @@ import re
 import shlex
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import groups, plain, tiny, toy
 from support.runs import read_weights
 
@@ -105,7 +107,8 @@ def test_an_export_decodes_as_in_transformers(engines, export, engine, name):
     base, run = export(name)
     folder = run.folder / ("merged" if "save_merged" in EXPORTS[name][1] else "final")
     is_adapter = (folder / "adapter_config.json").exists()
-    result = engines[engine].run(read_commands(run)[engine], [folder, *[base] * is_adapter], PROMPTS, COUNT)
+    flags = " --no-enable-prefix-caching" * (name == "vision")  # which expects some linear attention in this family
+    result = engines[engine].run(read_commands(run)[engine] + flags, [folder, *[base] * is_adapter], PROMPTS, COUNT)
     for prompt, answer in zip(PROMPTS, result["answers"], strict=True):
         tokens, logprobs = decode(plain.load(folder), prompt)
         assert answer["tokens"] == tokens and answer["logprobs"] == pytest.approx(logprobs, abs=1e-4)
@@ -167,6 +170,11 @@ def draft(train, target):
 @pytest.mark.parametrize("name", [name for name in DRAFTS if name != "domino"])
 def test_vllm_proposes_what_we_do_in_every_round(engines, draft, target, name):
     folder = draft(name).folder / "final"
+    if name == "dflash":  # or the mask token would outweigh the context
+        weights = read_weights(folder).items()
+        save_file(
+            {key: weight * (8 if weight.ndim == 2 else 1) for key, weight in weights}, folder / "model.safetensors"
+        )
     command = read_commands(draft(name))["vLLM"]
     count = int(re.search(r'"num_speculative_tokens":(\d+)', command)[1])
     result = engines["vLLM"].run(command, [folder, target], PROMPTS, COUNT)
@@ -208,9 +216,13 @@ def test_states_from_a_vllm_server_train_as_the_target_itself_does(engines, draf
         words = [Path(__file__).with_name("serve_vllm.py"), *shlex.split(command)[1:], f"--port={port}"]
         server = engines["vLLM"].start(*words, stdout=log, stderr=subprocess.STDOUT)
     settings = {"learning_rate": 1e-3, "record_gradients": True, "eval_dataset": data / "val.jsonl"}
-    served = settings | {"teacher_url": f"http://127.0.0.1:{port}", "teacher_timeout_seconds": 600}
+    served = settings | {"teacher_url": f"http://127.0.0.1:{port}"}
     try:
-        online, extracted = draft("eagle3", **settings), draft("eagle3", 2, **served)
+        online = draft("eagle3", **settings)
+        while "startup complete" not in (said := (tmp_path / "log").read_text()):  # the ranks' pool waits less long
+            assert server.poll() is None, said[-2000:]
+            time.sleep(1)
+        extracted = draft("eagle3", 2, **served)
         assert printed in extracted.output and not list(states.iterdir())
         for name in ("loss", "eval_val_loss"):
             assert extracted.column(name) == pytest.approx(online.column(name), rel=1e-4)
