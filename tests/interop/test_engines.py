@@ -216,6 +216,7 @@ def test_states_from_a_vllm_server_train_as_the_target_itself_does(engines, draf
         words = [Path(__file__).with_name("serve_vllm.py"), *shlex.split(command)[1:], f"--port={port}"]
         server = engines["vLLM"].start(*words, stdout=log, stderr=subprocess.STDOUT)
     settings = {"learning_rate": 1e-3, "record_gradients": True, "eval_dataset": data / "val.jsonl"}
+    settings["global_batch_size"] = 5  # the same on one rank and on two
     served = settings | {"teacher_url": f"http://127.0.0.1:{port}"}
     try:
         online = draft("eagle3", **settings)
