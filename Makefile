@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint docs bench families gpu-check gpu-wheels interop interop-transformers package-check readme-check slurm-check test-oldest
+.PHONY: demo test lint docs bench families gpu-check gpu-wheels interop interop-engines interop-transformers package-check readme-check slurm-check test-oldest
 
 demo: .venv/requirements.txt
 	examples/demo.sh
@@ -58,8 +58,17 @@ gpu-wheels:
 		$$(grep -oE '^(filelock|liger-kernel|peft)==[^;]*' requirements.txt)
 
 # Other programs load the drafts' exports. They need an environment of their own, and a C++ compiler.
-interop: .venv-interop/ready interop-transformers
+interop: .venv-interop/ready interop-engines interop-transformers
 	.venv-interop/bin/pytest -q tests/interop/test_peers.py
+
+# vLLM and SGLang serve the exports on the CPU, each from an environment of its own.
+interop-engines: .venv/requirements-dev.txt .venv-vllm/ready .venv-sglang/ready
+	$(BIN)/pytest -q tests/interop/test_engines.py
+
+.venv-vllm/ready .venv-sglang/ready: .venv-%/ready: tests/interop/install_engine.sh
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	tests/interop/install_engine.sh $* $(@D)
+	touch $@
 
 # transformers 4.57 reads the models' exports. It lies in a folder that only the reading process imports from.
 interop-transformers: .venv/requirements-dev.txt .venv-transformers-4/ready
@@ -70,7 +79,7 @@ interop-transformers: .venv/requirements-dev.txt .venv-transformers-4/ready
 		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
 
-.venv-interop/ready: requirements.txt $(wildcard tests/interop/*.txt tests/interop/*.sh)
+.venv-interop/ready: requirements.txt $(wildcard tests/interop/*.txt) tests/interop/build_llama_cpp.sh
 	test -x .venv-interop/bin/python || $(PYTHON) -m venv .venv-interop
 	.venv-interop/bin/python -m pip install --quiet --requirement tests/interop/requirements.txt
 	.venv-interop/bin/python -m pip install --quiet --no-deps --requirement tests/interop/peers.txt

@@ -37,6 +37,7 @@ from shardtune.optim.adam8bit import AdamW8bit
 from shardtune.optim.muon import Muon
 from shardtune.optim.schedule import follows_metric
 from shardtune.options import TrainingOptions
+from shardtune.output.engines import say_how_to_serve
 from shardtune.output.export import ModelExporter
 from shardtune.output.folder import OutputFolder
 from shardtune.places import spell_command

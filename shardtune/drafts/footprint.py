@@ -61,7 +61,7 @@ class DraftFootprint(Footprint):
 
 def build_weightless_draft(options: DraftOptions) -> Method:
     """For --estimate. The target stays without weights; the draft is built, since it may come from files."""
-    model = build_weightless(locate_base(options, has_layers=not options.teacher_dir))
+    model = build_weightless(locate_base(options, has_layers=not (options.teacher_dir or options.teacher_url)))
     tokenizer = load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision)
     target = make_target(model, options, tokenizer)
     with torch.device("cpu" if options.draft_model_path else "meta"):

@@ -60,6 +60,9 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
     teacher_dir: str | None = option(
         None, "take the target's states from `infer.py dump` processes that share this folder"
     )
+    teacher_url: str | None = option(
+        None, "take them from the vLLM server at this address; the run says how to start it"
+    )
     teacher_timeout_seconds: float = option(120, "fail when no such process has been alive for this long", above=0)
     allow_other_top_k: bool = option(
         False, "train on a sparse teacher that was filtered otherwise than --top_k and --top_p"

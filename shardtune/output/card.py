@@ -35,6 +35,7 @@ _ALWAYS_SHOWN = (
 _NEVER_SHOWN = (
     "output_dir", "save_path", "cache_dir", "teacher_dir", "resume", "overwrite_output_dir", "extend", "askpass",
     "password_file", "report_to", "wandb_project", "run_name", "push_to_hub", "hub_model_id", "hub_private_repo",
+    "teacher_url",
 )  # fmt: skip
 _TOKENIZER = '\n\ntokenizer = AutoTokenizer.from_pretrained("."{trust})\n'
 _LOADING = {

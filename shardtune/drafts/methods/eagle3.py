@@ -174,4 +174,6 @@ class Eagle3(TapReader, Feedback):
         return [prediction, dataclasses.replace(preservation, teacher=dataclasses.replace(teacher, **plain))]
 
     def export(self, weights: Weights) -> dict[str, tuple[Config, Weights]]:
+        if len(self.d2t) == len(self.t2d):  # vLLM refuses maps of a vocabulary that is not reduced
+            weights = {name: weight for name, weight in weights.items() if name not in ("d2t", "t2d")}
         return {"": (self.config, self.absorb_scales(weights))}
