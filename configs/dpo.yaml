@@ -1,6 +1,5 @@
 # Tune on preference pairs with LoRA. Add a model and its data; --init_adapter goes on from fine-tuning.
 lora: true
-lora_r: 16
 global_batch_size: 16
 learning_rate: 5e-5
 lr_scheduler_type: cosine

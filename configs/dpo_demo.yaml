@@ -4,7 +4,6 @@ train_dataset: examples/plain_pairs.jsonl
 eval_fraction: 0.25
 output_dir: outputs/dpo_demo
 lora: true
-lora_r: 16
 global_batch_size: 6
 num_train_epochs: 2
 learning_rate: 1e-4

@@ -46,6 +46,7 @@ class PreferenceOptions(PairOptions, TrainingOptions):
     ref_model_name_or_path: str | None = option(
         None, "a model or an adapter to take as the reference (default: the model as the run begins)"
     )
+    lora_r: int = option(16, "the adapter's rank", at_least=1)
     lora_dropout: float = option(0.0, "above 0, this also switches on the model's own dropout", at_least=0, below=1)
 
     @property
