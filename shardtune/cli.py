@@ -40,6 +40,7 @@ class Options:
 
     omitted: ClassVar[tuple[str, ...]] = ()  # inherited options that make no sense here, and keep their defaults
     rivals: ClassVar[tuple[tuple[str, str], ...]] = ()  # one on the command line unsets the other in a config file
+    decided_by: ClassVar[dict[str, str]] = {}  # likewise, but one way: the value on the command line unsets the key
     varying_defaults: ClassVar[dict[str, str]] = {}  # words for those that `check` decides
     first_in_help: ClassVar[tuple[str, ...]] = ()  # after the required ones; by default, those of the class itself
     knows_other_trainers: ClassVar[bool] = False  # whether it takes TRL's names, and explains axolotl's
@@ -102,6 +103,7 @@ def read_options(
     flags = _read_flags(_build_parser(cls, description, positional, command), words, fields, hints, bool(positional))
     entries = read_config_or_preset(flags.pop("config")) if "config" in flags else []
     beaten = {*flags, *(name for pair in cls.rivals if flags.keys() & pair for name in pair)}
+    beaten |= {name for name, flag in cls.decided_by.items() if flag in flags}
     entries = [entry for entry in entries if entry.name not in beaten] + [Entry(*flag) for flag in flags.items()]
     review = Review(
         entries, fields, lambda name, raw: convert_value(fields[name], hints[name], raw), cls.knows_other_trainers
@@ -213,6 +215,18 @@ def spell_options(values: dict[str, Any]) -> list[str]:
     """Return keyword arguments as a command line, so that a Python caller gets the same checks."""
     given = {name: value for name, value in values.items() if value is not None}
     return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}" for name, value in given.items()]
+
+
+def repeat_options(options: Options, *names: str) -> list[str]:
+    """Return the words that give another command those of these options that are set and not at their defaults."""
+    words = []
+    for name, field in declared_fields(type(options)).items():
+        if name in names and (value := getattr(options, name)) and value != field.default:
+            value = ",".join(value) if isinstance(value, tuple) else value
+            words += [f"--{name}"] + [json.dumps(value) if isinstance(value, dict) else str(value)] * (
+                value is not True
+            )
+    return words
 
 
 class _Parser(argparse.ArgumentParser):

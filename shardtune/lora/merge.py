@@ -23,10 +23,9 @@ def merge_adapter(adapted: Any) -> Any:
     model, fix = adapted.get_base_model(), "Use the adapter unmerged."
     require_mergeable(model, fix)
     may_tie = says_tied(model)
-    _copy_shared_weights(model)
     with explain_errors("peft cannot merge this adapter", fix):
-        for rows in unwrap_token_rows(model):  # first, since peft would lose a LoRA that lies around them
-            rows.merge()
+        merge_token_rows(model)  # first, since peft would lose a LoRA that lies around them
+        _copy_shared_weights(model)
         declare_tying(model.config, False)  # as they now are, and peft then has nothing to warn of
         model = adapted.merge_and_unload()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -34,6 +33,15 @@ def merge_adapter(adapted: Any) -> Any:
         head.weight = embedding.weight
         declare_tying(model.config, True)
     return model
+
+
+@torch.no_grad()
+def merge_token_rows(model: nn.Module) -> None:
+    """Write peft's trainable tokens into their tables. They replace rows, so nothing is rounded but themselves."""
+    if layers := unwrap_token_rows(model):
+        _copy_shared_weights(model)
+    for rows in layers:
+        rows.merge()
 
 
 def _copy_shared_weights(model: nn.Module) -> None:

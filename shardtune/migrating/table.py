@@ -114,7 +114,7 @@ COUNTERPARTS = [
         {"peft_use_rslora": "use_rslora", "peft_use_dora": "use_dora"}, {"additional_target": "lora_modules_to_save"}),
     Row("lora_tokens", {}, {"peft_trainable_token_indices": unsupported("Name the tokens themselves as lora_tokens")}),
     Row("quantize_experts", {}, {"quantize_moe_experts": "quantize_experts"}),
-    Row("dtype", {"bf16": advice.translate_bf16},
+    Row("dtype", {"bf16": advice.translate_bf16, "torch_dtype": {"auto": _NOTHING, "*": advice.translate_dtype}},
         {"bfloat16": _switch(dtype="bf16"), "float16": _switch(dtype="fp16"), "float32": _switch(dtype="fp32")},
         {"pure_bf16": {"true": write("Trained weights stay in fp32", dtype="bf16"), "false": _NOTHING}}),
     Row("attn_impl", {"attn_implementation": {
@@ -174,10 +174,12 @@ AUTOMATIC = Row(
         "do_train": {"true": _NOTHING, "*": automatic()},
         "logging_strategy": {"steps": _NOTHING, "*": automatic()},
         "deepspeed fsdp fsdp_*": automatic("Every run uses FSDP2; see cpu_offload and shard_size"),
+        "*_full_eval bnb_4bit_compute_dtype": automatic("dtype decides it"),
+        "logging_dir": automatic("Logs go into output_dir"),
         "do_eval greater_is_better *_checkpointing_kwargs packing_strategy eval_packing pad_token "
         "pad_to_multiple_of shuffle_dataset group_by_length remove_unused_columns average_tokens_across_devices "
         "auto_find_batch_size liger_* dataloader_* ddp* local_rank tf32 use_cache bnb_4bit_quant_storage "
-        "precompute_ref_* logging_first_step save_safetensors": automatic(),
+        "precompute_ref_* logging_first_step save_safetensors eval_accumulation_steps": automatic(),
     },
     {
         "sample_packing": _PACKING,
@@ -205,6 +207,7 @@ UNSUPPORTED = Row(
         "truncation_mode": {"keep_start": _NOTHING},
         "disable_dropout": {"true": _NOTHING},
         "hub_token": unsupported("Set the variable HF_TOKEN"),
+        "hub_strategy": {"end": _NOTHING, "*": unsupported("push_to_hub uploads the result, at the end")},
         "data_seed": unsupported("seed decides the order of the rows too"),
         "parallelism_config": unsupported("See cp_size and shard_size"),
         "lmbda seq_kd": {"0.0": _NOTHING, "false": _NOTHING, "*": unsupported("The student learns on the data's text")},

@@ -15,7 +15,7 @@ from typing import Any
 import huggingface_hub
 import yaml
 
-from shardtune.cli import declared_fields
+from shardtune.cli import declared_fields, repeat_options
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError, summarise
 from shardtune.models.files import find_file
@@ -27,6 +27,7 @@ from shardtune.output.markdown import spell_block, spell_table, spell_text
 from shardtune.output.published import add_file
 from shardtune.world import World
 
+LOADING_OPTIONS = ("trust_remote_code", "config_overrides")  # a run's, which its adapter does not keep
 _PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names
 _ALWAYS_SHOWN = (
     "learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha", "loss_type",
@@ -95,7 +96,7 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
         )
 
     yield "## Use\n\nFrom within a copy of this folder:"
-    yield from _describe_use(export, kind, options)
+    yield from _describe_use(export, kind, options, config["data"]["is_protected"])
 
     yield "## Data"
     sets, is_protected = config["data"]["sets"], config["data"]["is_protected"]
@@ -156,20 +157,25 @@ def _has_changed_template(export: Path, options: TrainingOptions) -> bool:
     return (theirs or "").splitlines() != file.read_text(encoding="utf-8").splitlines()
 
 
-def _describe_use(export: Path, kind: str, options: TrainingOptions) -> Iterator[str]:
+def _describe_use(export: Path, kind: str, options: TrainingOptions, is_protected: bool) -> Iterator[str]:
+    def spell_command(*words: str) -> str:
+        return spell_block(
+            shlex.join(["shardtune", "infer", *words, *repeat_options(options, *LOADING_OPTIONS)]), "bash"
+        )
+
     if kind == "draft model":
         target = "../merged" if (export / "target_adapter").exists() else _hide_folder(options.model_name_or_path)
-        words = ["--model_name_or_path", target, "--draft_model_path", ".", "--dataset", "FILE"]
-        yield spell_block(f"shardtune infer speculate {shlex.join(words)}", "bash")
+        yield spell_command("speculate", "--model_name_or_path", target, "--draft_model_path", ".", "--dataset", "FILE")
         return
     yield spell_block(_LOADING[kind].format(trust=", trust_remote_code=True" * options.trust_remote_code), "python")
-    command = "score --dataset FILE" if kind == "scorer" else "chat"
-    yield spell_block(f"shardtune infer {command} --model_name_or_path .", "bash")
+    words = ["score", "--dataset", "FILE"] if kind == "scorer" else ["chat"]
+    words += [] if is_protected else repeat_options(options, "template_kwargs")
+    yield spell_command(*words, "--model_name_or_path", ".")
     for engine, command in spell_serve_commands(export, shown_as=".").items():
         yield f"With {engine}:\n\n{spell_block(command, 'bash')}"
     if kind == "LoRA adapter":
         yield "Any engine that serves the base, listed here or not, serves the adapter once it is merged:"
-        yield spell_block("shardtune infer merge --model_name_or_path . --output_dir ../merged", "bash")
+        yield spell_command("merge", "--model_name_or_path", ".", "--output_dir", "../merged")
     if options.template_kwargs:
         yield "Give the chat template the `template_kwargs` that it was trained with."
 

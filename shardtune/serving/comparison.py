@@ -8,6 +8,7 @@ import numpy as np
 
 Sums = dict[str, np.ndarray]  # by metric, [rows, 2]: each row's part of the numerator and of the denominator
 _LOWER_IS_BETTER = ("loss", "unwanted_tool_calls")
+_ROUNDING = 5e-5  # a smaller difference prints as 0, and is what merging or another batch makes
 
 
 def average(sums: Sums, rows: slice | list[int] = slice(None)) -> dict[str, float]:
@@ -51,7 +52,7 @@ def compare_all(first: Sums, second: Sums) -> dict[str, dict[str, float | None]]
 def find_most_worse(first: Sums, second: Sums, count: int) -> list[int]:
     """Return the places of the rows whose mean loss is furthest above the second model's."""
     rises = np.divide(*first["loss"].T) - np.divide(*second["loss"].T)
-    return [place for place in np.argsort(-rises, kind="stable")[:count].tolist() if rises[place] > 0]
+    return [place for place in np.argsort(-rises, kind="stable")[:count].tolist() if rises[place] > _ROUNDING]
 
 
 def tabulate(report: dict[str, Any], names: list[str]) -> Iterator[str]:
@@ -73,7 +74,8 @@ def tabulate(report: dict[str, Any], names: list[str]) -> Iterator[str]:
                 line += "needs two rows"
             else:
                 verdict = "better" if (value < 0) == (name in _LOWER_IS_BETTER) else "worse"
-                line += f"{low:+.4f} to {high:+.4f}   {verdict if low > 0 or high < 0 else 'no clear change'}"
+                is_clear = (low > 0 or high < 0) and abs(value) > _ROUNDING
+                line += f"{low:+.4f} to {high:+.4f}   {verdict if is_clear else 'no clear change'}"
         yield line
     if other:
         yield "\nRows whose loss rose most:" if report["worse_rows"] else "\nNo row's loss rose."

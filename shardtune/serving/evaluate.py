@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from shardtune.batching.plan import chunk_rows, deal_rows
 from shardtune.cli import parse_command
+from shardtune.data.auto_length import limit_to_positions, settle_length
 from shardtune.data.commands import print_lines
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import measure_longest
@@ -27,13 +28,15 @@ from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.files.atomic import write_atomically
 from shardtune.files.encryption import encrypt_bytes
 from shardtune.files.password import obtain_password
+from shardtune.files.paths import refuse_mistyped
+from shardtune.lora.merge import merge_token_rows
 from shardtune.models.load import quieten_transformers
 from shardtune.models.parts import check_positions, count_tokens
 from shardtune.models.vocabulary import resize_vocabulary
 from shardtune.serving.calls import CallReader, choose_reader, drop_reasoning
 from shardtune.serving.comparison import Sums, average, compare_all, find_most_worse, tabulate
 from shardtune.serving.held_out import Rows, Selection
-from shardtune.serving.load import choose_device, load_on_cpu
+from shardtune.serving.load import choose_device, load_on_cpu, load_served_config
 from shardtune.serving.options import EvaluateOptions
 from shardtune.serving.regenerate import check_output
 from shardtune.serving.replies import Reply, generate_replies, list_exchanges
@@ -64,10 +67,15 @@ def run_evaluate(argv: Sequence[str]) -> None:
     options = parse_command(EvaluateOptions, argv)
     quieten_transformers()
     selection, world = _select(options), World(device=choose_device())
+    other = _describe_other(options, selection.run) if options.against else None
+    configs = [load_served_config(each) for each in (options, other) if each]  # a mistyped --against fails at once
     is_protected = any(entry.protected for entry in selection.entries)
     output = check_output(options.output, is_protected) if options.output else None
     password = obtain_password(options, [source for entry in selection.entries for source in entry.sources], World())
     chat_format = load_chat_format(options.find_tokenizer(), selection.options, True, options.tokenizer_revision)
+    for config in configs if selection.options.auto_length else ():
+        limit_to_positions(selection.options, config)
+    settle_length(selection.options, selection.entries, chat_format)
     rows = Rows(selection, chat_format, password)
     numbers = rows.choose()[: options.max_rows]
     if options.list_rows:
@@ -76,8 +84,10 @@ def run_evaluate(argv: Sequence[str]) -> None:
         return print_lines([json.dumps({"rows": listed})] if options.json else (row["where"] for row in listed))
 
     sides = [(options, rows)]
-    if options.against:
-        other = _describe_other(options, selection.run)
+    was_quantised = selection.run and selection.run["options"].get("load_in_4bit")
+    if was_quantised and not hasattr(configs[0], "quantization_config"):
+        world.say("The run's base was in 4 bits. Here it is whole, so the loss is not the one that the run logged.")
+    if other:
         sides.append((other, _fit_rows(rows, other, password, world)))
         if not (is_shared := np.isin(numbers, sides[1][1].numbers)).all():
             if not is_shared.any():
@@ -109,8 +119,10 @@ def run_evaluate(argv: Sequence[str]) -> None:
 def _select(options: EvaluateOptions) -> Selection:
     if not options.held_out:
         return Selection.from_files(options.dataset, options)
+    refuse_mistyped(options.model_name_or_path)
     model = Path(options.model_name_or_path)
-    nearest = next((path for path in model.absolute().parents if (path / "run_config.json").exists()), model.parent)
+    around = (model, *model.absolute().parents)  # loading tells a run's folder from an export
+    nearest = next((path for path in around if (path / "run_config.json").exists()), model.parent)
     folder = nearest if options.held_out is True else Path(options.held_out).expanduser()
     local = {name: getattr(options, name) for name in options.local}
     return Selection.from_run(folder, options.eval_set, options.dataset, local)
@@ -153,7 +165,7 @@ def _load(options: EvaluateOptions, chat_format: ChatFormat, world: World) -> To
         config = model.active_peft_config
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise UserError(f"{name} is an adapter that acts on its prompt, which cannot be evaluated. Use a LoRA.")
-        model = model.get_base_model()
+        merge_token_rows(model := model.get_base_model())  # the fused loss needs a plain head
     if (num_new := len(chat_format.tokenizer) - count_tokens(model)) > 0:
         world.say(f"{name} lacks {num_new} of the chat format's tokens, which get untrained rows.")
         resize_vocabulary(model, len(chat_format.tokenizer))
@@ -203,7 +215,8 @@ def _match_replies(
     reader = choose_reader(TurnCutter(chat_format.text, chat_format.template, DataOptions.reasoning))
     if reader is None:
         say("This chat template's way of writing tool calls is unknown, so they count only towards exact_match.")
-    replies = generate_replies(model, exchanges, chat_format, options.max_new_tokens or 0, options.batch_size)
+    limit = options.max_new_tokens or 0
+    replies = generate_replies(model, exchanges, chat_format, limit, options.batch_size)
     sums, texts = {name: np.zeros((len(numbers), 2)) for name in _MATCHES}, collections.defaultdict(list)
     for exchange, reply in zip(exchanges, replies, strict=True):
         place, matches = int(np.searchsorted(numbers, exchange.row)), dict(match(reply, exchange.reference, reader))
@@ -215,7 +228,9 @@ def _match_replies(
     result.counts |= {"num_replies": len(replies), "num_replies_with_calls": num_with_calls, "num_cut_replies": num_cut}
     result.replies = dict(texts)
     if num_cut:
-        say(f"{num_cut:,} of its {len(replies):,} replies did not end within --max_new_tokens.")
+        num_long = sum(len(chat_format.text.encode(exchange.reference.text)) >= limit for exchange in exchanges)
+        ceiling = f", nor would {num_long:,} of the data's own, which so cannot match exactly" * bool(num_long)
+        say(f"{num_cut:,} of its {len(replies):,} replies did not end within --max_new_tokens{ceiling}.")
 
 
 def match(reply: Reply, reference: Reply, reader: CallReader | None) -> Iterator[tuple[str, bool]]:

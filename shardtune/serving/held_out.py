@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from shardtune.cli import declared_fields
+from shardtune.cli import declared_fields, repeat_options
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import Entry, find_entry, find_eval_entries, open_entries
 from shardtune.data.mixing import select_rows
-from shardtune.data.options import DataOptions, DatasetOptions
+from shardtune.data.options import DataOptions, DatasetOptions, describe_options
 from shardtune.data.store import Indices
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest
 from shardtune.files.rows import read_rows
 from shardtune.options import TrainingOptions
+from shardtune.output.card import LOADING_OPTIONS
 from shardtune.output.folder import OutputFolder
 from shardtune.places import spell_command
 from shardtune.world import World
@@ -126,10 +127,16 @@ def spell_comparison(options: TrainingOptions, folder: OutputFolder, has_eval_se
     """Return the command that compares a finished run's export with its base, on the run's eval set if it has one."""
     words = ["--against", options.model_name_or_path]
     words += ["--held_out", str(folder.path)] if has_eval_sets else ["--dataset", "FILE"]
-    words += ["--max_new_tokens", "128"]
-    if options.revision and not has_eval_sets:
-        words += ["--against_revision", options.revision]
-    if options.config_overrides:
-        words += ["--config_overrides", json.dumps(options.config_overrides)]
-    words += ["--trust_remote_code"] * options.trust_remote_code
+    words += ["--max_new_tokens", "128", *repeat_options(options, *LOADING_OPTIONS, "cache_dir")]
+    if Path(options.password_file or "").expanduser().is_file():  # and no pipe, which is used up
+        words += repeat_options(options, "password_file")
+    if not has_eval_sets:  # so FILE is read and labelled as the training data was, but not cut
+        words += repeat_options(options, *{flag[2:] for flag in describe_options(options)} - {"max_length"})
+        words += ["--against_revision", options.revision] if options.revision else []
     return f"{spell_command('evaluate', folder.final)} {shlex.join(words)}"
+
+
+def spell_chat(options: TrainingOptions, folder: OutputFolder) -> str:
+    """Return the command that talks to a finished run's export, with the model and the prompts that it trained on."""
+    words = repeat_options(options, *LOADING_OPTIONS, "template_kwargs")
+    return f"{spell_command('chat', folder.final)} {shlex.join(words)}".rstrip()

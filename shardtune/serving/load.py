@@ -10,7 +10,7 @@ import transformers
 
 from shardtune.errors import UserError
 from shardtune.lora.load import apply_adapter
-from shardtune.models.load import load_pretrained, quieten_transformers
+from shardtune.models.load import load_config, load_pretrained, quieten_transformers
 from shardtune.places import name_program
 from shardtune.serving.options import ServingOptions
 from shardtune.world import set_gpu_defaults
@@ -26,6 +26,14 @@ def _require_language_model(path: Path) -> None:
         raise UserError(f"{path} is a scorer, which writes no text. Use it with {name_program('infer')} score.")
     if (path / "draft.json").exists() and json.loads((path / "draft.json").read_text()).get("method") != "standalone":
         raise UserError(f"{path} is a draft, which needs its target. Use it with {name_program('infer')} speculate.")
+
+
+def load_served_config(options: ServingOptions) -> Any:
+    """Return the config of a language model, or of an adapter's base."""
+    _require_language_model(Path(options.model_name_or_path))
+    return load_config(
+        dataclasses.replace(options, model_name_or_path=options.find_base() or options.model_name_or_path)
+    )
 
 
 def load_on_cpu(options: ServingOptions, dtype: torch.dtype | str) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from shardtune.cli import Options, declared_fields, option
-from shardtune.data.options import DataOptions
+from shardtune.data.options import DataOptions, Length
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.files.options import PasswordOptions
 from shardtune.models.options import LoadOptions
@@ -87,6 +87,7 @@ class EvaluateOptions(DataOptions, ServingOptions):
         False, "take an eval set, with its data options, from the run that holds the model, or from the one named"
     )
     eval_set: str | None = option(None, "which of the run's (default: --eval_fraction's rows, else the first)")
+    max_length: Length = option("auto", "the most tokens in a sequence; auto is the models' positions", at_least=2)
     max_rows: int | None = option(None, "take only the first so many rows", at_least=1)
     list_rows: bool = option(False, "print where each row stands in its file, and evaluate nothing")
     against: str | None = option(None, "a second model or adapter to compare with, such as the base")

@@ -65,6 +65,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             mininterval=0.1 if sys.stderr.isatty() else 30,  # spares a log file
             maxinterval=math.inf,
             miniters=1,
+            postfix="evaluating first" if options.eval_on_start and not state.step else None,  # which may take minutes
             bar_format="{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
         )
 

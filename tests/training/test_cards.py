@@ -15,8 +15,10 @@ from markdown_it import MarkdownIt
 from support import faults, plain, servers, tiny
 from support.runs import read_weights
 
+from shardtune.cli import parse_command
 from shardtune.output.markdown import spell_block, spell_table
 from shardtune.output.published import list_files, remove_folder
+from shardtune.serving.options import ChatOptions, MergeOptions
 
 ODD = "a|b `c` <img src=x> [d](e) *f* $(g) 'h' #i: \\"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
@@ -42,7 +44,8 @@ def test_a_card_tells_the_run_and_its_code_loads_the_model(train, models, data, 
     (base / "README.md").write_text(f"---\n{yaml.safe_dump({'license': 'other', 'license_name': ODD})}---\n")
     settings = {"model_name_or_path": base, "lora": True, "lora_r": 12, "save_merged": True, "global_batch_size": 5}
     eval_file = shutil.copy(data / "val.jsonl", tmp_path / "<v>.jsonl")
-    (template := tmp_path / "new.jinja").write_text("Hello. " + tiny.CHATML)
+    (template := tmp_path / "new.jinja").write_text("Hello. {{ name }}" + tiny.CHATML)
+    settings |= {"template_kwargs": {"name": ODD}, "trust_remote_code": True}
     run = train(2, eval_dataset=eval_file, sample_format=template, **settings)
     for name in ("merged", "final"):
         header, text, blocks = read_card(run.folder / name)
@@ -65,6 +68,9 @@ def test_a_card_tells_the_run_and_its_code_loads_the_model(train, models, data, 
         assert hasattr(loaded["model"], "peft_config") == (name == "final") == (header["library_name"] == "peft")
     (words,) = (shlex.split(code) for _, code in blocks if code.startswith("vllm"))
     assert words[2] == str(base) and words[words.index("--max-lora-rank") + 1] == "32"  # OLoRA exports twice the rank
+    chat, merge = (shlex.split(code)[3:] for _, code in blocks if code.startswith("shardtune"))
+    assert parse_command(ChatOptions, chat).template_kwargs == {"name": ODD}
+    assert parse_command(ChatOptions, chat).trust_remote_code and parse_command(MergeOptions, merge).trust_remote_code
     remove_folder(run.folder / "final")
     assert not (run.folder / "final").exists()
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import shutil
 
@@ -14,13 +15,14 @@ from support import plain, tiny
 
 import infer
 from shardtune.batching.packing import pack, pack_filler
-from shardtune.cli import spell_options
+from shardtune.cli import parse_command, spell_options
 from shardtune.data.sample import Sample
 from shardtune.fastpath.objective import FastPath
 from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.files.encryption import decrypt_bytes
 from shardtune.kernels import loss
-from shardtune.serving.comparison import compare
+from shardtune.serving.comparison import compare, compare_all, find_most_worse, tabulate
+from shardtune.serving.options import ChatOptions
 from shardtune.tracking.log import describe_changes
 from shardtune.world import World
 
@@ -155,6 +157,7 @@ def test_generations_are_the_models_own_and_change_nothing(train, run, rows_file
     shutil.rmtree(tmp_path / "step_3")
     resumed = train(2, train_dataset=rows_file, output_dir=tmp_path, resume=True, **SETTINGS, **GENERATIONS)
     assert (tmp_path / "generations.jsonl").read_text() == content and "at step 0 -> " in resumed.output
+    assert "evaluating first" in run.output and "evaluating first" not in resumed.output
     train(2, eval_generations=1, fails="--eval_generations needs evaluation data")
 
 
@@ -182,11 +185,55 @@ def test_the_command_that_a_run_ends_with_compares_its_held_out_rows(run, run_in
     run_infer(*words, dataset=changed, fails="is not the data that the run read")
     run_infer(*words, max_length=50, fails="takes no --max_length")
     run_infer(*words, eval_set="validaton", fails="Did you mean validation?")
+    run_infer("evaluate", model_name_or_path=run.folder, held_out=True, fails="Name an export, such as")
     run_infer(*words, held_out=tmp_path, fails="is not a run's folder")
+
+
+def test_the_commands_that_a_run_ends_with_repeat_what_its_export_does_not_keep(train, run_infer, tmp_path):
+    rows = [{"q": "a" * length, "r": "b"} for length in (3, 1100)]  # the second is over training's default length
+    (data := tmp_path / "rows.jsonl.age").write_bytes(make_age("\n".join(map(json.dumps, rows)).encode(), "key"))
+    (key := tmp_path / "my key").write_text("key")
+    (template := tmp_path / "new.jinja").write_text("{{ greeting }}" + tiny.CHATML)
+    settings = {"columns": "prompt=q,completion=r", "template_kwargs": "greeting=hi", "sample_format": template}
+    settings |= {"train_dataset": data, "password_file": key, "config_overrides": "rms_norm_eps=0.1"}
+    run = train(config="lora", **settings)
+    comparison, chat = (shlex.split(line.partition("infer.py ")[2]) for line in run.output.splitlines()[-2:])
+    report = json.loads(run_infer(*comparison, dataset=data, max_new_tokens=1, json=True))
+    assert report["num_rows"] == 2 and report["against"]["loss"] == pytest.approx(run.metrics[0]["loss"], rel=1e-5)
+    options = parse_command(ChatOptions, chat[1:])
+    assert (options.template_kwargs, options.config_overrides) == ({"greeting": "hi"}, {"rms_norm_eps": 0.1})
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_adapter_with_new_tokens_is_evaluated_on_the_fast_path(train, models, data, capsys, is_tied):
+    settings = {"model_name_or_path": models(tie_word_embeddings=is_tied), "eval_dataset": data / "val.jsonl"}
+    run = train(config="lora", sample_format="fourfourml", **settings)
+    infer.main(["evaluate", "--model_name_or_path", str(run.folder / "final"), "--held_out", "--json"])
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["loss"] == pytest.approx(run.metrics[-1]["eval_val_loss"], rel=1e-5)
+    assert "the fused loss" in printed.err and "Turned off" not in printed.err
+
+
+def test_evaluating_says_what_its_figures_cannot_show(run, tmp_path, capsys):
+    config = run.config
+    config["options"]["load_in_4bit"] = True
+    (tmp_path / "run_config.json").write_text(json.dumps(config))
+    settings = {"model_name_or_path": run.folder / "final", "held_out": tmp_path, "max_new_tokens": 1}
+    infer.main(["evaluate", *spell_options(settings)])
+    notes = capsys.readouterr().err
+    assert "base was in 4 bits" in notes and re.search(r"of its (\d+) replies .* nor would \1 of the data's", notes)
+
+
+def test_rounding_is_no_change():
+    first, second = ({"loss": np.array([[1 + more, 1], [2 + more, 1]])} for more in (1e-6, 0))
+    report = {"model": "a", "data": "", "loss": 1.5, "against": {"model": "b", "loss": 1.5}}
+    report |= {"difference": compare_all(first, second), "worse_rows": find_most_worse(first, second, 5)}
+    assert "\n".join(tabulate(report, ["loss"])).endswith("no clear change\n\nNo row's loss rose.")
 
 
 def test_training_accuracy_counts_each_label_once(train, run, models, rows_file):
     settings = {"train_dataset": rows_file, "init_adapter": run.folder / "final", "global_batch_size": 12}
+    settings |= {"config": "lora", "lora_r": None}  # the preset's rank gives way to the adapter's
     split = train(2, cp_size=2, eval_dataset=rows_file, eval_on_start=True, **settings, **GENERATIONS)
     before, first = split.metrics
     expected = average(score_plainly(run.folder / "final", ROWS))

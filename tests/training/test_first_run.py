@@ -117,6 +117,8 @@ def outputs(tmp_path, monkeypatch, models):
     ("main", "words"),
     [
         (infer.main, "chat --prompt hi --model_name_or_path {typed}"),
+        (infer.main, "evaluate --held_out --model_name_or_path {typed}"),
+        (infer.main, "evaluate --dataset {rows} --model_name_or_path outputs/final --against {typed}"),
         (infer.main, "merge --output_dir merged --model_name_or_path {typed}"),
         (infer.main, "score --dataset {rows} --model_name_or_path {typed}"),
         (infer.main, "regenerate --dataset {rows} --output new.jsonl --model_name_or_path {typed}"),

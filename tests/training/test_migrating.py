@@ -96,6 +96,8 @@ def follow(path):
         ("--no_bf16", "--dtype fp32"),
         ("--bf16 false --fp16", "--fp16"),
         ("--dtype bfloat16", "--dtype bf16"),
+        ("--torch_dtype bfloat16 --hub_strategy end", "--dtype bf16"),
+        ("--torch_dtype float32 --bf16", "--dtype bf16"),
         ("--use_peft", "--lora --lora_init standard --lora_r 16"),
         ("--use-peft --lora_r 4", "--lora --lora_init standard --lora_r 4"),
         ("--lora_target_modules a b,c --eval_dataset x y", "--lora_target_modules a,b,c --eval_dataset x,y"),
