@@ -198,7 +198,7 @@ def draw_curves(metrics_jsonl: bytes) -> bytes:
     names = list(dict.fromkeys(name for row in rows for name in row))
     panels = {
         "loss": sorted((name for name in names if has_suffix(name, "loss") and name != "balancing_loss"), key=len),
-        "accuracy": [name for name in names if has_suffix(name, "accuracy")],
+        "accuracy": sorted((name for name in names if has_suffix(name, "accuracy")), key=len),  # so the colours agree
         "acceptance": [name for name in names if has_suffix(name, "acceptance", "acceptance_length")],
         "learning rate": ["learning_rate"],
         "gradient norm": ["total_grad_norm"],

@@ -23,7 +23,7 @@ from shardtune.files.encryption import decrypt_bytes
 from shardtune.kernels import loss
 from shardtune.serving.comparison import compare, compare_all, find_most_worse, tabulate
 from shardtune.serving.options import ChatOptions
-from shardtune.tracking.log import describe_changes
+from shardtune.tracking.log import describe_changes, draw_curves
 from shardtune.world import World
 
 TOOLS = [{"name": "f"}]
@@ -121,6 +121,15 @@ def test_the_last_lines_follow_each_metric():
     ]
     assert "; 1.0000 at step 2, which is exported" in describe_changes(b"\n".join(lines), 2)
     assert "--eval_on_start" in describe_changes(lines[2]) and not describe_changes(b"\n".join(lines[:2]))
+
+
+def test_a_set_has_one_colour_in_every_panel(monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    rows = [{"step": 0, "eval_a_loss": 1, "eval_a_token_accuracy": 0}, {"step": 1, "loss": 1, "token_accuracy": 0}]
+    draw_curves("\n".join(map(json.dumps, rows)).encode())
+    colours = {line.get_label(): line.get_color() for axes in figures[0].axes for line in axes.lines}
+    assert colours["loss"] == colours["token_accuracy"] != colours["eval_a_loss"] == colours["eval_a_token_accuracy"]
 
 
 ROWS = tiny.make_rows(12)
@@ -222,6 +231,12 @@ def test_evaluating_says_what_its_figures_cannot_show(run, tmp_path, capsys):
     infer.main(["evaluate", *spell_options(settings)])
     notes = capsys.readouterr().err
     assert "base was in 4 bits" in notes and re.search(r"of its (\d+) replies .* nor would \1 of the data's", notes)
+
+
+def test_rows_on_one_line_are_told_apart(run_infer, models, tmp_path):
+    (path := tmp_path / "rows.json").write_text(json.dumps(ROWS[:3]))
+    listed = run_infer("evaluate", model_name_or_path=models(), dataset=path, list_rows=True).splitlines()
+    assert listed == [f"{path}, line 1{item}" for item in ("", ", item 2", ", item 3")]
 
 
 def test_rounding_is_no_change():
