@@ -233,7 +233,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
             return
         saved = sft.save_model(exporter, checkpoints, state, options, folder)
     st.say_how_to_serve(folder.final, options.save_merged, world)
-    world.say(f"Saved {saved}. Talk to it: {st.spell_command('chat', folder.final)}")
+    world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 
 
 if __name__ == "__main__":

@@ -306,7 +306,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
         saved = save_model(exporter, checkpoints, state, options, folder)
     st.say_how_to_serve(folder.final, options.save_merged, world)
     world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
-    world.say(f"Saved {saved}. Talk to it: {st.spell_command('chat', folder.final)}")
+    world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 
 
 def save_model(

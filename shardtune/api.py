@@ -45,7 +45,7 @@ from shardtune.run.advice import warn_of_settings
 from shardtune.run.length import limit_length
 from shardtune.run.start import defer_signals, start_run
 from shardtune.serving.generations import Generations
-from shardtune.serving.held_out import spell_comparison
+from shardtune.serving.held_out import spell_chat, spell_comparison
 from shardtune.sharding.fsdp import accumulate, read_scalars
 from shardtune.sharding.weights import WeightPlacer
 from shardtune.tracking.log import RunLog

@@ -57,6 +57,7 @@ class LoadOptions(Options):
 class ModelOptions(LoadOptions):
     default_lora_init: ClassVar[Any] = "olora"
     knows_other_trainers: ClassVar = True
+    decided_by: ClassVar = dict.fromkeys(("lora_r", "lora_alpha", "use_rslora", "use_dora"), "init_adapter")
 
     fp16: bool = option(False, "the same as --dtype fp16")
     attn_impl: Literal["auto", "flash_attention_2", "flex_attention", "sdpa", "eager"] = option(
