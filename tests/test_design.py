@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib
 import re
+import textwrap
 
 import pytest
 from support.ranks import ROOT
@@ -97,3 +98,8 @@ def test_sft_is_short_and_makes_the_libraries_calls_itself_in_order():
     assert places == sorted(places) and len(text.splitlines()) <= 350
     siblings = "".join((ROOT / f"{name}.py").read_text() for name in ("dpo", "decide", "draft"))
     assert [call for call in once if f"{call}(" in siblings] == ["ask_password", "load_datasets"]
+
+
+def test_the_readme_shows_the_scripts_own_loop():
+    (shown,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
+    assert textwrap.indent(shown, " " * 12) in (ROOT / "sft.py").read_text()

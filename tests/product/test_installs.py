@@ -96,6 +96,17 @@ def test_data_and_drafts(run, models, tmp_path):
     assert "identical to the target's own" in run(f"{hint} --max_new_tokens 4")
 
 
+def test_preferences_and_distillation(run, models):
+    hint = run("shardtune dpo --config dpo_demo $MODEL --max_steps 1").partition("Talk to it: ")[2].splitlines()[0]
+    assert hint.startswith("shardtune infer chat")
+    line = "--config dpo_demo $MODEL --max_steps 1 --output_dir two"
+    assert "reward_accuracy" in run(f"torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m dpo {line}")
+    output = run(
+        f"shardtune distill --config distill_demo $MODEL --teacher_model_name_or_path {models()} --max_steps 1"
+    )
+    assert "token_accuracy" in run(output.partition("Compare it with the base: ")[2].splitlines()[0] + " --max_rows 2")
+
+
 def test_scorers(run, tmp_path):
     hint = run("shardtune decide --config decide_demo $MODEL --max_steps 2").partition("Use it: ")[2].strip()
     (tmp_path / "rows.jsonl").write_text('{"description": "Up?", "options": ["yes", "no"]}\n')
