@@ -81,11 +81,21 @@ def run_ours(job: Job) -> Result:
     return Result(sum(seconds), measure_peak_bytes(), num_tokens, 0, [row["loss"] for row in rows])
 
 
-def run_trl(job: Job, settings: dict[str, Any]) -> Result:
+def load_pairs(job: Job) -> tuple[Any, Any]:
     options = st.parse_options(preferences.PreferenceOptions, spell_job(job, "none"))
-    pair_format, items = preferences.load_pair_format(options), []
+    pair_format = preferences.load_pair_format(options)
     with contextlib.redirect_stderr(io.StringIO()):
-        rows: Any = st.load_datasets(options, pair_format, None, st.World())[0]
+        return st.load_datasets(options, pair_format, None, st.World())[0], pair_format.tokenizer
+
+
+def list_usable(job: Job) -> list[int]:
+    """Return the rows that cutting leaves a reply: an even number, or TRL's last batch of 2 would weigh one twice."""
+    rows, _ = load_pairs(job)
+    return [rows.locate(row)[1] for row in range(len(rows) // 2 * 2)]
+
+
+def run_trl(job: Job, settings: dict[str, Any]) -> Result:
+    (rows, tokenizer), items = load_pairs(job), []
     for row in np.random.RandomState([SEED, 0]).permutation(len(rows)):  # the order of dpo.py's first epoch
         chosen, rejected = rows.samples(int(row))
         parts = (chosen.input_ids[~chosen.trained], *(side.input_ids[side.trained] for side in (chosen, rejected)))
@@ -115,7 +125,7 @@ def run_trl(job: Job, settings: dict[str, Any]) -> Result:
         started = time.perf_counter()
         trainer = DPOTrainer(
             model, None, config, train_dataset=datasets.load_from_disk(f"{folder}/rows"),
-            processing_class=pair_format.tokenizer, peft_config=adapter,
+            processing_class=tokenizer, peft_config=adapter,
         )  # fmt: skip
         started = started if config.precompute_ref_log_probs else time.perf_counter()
         start_alike(trainer.model)
@@ -134,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with orca_pairs.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, help="the first so many (default: all)")
+    parser.add_argument("--rows", type=int, help="the first so many usable ones (default: all)")
     parser.add_argument("--trial_layers", type=int, default=2)
     parser.add_argument("--best", choices=CANDIDATES, help="TRL's best settings, if an earlier run has found them")
     options = parser.parse_args()
@@ -144,6 +154,8 @@ def main() -> None:
     lines = (options.data / "orca_pairs.jsonl").read_bytes().splitlines(keepends=True)
     with tempfile.TemporaryDirectory() as folder:
         job, best = Job(options.model, Path(folder) / "pairs.jsonl", "auto", True), options.best
+        job.rows.write_bytes(b"".join(lines))
+        lines = [lines[row] for row in run_apart(list_usable, job)]
         if best is None:
             job.rows.write_bytes(b"".join(lines[: 2 * BATCH]))
             trial = dataclasses.replace(job, num_layers=options.trial_layers)
