@@ -14,13 +14,14 @@ import io
 import itertools
 import math
 import os
-import resource
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 from typing import Any
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -36,11 +37,14 @@ from mydataset import SupervisedDataset
 from shardtune.cli import spell_options
 from shardtune.kernels.matmul import measure_flops_per_second
 from shardtune.models.load import quieten_transformers
+from shardtune.tracking.log import RunLog
 
 BATCH, RANK, LENGTH, SEED, RATE = 16, 16, 1024, 3407, 1e-5
 # The agent's chats open with 4,321 tokens alike. So few and so cut, they share as much as the whole file does.
 AGENT = {"batch": 3, "max_length": 5120}
-LEAN = {"activation_checkpointing": False}
+LEAN = {
+    "activation_checkpointing" if hasattr(SFTConfig, "activation_checkpointing") else "gradient_checkpointing": False
+}
 CANDIDATES: dict[str, dict[str, Any]] = {
     "batch 1": LEAN | {"per_device_train_batch_size": 1},
     "batch 2, by length": LEAN | {"per_device_train_batch_size": 2, "by_length": True},
@@ -59,45 +63,93 @@ class Job:
     num_layers: int | None = None
     batch: int = BATCH
     max_length: int = LENGTH
+    on_gpu: bool = False
 
     @property
     def overrides(self) -> dict[str, int]:
         return {"num_hidden_layers": self.num_layers} if self.num_layers else {}
 
+    def load_for_trl(self) -> Any:
+        place = {"dtype": torch.bfloat16, "device_map": "cuda"} if self.on_gpu else {"dtype": torch.float32}
+        return transformers.AutoModelForCausalLM.from_pretrained(self.model, **place, **self.overrides)
+
+    def configure_trl(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Return what SFTConfig and DPOConfig both take."""
+        return {
+            "bf16": self.on_gpu, "use_cpu": not self.on_gpu, "learning_rate": RATE, "lr_scheduler_type": "constant",
+            "num_train_epochs": 1, "train_sampling_strategy": "sequential", "logging_steps": 1, "save_strategy": "no",
+            "report_to": "none", "disable_tqdm": True, "max_length": self.max_length,
+            "gradient_accumulation_steps": self.batch // settings.get("per_device_train_batch_size", 8),
+        } | settings  # fmt: skip
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    seconds: float
-    peak_bytes: int  # resident, the imports of both programs included
+    step_seconds: list[float]
+    peak_bytes: int  # allocated on a GPU, or else resident, the imports of both programs included
     num_computed_tokens: int
     largest_micro_batch: int
     losses: list[float]
     flops: float = 0.0
 
+    @property
+    def seconds(self) -> float:
+        return sum(self.step_seconds)
 
-def measure_peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+def measure_peak_bytes(job: Job) -> int:
+    return torch.cuda.max_memory_allocated() if job.on_gpu else getrusage(RUSAGE_SELF).ru_maxrss * 1024
+
+
+def time_script(script: Any, arguments: list[str], folder: str) -> tuple[list[float], list[dict[str, Any]]]:
+    """Train, and return each step's seconds and metrics. As TRL's do, the seconds run from log entry to log entry."""
+    write, times = RunLog.write, []
+
+    def write_timed(*values: Any) -> Any:
+        times.append(time.perf_counter())
+        return write(*values)
+
+    with contextlib.redirect_stderr(io.StringIO()) as output, mock.patch.object(RunLog, "write", write_timed):
+        try:
+            script.main(arguments)
+        except SystemExit:
+            raise RuntimeError(output.getvalue()) from None
+    rows = read_metrics(Path(folder))
+    return [rows[0]["step_seconds"], *np.diff(times).tolist()], rows
+
+
+def time_trainer(trainer: Any, job: Job, started: float) -> Result:
+    """Train, and time each step up to its log entry, which waits for the device."""
+    sizes: list[int] = []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
+    times, losses = [started], []
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                times.append(time.perf_counter())
+                losses.append(logs["loss"])
+
+    trainer.add_callback(Clock)
+    trainer.train()
+    return Result(np.diff(times).tolist(), measure_peak_bytes(job), sum(sizes), max(sizes), losses)
 
 
 def run_ours(job: Job, settings: dict[str, Any]) -> Result:
     settings = dict(settings)
     torch.backends.mkldnn.enabled = settings.pop("onednn", True)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as output:
+    with tempfile.TemporaryDirectory() as folder:
         options = {
             "model_name_or_path": job.model, "train_dataset": job.rows, "sample_format": job.sample_format,
             "config_overrides": job.overrides, "global_batch_size": job.batch, "lora": job.lora, "lora_r": RANK,
             "lora_dropout": 0, "lora_init": "standard", "learning_rate": RATE, "warmup_steps": 0, "save_steps": 0,
             "report_to": "none", "output_dir": folder, "cache_dir": job.rows.parent, "max_length": job.max_length,
         }  # fmt: skip
-        try:
-            sft.main(spell_options(options | settings))
-        except SystemExit:
-            raise RuntimeError(output.getvalue()) from None
-        rows = read_metrics(Path(folder))
+        seconds, rows = time_script(sft, spell_options(options | settings), folder)
     rate = measure_flops_per_second(torch.device("cpu"), torch.float32)
     return Result(
-        sum(row["step_seconds"] for row in rows),
-        measure_peak_bytes(),
+        seconds,
+        measure_peak_bytes(job),
         sum(row["computed_tokens"] for row in rows),
         0,
         [row["loss"] for row in rows],
@@ -116,32 +168,20 @@ def run_trl(job: Job, settings: dict[str, Any]) -> Result:
     if settings.pop("by_length", False):  # within each step, which groups as well as the same steps allow
         steps = (items[start : start + job.batch] for start in range(0, len(items), job.batch))
         items = [item for step in steps for item in sorted(step, key=lambda item: len(item["input_ids"]))]
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, **job.overrides)
-    sizes: list[int] = []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        config = SFTConfig(
-            folder, bf16=False, use_cpu=True, learning_rate=RATE, lr_scheduler_type="constant", num_train_epochs=1,
-            train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to="none",
-            disable_tqdm=True, **{"max_length": job.max_length} | settings,
-        )  # fmt: skip
-        config.gradient_accumulation_steps = job.batch // config.per_device_train_batch_size
+        config = SFTConfig(folder, **job.configure_trl(settings))
         adapter = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
         trainer = SFTTrainer(
-            model, config, train_dataset=datasets.Dataset.from_list(items), processing_class=rows.tokenizer,
-            peft_config=adapter if job.lora else None,
+            job.load_for_trl(), config, train_dataset=datasets.Dataset.from_list(items),
+            processing_class=rows.tokenizer, peft_config=adapter if job.lora else None,
         )  # fmt: skip
         if config.packing:  # as many steps as without it
             trainer.args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / (len(items) / job.batch))
-        started = time.perf_counter()
-        trainer.train()
-        seconds = time.perf_counter() - started
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return Result(seconds, measure_peak_bytes(), sum(sizes), max(sizes), losses)
+        return time_trainer(trainer, job, time.perf_counter())
 
 
-def require_same_loss(ours: Result, theirs: Result, name: str, num_steps: int) -> None:
-    if not np.allclose(ours.losses[:num_steps], theirs.losses[:num_steps], rtol=2e-4):
+def require_same_loss(ours: Result, theirs: Result, name: str, num_steps: int, tolerance: float = 2e-4) -> None:
+    if not np.allclose(ours.losses[:num_steps], theirs.losses[:num_steps], rtol=tolerance):
         raise SystemExit(f"TRL ({name}) has the losses {theirs.losses}, and sft.py {ours.losses}.")
 
 

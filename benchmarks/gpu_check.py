@@ -17,6 +17,7 @@ import random
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,13 +25,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import peft
 import torch
-import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import decide
+import distill
+import dpo
 import draft
 import sft
-from benchmarks.harness import LLAMA_8B, print_row, read_metrics, write_byte_tokenizer
+from benchmarks.harness import LLAMA_8B, print_row, read_metrics, write_byte_tokenizer, write_random_model
 from benchmarks.workloads import write_rows
 from shardtune.cli import spell_options
 from shardtune.kernels.attention import has_flash_3
@@ -77,6 +79,7 @@ class Check(NamedTuple):
 
 SAVED, LOW_BIT = {"save_steps": 1}, {"load_in_4bit": True, "optim": "adamw_8bit"}
 EAGLE3 = DRAFT | {"method": "eagle3", "taps": "1,2,3", "num_draft_positions": 3}
+DFLASH = DRAFT | {"method": "dflash", "taps": "1,3", "draft_layers": 2}
 PARTS = {
     "defaults": [Check("defaults", "llama", {}, {}, True), Check("packed rows", "llama", {}, {"batching": "packed"})],
     "attention": [
@@ -93,6 +96,7 @@ PARTS = {
         Check("a hybrid", "qwen3_5_text", {}, {}),
         Check("fp16", "llama", {"dtype": "fp16"}, {}),
         Check("compiled", "llama", LORA, {"compile": True, "liger": "off"}),
+        Check("DoRA", "llama", LORA | {"use_dora": True}, {}),
     ],
     "memory": [
         Check(
@@ -103,9 +107,18 @@ PARTS = {
         Check("4-bit experts", "gpt_oss", LORA | {"load_in_4bit": True}, {}),
         Check("deterministic, a snapshot", "llama", {}, SAVED | {"deterministic": True, "memory_snapshot_step": 1}),
     ],
-    "scripts": [
+    "drafts": [
         Check("EAGLE-3", "qwen3", EAGLE3, SAVED, True),
-        Check("DFlash", "qwen3", DRAFT | {"method": "dflash", "taps": "1,3", "draft_layers": 2}, {}),
+        Check("DFlash", "qwen3", DFLASH, {}),
+        Check("Domino", "qwen3", DFLASH | {"method": "domino"}, {}),
+        Check("EAGLE-1", "qwen3", DRAFT | {"method": "eagle", "feature_noise": 0}, {}),
+        Check("Medusa", "qwen3", DRAFT | {"method": "medusa"}, {}),
+        Check("a standalone draft", "qwen3", DRAFT | {"method": "standalone"}, {}),
+        Check("DFlash-LoRA", "qwen3", DRAFT | {"method": "dflash_lora", "lora_dropout": 0}, {}),
+    ],
+    "scripts": [
+        Check("DPO", "llama", {"script": dpo}, SAVED),
+        Check("distillation", "llama", {"script": distill}, {}),
         Check(
             "a scorer, split groups", "llama", {"script": decide, "num_options": 3}, {"micro_batch_tokens": 160}, True
         ),
@@ -117,6 +130,7 @@ class Run(NamedTuple):
     folder: Path
     metrics: list[dict[str, Any]]
     gradients: list[torch.Tensor]  # each step's, end to end
+    messages: str
 
 
 def train(folder: Path, options: dict[str, Any]) -> Run:
@@ -134,7 +148,7 @@ def train(folder: Path, options: dict[str, Any]) -> Run:
             script.main(spell_options({name: value for name, value in (common | options).items() if name != "script"}))
         except SystemExit:
             raise RuntimeError(messages.getvalue().strip().splitlines()[-1]) from None
-    return Run(output, read_metrics(output), gradients)
+    return Run(output, read_metrics(output), gradients, messages.getvalue())
 
 
 def write_text(generator: random.Random, length: int) -> str:
@@ -142,13 +156,8 @@ def write_text(generator: random.Random, length: int) -> str:
 
 
 def write_model(folder: Path, family: str, sizes: dict[str, Any], device: torch.device) -> Path:
-    """Save random weights in bf16, as published models are, so that a run loads them as it would those."""
     if not folder.exists():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **sizes)
-        with device:  # drawing 8 billion numbers on the host would take minutes
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.save_pretrained(folder, max_shard_size="2GB")
+        write_random_model(folder, family, sizes, device)
         write_byte_tokenizer(folder)
     return folder
 
@@ -185,18 +194,23 @@ def check_paths(checks: list[Check], folder: Path, device: torch.device, is_smal
     rows = [{"txt": starts[row % 3] + write_text(generator, generator.randint(5, 10 * unit))} for row in range(12)]
     texts = write_rows(rows, folder / "shared.jsonl")
     choices = [{"text": row["txt"][-40:], "label": write_text(generator, 30)} for row in rows]
-    groups = write_rows(choices, folder / "groups.jsonl")
+    pairs = [{"prompt": row["txt"], "chosen": "yes", "rejected": write_text(generator, 4)} for row in rows]
+    files = {decide: write_rows(choices, folder / "groups.jsonl"), dpo: write_rows(pairs, folder / "pairs.jsonl")}
+
+    def write_family(family: str) -> Path:
+        return write_model(folder / family, family, sizes | MODELS[family], torch.device("cpu"))
+
     plain_runs: dict[str, tuple[Run, Run]] = {}
     print_row("path", "loss error", "gradient error", "its limit", "ran as", "verdict", is_header=True)
     for check in checks:
         if obstacle := find_obstacle(check, device):
             print_row(check.name, "", "", "", f"needs {obstacle}", "not run")
             continue
-        source = write_model(folder / check.family, check.family, sizes | MODELS[check.family], torch.device("cpu"))
-        options: dict[str, Any] = {
-            "model_name_or_path": source,
-            "train_dataset": groups if check.both.get("script") is decide else texts,
-        }
+        script = check.both.get("script", sft)
+        options = {"model_name_or_path": write_family(check.family), "train_dataset": files.get(script, texts)}
+        if script is distill:
+            (template := folder / "plain.jinja").write_text("{% for turn in messages %}{{ turn.content }}{% endfor %}")
+            options |= {"teacher_model_name_or_path": write_family("qwen3"), "sample_format": template}
         options |= {"global_batch_size": 6, "learning_rate": 1e-3, "max_grad_norm": 0} | check.both
         try:
             if (key := repr(options)) not in plain_runs:
@@ -209,17 +223,18 @@ def check_paths(checks: list[Check], folder: Path, device: torch.device, is_smal
                 found = resumed._replace(gradients=found.gradients[:1] + resumed.gradients)
             errors, limits = measure_error(found, exact), NOISE_FACTOR * measure_error(plain, exact) + FP32_LIMIT
         except Exception as error:
+            traceback.print_exc()
             results.append(False)
             print_row(check.name, "", "", "", repr(error), "FAILED")
             continue
-        pairs = zip(found.metrics, plain.metrics, strict=True)
-        loss, worst = (
-            np.max([abs(ours["loss"] / theirs["loss"] - 1) for ours, theirs in pairs]),
-            np.argmax(errors / limits),
-        )
+        steps = zip(found.metrics, plain.metrics, strict=True)
+        loss = np.max([abs(ours["loss"] / theirs["loss"] - 1) for ours, theirs in steps])
+        worst = np.argmax(errors / limits)
         path = json.loads((found.folder / "run_config.json").read_text())["choices"]["path"]
         is_close = loss < (FP32_LIMIT if plain is exact else LOSS_LIMIT) and all(errors <= limits)
         results.append(is_close and took_fast_path(check, path, device))
+        if not results[-1]:
+            print(found.messages, file=sys.stderr)  # which say what the self-check turned off, and why
         ran_as = ", ".join(key if value is True else value for key, value in path.items() if value)
         figures = (f"{figure:.1e}" for figure in (loss, errors[worst], limits[worst]))
         print_row(check.name, *figures, ran_as, "ok" if results[-1] else "FAILED")

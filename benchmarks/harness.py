@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -28,6 +29,15 @@ def write_byte_tokenizer(folder: Path) -> None:
     backend = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>").save_pretrained(folder)
+
+
+def write_random_model(folder: Path, family: str, sizes: dict[str, Any], device: torch.device) -> None:
+    """Save random weights in bf16, as published models are, so that a run loads them as it would those."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    with device:  # drawing 8 billion numbers on the host would take minutes
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="2GB")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

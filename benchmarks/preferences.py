@@ -22,14 +22,24 @@ import datasets
 import numpy as np
 import peft
 import torch
-import transformers
 from trl import DPOConfig, DPOTrainer
 
 import dpo
 import shardtune.api as st
 import shardtune.preferences.api as preferences
-from benchmarks.against_trl import BATCH, LENGTH, RANK, RATE, SEED, Job, Result, measure_peak_bytes
-from benchmarks.harness import print_row, read_metrics, run_apart
+from benchmarks.against_trl import (
+    BATCH,
+    LEAN,
+    RANK,
+    RATE,
+    SEED,
+    Job,
+    Result,
+    measure_peak_bytes,
+    time_script,
+    time_trainer,
+)
+from benchmarks.harness import print_row, run_apart
 from shardtune.cli import spell_options
 from shardtune.models.load import quieten_transformers
 
@@ -43,8 +53,8 @@ CANDIDATES: dict[str, dict[str, Any]] = {
 def spell_job(job: Job, folder: str) -> list[str]:
     return spell_options({
         "model_name_or_path": job.model, "train_dataset": job.rows, "config_overrides": job.overrides, "lora": True,
-        "lora_r": RANK, "global_batch_size": BATCH, "learning_rate": RATE, "warmup_steps": 0, "save_steps": 0,
-        "report_to": "none", "output_dir": folder, "cache_dir": job.rows.parent, "max_length": LENGTH,
+        "lora_r": RANK, "global_batch_size": job.batch, "learning_rate": RATE, "warmup_steps": 0, "save_steps": 0,
+        "report_to": "none", "output_dir": folder, "cache_dir": job.rows.parent, "max_length": job.max_length,
     })  # fmt: skip
 
 
@@ -53,7 +63,7 @@ def start_alike(model: Any) -> Any:
     generator = torch.Generator().manual_seed(SEED)
     for name, weight in model.named_parameters():
         if "lora_A" in name:
-            torch.nn.init.kaiming_uniform_(weight, 5**0.5, generator=generator)
+            weight.data.copy_(torch.nn.init.kaiming_uniform_(torch.empty(weight.shape), 5**0.5, generator=generator))
     return model
 
 
@@ -67,18 +77,13 @@ def run_ours(job: Job) -> Result:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        contextlib.redirect_stderr(io.StringIO()) as output,
         mock.patch.object(preferences.Reference, "compute", timed),
         mock.patch.object(dpo.sft, "add_lora", lambda *arguments: start_alike(add_lora(*arguments))),
     ):
-        try:
-            dpo.main(spell_job(job, folder))
-        except SystemExit:
-            raise RuntimeError(output.getvalue()) from None
-        rows = read_metrics(Path(folder))
-    seconds += [row["step_seconds"] for row in rows]
+        steps, rows = time_script(dpo, spell_job(job, folder), folder)
+    steps = [own + sum(seconds) / len(steps) for own in steps]  # each with its share of the reference's pass
     num_tokens = 2 * sum(row["computed_tokens"] for row in rows)  # once more for the reference
-    return Result(sum(seconds), measure_peak_bytes(), num_tokens, 0, [row["loss"] for row in rows])
+    return Result(steps, measure_peak_bytes(job), num_tokens, 0, [row["loss"] for row in rows])
 
 
 def load_pairs(job: Job) -> tuple[Any, Any]:
@@ -88,10 +93,12 @@ def load_pairs(job: Job) -> tuple[Any, Any]:
         return st.load_datasets(options, pair_format, None, st.World())[0], pair_format.tokenizer
 
 
-def list_usable(job: Job) -> list[int]:
-    """Return the rows that cutting leaves a reply: an even number, or TRL's last batch of 2 would weigh one twice."""
+def read_usable(data: Path, job: Job) -> list[bytes]:
+    """Return the lines that cutting leaves a reply: an even number, or TRL's last batch of 2 would weigh one twice."""
+    lines = (data / "orca_pairs.jsonl").read_bytes().splitlines(keepends=True)
+    job.rows.write_bytes(b"".join(lines))
     rows, _ = load_pairs(job)
-    return [rows.locate(row)[1] for row in range(len(rows) // 2 * 2)]
+    return [lines[rows.locate(row)[1]] for row in range(len(rows) // 2 * 2)]
 
 
 def run_trl(job: Job, settings: dict[str, Any]) -> Result:
@@ -103,23 +110,16 @@ def run_trl(job: Job, settings: dict[str, Any]) -> Result:
             dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), map(np.ndarray.tolist, parts), strict=True))
         )
     if settings["per_device_train_batch_size"] > 1:
-        steps = (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+        steps = (items[start : start + job.batch] for start in range(0, len(items), job.batch))
         items = [item for step in steps for item in sorted(step, key=lambda item: sum(map(len, item.values())))]
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, **job.overrides)
-    sizes: list[int] = []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
+    model = job.load_for_trl()
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
         mock.patch.object(DPOTrainer, "_prepare_dataset", lambda _, rows, *__: rows),  # they are tokenised already
     ):
-        config = DPOConfig(
-            folder, bf16=False, use_cpu=True, learning_rate=RATE, lr_scheduler_type="constant", num_train_epochs=1,
-            train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to="none",
-            disable_tqdm=True, activation_checkpointing=False, max_length=LENGTH, **settings,
-        )  # fmt: skip
-        config.gradient_accumulation_steps = BATCH // config.per_device_train_batch_size
+        config = DPOConfig(folder, **job.configure_trl(LEAN | settings))
         adapter = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
         datasets.Dataset.from_list(items).save_to_disk(f"{folder}/rows")  # the reference's pass caches beside it
         started = time.perf_counter()
@@ -127,12 +127,8 @@ def run_trl(job: Job, settings: dict[str, Any]) -> Result:
             model, None, config, train_dataset=datasets.load_from_disk(f"{folder}/rows"),
             processing_class=tokenizer, peft_config=adapter,
         )  # fmt: skip
-        started = started if config.precompute_ref_log_probs else time.perf_counter()
         start_alike(trainer.model)
-        trainer.train()
-        seconds = time.perf_counter() - started
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return Result(seconds, measure_peak_bytes(), sum(sizes), max(sizes), losses)
+        return time_trainer(trainer, job, started if config.precompute_ref_log_probs else time.perf_counter())
 
 
 def measure_gap(ours: Result, theirs: Result) -> float:
@@ -151,11 +147,9 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     quieten_transformers()
     datasets.disable_progress_bars()
-    lines = (options.data / "orca_pairs.jsonl").read_bytes().splitlines(keepends=True)
     with tempfile.TemporaryDirectory() as folder:
         job, best = Job(options.model, Path(folder) / "pairs.jsonl", "auto", True), options.best
-        job.rows.write_bytes(b"".join(lines))
-        lines = [lines[row] for row in run_apart(list_usable, job)]
+        lines = run_apart(read_usable, options.data, job)
         if best is None:
             job.rows.write_bytes(b"".join(lines[: 2 * BATCH]))
             trial = dataclasses.replace(job, num_layers=options.trial_layers)
