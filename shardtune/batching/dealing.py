@@ -34,6 +34,10 @@ class Packing:
     solo_length: int | None = None  # longer samples run alone, since a RoPE that depends on length would spread
     fills_slots: bool = False  # all slots but the last are full, where otherwise all are about equal
 
+    def choose_batching(self, num_shared: int, num_tokens: int) -> Batching:
+        """Return the batching of a step in which a tree would save `num_shared` of `num_tokens`."""
+        return "packed" if self.batching == "tree" and num_shared < self.least_saving * num_tokens else self.batching
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Step:
@@ -56,20 +60,30 @@ class Step:
 
 
 def deal(samples: Sequence[Sample], packing: Packing, world: World) -> Step:
-    """Return this rank's micro-batches of the samples, with fillers so that all ranks have equally many."""
+    """Return this rank's micro-batches of the samples."""
     batching, by_rank = assign(samples, packing, world.data_size)
-    num_tokens, micro_batches = sum(map(len, samples)), []
-    for part in by_rank[world.data_rank]:
-        members = [samples[index] for index in part.indices]
-        share = sum(map(len, members)) / num_tokens
-        micro_batches.append(dataclasses.replace(pack(members, batching), share_of_step=share))
-    micro_batches += [pack_filler()] * (max(map(len, by_rank)) - len(micro_batches))
+    own = [[samples[index] for index in part.indices] for part in by_rank[world.data_rank]]
+    return pack_step(samples, own, [[part.num_tokens for part in parts] for parts in by_rank], batching, world)
+
+
+def pack_step(
+    samples: Sequence[Sample], own: Sequence[Sequence[Sample]], sizes: list[list[int]], batching: Batching, world: World
+) -> Step:
+    """Pack this rank's `own` parts of a step's `samples`, with fillers so that all ranks have equally many.
+
+    `sizes` has, for each rank, the tokens that each of its micro-batches computes.
+    """
+    num_tokens = sum(map(len, samples))
+    micro_batches = [
+        dataclasses.replace(pack(part, batching), share_of_step=sum(map(len, part)) / num_tokens) for part in own
+    ]
+    micro_batches += [pack_filler()] * (max(map(len, sizes)) - len(own))
     return Step(
         micro_batches=[split_tokens(batch, world.context_rank, world.context_size) for batch in micro_batches],
         num_samples=len(samples),
         num_labels=sum(sample.num_labels for sample in samples),
         num_tokens=num_tokens,
-        num_computed_tokens=sum(part.num_tokens for parts in by_rank for part in parts),
+        num_computed_tokens=sum(map(sum, sizes)),
     )
 
 
@@ -84,9 +98,8 @@ class Part:
 def assign(samples: Sequence[Sample], packing: Packing, num_ranks: int) -> tuple[Batching, list[list[Part]]]:
     """Return the batching that this step uses, and each rank's micro-batches."""
     order, shared = sort_by_prefix(samples)
-    lengths, batching = np.array([len(samples[index]) for index in order]), packing.batching
-    if batching == "tree" and shared.sum() < packing.least_saving * lengths.sum():
-        batching = "packed"
+    lengths = np.array([len(samples[index]) for index in order])
+    batching = packing.choose_batching(shared.sum(), lengths.sum())
     budget = max(packing.micro_batch_tokens, int(lengths.max()))
     packing = dataclasses.replace(packing, batching=batching, micro_batch_tokens=budget)
     costs, parts = Costs(lengths, shared if batching == "tree" else np.zeros_like(shared)), None

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from shardtune.batching.dealing import Packing, Step, assign
-from shardtune.batching.packing import Batch, count_packed_tokens, pack, pack_filler, sort_by_prefix, split_tokens
+from shardtune.batching.dealing import Packing, Part, Step, assign, pack_step
+from shardtune.batching.packing import Batch, count_packed_tokens, sort_by_prefix
 from shardtune.batching.plan import StepPlan
 from shardtune.batching.rank_groups import Rows
 from shardtune.data.load import Datasets, measure_longest
@@ -36,6 +36,8 @@ class PairStep(Step):
 
 @dataclasses.dataclass(frozen=True)
 class PairPlan(StepPlan):
+    """Steps whose rows are pairs. Both sides of a pair are always in one micro-batch."""
+
     def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> PairStep:
         if not all(row[0].is_rejected < row[-1].is_rejected for row in rows):  # only frozen data gets this far
             raise UserError(f"A row {NEEDS_KTO}")
@@ -44,6 +46,8 @@ class PairPlan(StepPlan):
 
 @dataclasses.dataclass(frozen=True)
 class KtoPlan(PairPlan):
+    """Its rows may have one side, and its steps also hold each prompt with another row's reply."""
+
     deals_in_groups = False  # a row borrows the reply of the row before it in the step
 
     max_length: int
@@ -85,6 +89,7 @@ def measure_pairs(datasets: Datasets, options: PreferenceOptions) -> tuple[int, 
 
 
 def check_rope(packing: Packing, longest: int) -> None:
+    """Refuse sequences so long that the model must run each alone, apart from the other side of its pair."""
     if packing.solo_length and longest > packing.solo_length:
         raise UserError(
             f"This model's RoPE changes past {packing.solo_length} tokens, where two replies can no longer share a "
@@ -93,28 +98,21 @@ def check_rope(packing: Packing, longest: int) -> None:
 
 
 def deal_pairs(rows: Rows, packing: Packing, world: World) -> PairStep:
+    """Return this rank's micro-batches of whole rows."""
     samples = [sample for row in rows for sample in row]
-    num_tokens, batching = sum(map(len, samples)), packing.batching
-    if batching == "tree" and sort_by_prefix(samples)[1].sum() < packing.least_saving * num_tokens:
-        batching = "packed"
+    batching = packing.choose_batching(sort_by_prefix(samples)[1].sum(), sum(map(len, samples)))
     packing = dataclasses.replace(packing, batching=batching, least_saving=0.0, solo_length=None)
-    by_rank = assign([_stand_in(row, packing) for row in rows], packing, world.data_size)[1]
+    _, by_rank = assign([_stand_in(row, packing) for row in rows], packing, world.data_size)
 
-    def pack_part(indices: list[int]) -> Batch:
-        members = [member for place, index in enumerate(indices) for member in _mark(rows[index], place)]
-        return dataclasses.replace(pack(members, batching), share_of_step=sum(map(len, members)) / num_tokens)
+    def count_tokens(part: Part) -> int:
+        return count_packed_tokens([sample for index in part.indices for sample in rows[index]], batching)
 
-    batches = [pack_part(part.indices) for part in by_rank[world.data_rank]]
-    batches += [pack_filler()] * (max(map(len, by_rank)) - len(batches))
-    parts = ([sample for index in part.indices for sample in rows[index]] for own in by_rank for part in own)
-    return PairStep(
-        micro_batches=[split_tokens(batch, world.context_rank, world.context_size) for batch in batches],
-        num_samples=len(samples),
-        num_labels=sum(sample.num_labels for sample in samples),
-        num_tokens=num_tokens,
-        num_computed_tokens=sum(count_packed_tokens(part, batching) for part in parts),
-        num_pairs=len(rows),
-    )
+    own = [
+        [sample for place, index in enumerate(part.indices) for sample in _mark(rows[index], place)]
+        for part in by_rank[world.data_rank]
+    ]
+    step = pack_step(samples, own, [list(map(count_tokens, parts)) for parts in by_rank], batching, world)
+    return PairStep(**vars(step), num_pairs=len(rows))
 
 
 def _stand_in(row: list[Sample], packing: Packing) -> Sample:
