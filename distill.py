@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(distillation.DistillOptions, argv, __doc__)
         if options.estimate:
-            count = functools.partial(distillation.PairFootprint, distillation.find_teacher(options))
+            count = functools.partial(distillation.DistillFootprint, distillation.find_teacher(options))
             return st.print_estimate(options, sft.build_weightless(options), count)
         with sft.init_distributed() as world, st.start_run(options, world) as folder:
             train(options, world, folder)
@@ -52,7 +52,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
         source = options.tokenizer_path or options.model_name_or_path
         chat_format = st.load_chat_format(source, options, takes_weights=True, revision=options.tokenizer_revision)
         distillation.require_same_vocabulary(chat_format.tokenizer, options, teacher_options)
-    count = functools.partial(distillation.PairFootprint, teacher_options)
+    count = functools.partial(distillation.DistillFootprint, teacher_options)
     st.limit_length(options, sft.build_weightless, world, count)
     train_set, eval_sets = st.load_datasets(options, chat_format, password, world)
     longest = st.measure_longest(train_set, eval_sets, options.max_length)

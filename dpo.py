@@ -79,18 +79,18 @@ def load_model(options: PreferenceOptions, pair_format: Any, longest: int, lora_
 
 
 def run_named_reference(
-    reference: Reference, options: PreferenceOptions, pair_format: Any, sizes: tuple[int, int], world: st.World
+    reference: Reference, options: PreferenceOptions, pair_format: Any, longest: int, largest_pair: int, world: st.World
 ) -> None:
     """Compute the log-probabilities of --ref_model_name_or_path, which is gone again before the policy loads."""
     options = preferences.describe_reference(options, pair_format, world)
-    model, _, liger, fingerprint = load_model(options, pair_format, sizes[0], None, world)
+    model, _, liger, fingerprint = load_model(options, pair_format, longest, None, world)
     dtype = options.compute_dtype(world.device)
     footprint = st.Footprint(model.requires_grad_(False), options, dtype, world.device.type)
-    memory = st.plan_memory(footprint, options, sizes[1], None, world, None)
+    memory = st.plan_memory(footprint, options, largest_pair, None, world, None)
     model = st.TokenLosses(model, liger, dtype, world).eval()
     sft.shard(model, memory, options, world)
     packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world)
-    preferences.check_rope(packing, sizes[0])
+    preferences.check_rope(packing, longest)
     reference.compute(model, packing, fingerprint)
 
 
@@ -112,7 +112,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     reference = Reference([plan, *eval_plans.values()], resume, password, options, folder, world)
     if options.ref_model_name_or_path and reference.needs_model:
         with torch.random.fork_rng(devices=[]):  # the adapter starts the same, whether or not this has run
-            run_named_reference(reference, options, pair_format, (longest, largest_pair), world)
+            run_named_reference(reference, options, pair_format, longest, largest_pair, world)
         gc.collect()
         torch.cuda.empty_cache()
 

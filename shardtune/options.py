@@ -26,6 +26,8 @@ _RESERVED = (
 
 @dataclasses.dataclass(kw_only=True)
 class TrainingOptions(DatasetOptions, ModelOptions):
+    """The options of sft.py. A script with options of its own inherits from this class."""
+
     rivals: ClassVar = (("warmup_steps", "warmup_ratio"),)
     first_in_help: ClassVar[tuple[str, ...]] = (
         "model_name_or_path", "train_dataset", "eval_dataset", "eval_fraction", "output_dir", "lora", "max_length",

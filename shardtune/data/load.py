@@ -27,6 +27,7 @@ def list_sources(options: DatasetOptions) -> list[Source]:
 
 
 def reads_protected(options: DatasetOptions) -> bool:
+    """Return whether any of the run's training or evaluation files is encrypted."""
     return any(source.protected for source in list_sources(options))
 
 

@@ -59,6 +59,8 @@ class Settings:
 
 
 class ScorerExporter(ModelExporter):
+    """Writes the scalar head as a classifier's, and scorer.json, which holds no labels of protected data."""
+
     def __init__(
         self,
         model: Any,

@@ -56,6 +56,8 @@ class DecisionOptions(DataOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class DecideOptions(DecisionOptions, TrainingOptions):
+    """The options of decide.py."""
+
     default_lora_init: ClassVar = "standard"
     omitted: ClassVar = (*DecisionOptions.omitted, "eval_generations", "eval_generation_tokens")
 

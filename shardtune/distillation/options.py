@@ -10,6 +10,8 @@ from shardtune.options import TrainingOptions
 
 @dataclasses.dataclass(kw_only=True)
 class DistillOptions(TrainingOptions):
+    """Those of sft.py, with the teacher and the KL divergence."""
+
     omitted: ClassVar = ("added_tokens",)  # the teacher would not know them
 
     teacher_model_name_or_path: str = option(

@@ -75,7 +75,7 @@ def join_packings(student: Student, packing: Packing, taught: Packing, options: 
     return dataclasses.replace(packing, batching=batching, solo_length=solo_length)
 
 
-class PairFootprint(Footprint):
+class DistillFootprint(Footprint):
     """The student's, and a teacher that keeps no activations."""
 
     def __init__(self, teacher: TeacherOptions, model: Any, options: ModelOptions, *where: Any) -> None:

@@ -30,7 +30,7 @@ from shardtune.lora.targets import spell_out
 from shardtune.models.files import ADAPTER_WEIGHTS
 from shardtune.models.load import choose_auto_class, load_config
 from shardtune.models.options import ModelOptions
-from shardtune.models.parts import count_tokens, has_experts
+from shardtune.models.parts import count_vocabulary, has_experts
 from shardtune.models.towers import has_text_class, is_text_class, name_in_whole
 from shardtune.sharding.fsdp import local_part, take_local_rows
 from shardtune.world import World
@@ -156,7 +156,7 @@ def start_adapter(
 
     It starts from --init_adapter or by --lora_init. A resumed run passes its `saved_start`. Every rank must call this.
     """
-    vocabulary, folder, num_tokens = tokenizer.get_vocab(), options.init_adapter, count_tokens(model)
+    vocabulary, folder, num_tokens = tokenizer.get_vocab(), options.init_adapter, count_vocabulary(model)
     for token in (token for token in options.lora_tokens if token not in vocabulary):
         raise UserError(f"--lora_tokens names {token}, which is not one token of this tokenizer.")
     _check_settings(model, options, has_head)

@@ -15,7 +15,7 @@ from shardtune.lora.targets import explain_peft
 from shardtune.models.files import find_adapter_weights, map_file
 from shardtune.models.load import SCORE, load_config
 from shardtune.models.options import ModelOptions
-from shardtune.models.parts import count_tokens, name_tables
+from shardtune.models.parts import count_vocabulary, name_tables
 from shardtune.models.towers import has_text_class, is_text_class, name_in_text, needs_towers
 from shardtune.models.vocabulary import resize_vocabulary
 from shardtune.world import World
@@ -53,7 +53,7 @@ def rename_modules(config: Any, rename: Callable[[str], str]) -> None:
 def fit_tables(base: Any, folder: str | Path) -> None:
     """Give the embedding and the head the size that the adapter and its tokenizer need."""
     config, weights = read_adapter(folder, is_text_class(base))
-    least = max(count_tokens(base), _count_trained_tokens(config), _count_tokenizer(folder))
+    least = max(count_vocabulary(base), _count_trained_tokens(config), _count_tokenizer(folder))
     resize_vocabulary(base, count_saved_tokens(weights, base) or least)
 
 
@@ -79,7 +79,7 @@ def fit_to_adapter(model: Any, tokenizer: Any, options: ModelOptions, world: Wor
     names_tokens = any(getattr(options, name, None) for name in ("eos_token", "added_tokens"))
     with world.together():
         config, weights = read_adapter(folder, is_text_class(model))
-        num_saved, num_rows = count_saved_tokens(weights, model), count_tokens(model)
+        num_saved, num_rows = count_saved_tokens(weights, model), count_vocabulary(model)
         if num_saved and num_saved < min(num_rows, tokenizer.vocab_size):
             raise UserError(
                 f"--init_adapter {folder} knows {num_saved} tokens, and the tokenizer {len(tokenizer)}. "
@@ -131,7 +131,7 @@ def place_weights(model: Any, weights: dict[str, Tensor], folder: str | Path) ->
 
     peft itself only warns of a tensor that is left over or missing, which would leave the bare base.
     """
-    if count_tokens(model, of_head=True) == 1:  # a scorer reads its own head
+    if count_vocabulary(model, of_head=True) == 1:  # a scorer reads its own head
         weights = {key: weight for key, weight in weights.items() if key != PREFIX + SCORE}
     for key in (key for key, weight in weights.items() if not weight.isfinite().all()):
         raise UserError(f"The adapter {folder} is damaged: {key} is not finite. Use another copy or checkpoint.")
@@ -168,7 +168,7 @@ def add_tokens(weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     grown = dict(weights)
     for key, axis in _find_token_axes(weights, model).items():
         mean = weights[key].mean(axis, keepdim=True)
-        grown[key] = torch.cat([weights[key], *[mean] * (count_tokens(model) - weights[key].size(axis))], axis)
+        grown[key] = torch.cat([weights[key], *[mean] * (count_vocabulary(model) - weights[key].size(axis))], axis)
     return grown
 
 

@@ -25,8 +25,8 @@ def name_tables(model: Any) -> tuple[str, str]:
     return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
 
 
-def count_tokens(model: Any, of_head: bool = False) -> int:
-    """Return the size of the vocabulary: the number of rows in the embedding, or in the head."""
+def count_vocabulary(model: Any, of_head: bool = False) -> int:
+    """Return the number of rows in the embedding, or in the head."""
     return len(find_table(model.get_output_embeddings() if of_head else model.get_input_embeddings()).weight)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtune.data.tokenizer import RowFormat
-from shardtune.models.parts import count_tokens, is_tied
+from shardtune.models.parts import count_vocabulary, is_tied
 from shardtune.world import World
 
 _SAMPLED_ROWS = 4096  # stand in for the whole table, which may not fit in fp32 on every rank at once
@@ -38,7 +38,7 @@ def fit_vocabulary(model: Any, row_format: RowFormat, world: World) -> list[int]
 @torch.no_grad()
 def resize_vocabulary(model: Any, num_tokens: int) -> None:
     """Cut the embedding and the head to `num_tokens` rows, or add rows that start near the mean."""
-    if num_tokens == (num_old := count_tokens(model)):
+    if num_tokens == (num_old := count_vocabulary(model)):
         return
     own_head = None if is_tied(model) else model.get_output_embeddings().weight.detach()
     model.resize_token_embeddings(num_tokens, mean_resizing=False)

@@ -22,7 +22,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from shardtune.models.files import find_file, list_weight_files, map_file
 from shardtune.models.load import SCORE, is_classifier, load_config
 from shardtune.models.options import LoadOptions
-from shardtune.models.parts import count_tokens, declare_tying, find_table, name_tables, says_tied
+from shardtune.models.parts import count_vocabulary, declare_tying, find_table, name_tables, says_tied
 from shardtune.output.config import describe_config
 from shardtune.output.leftovers import Leftovers, split_scales
 
@@ -55,7 +55,7 @@ class ModelWriter:
         self._renamed, self._converted = _place(tensors, self._skeleton, known)
         placed = {*self._renamed, *self._converted, SCORE}  # a classifier's head does not go with new weights
         others = {name: tensor for name, tensor in tensors.items() if name not in placed}
-        self._leftovers = Leftovers(others, scales, original, count_tokens(self._skeleton), dtype)
+        self._leftovers = Leftovers(others, scales, original, count_vocabulary(self._skeleton), dtype)
 
         if type(original) is not type(config):  # only its text model was loaded
             config, text_config = load_config(options), config

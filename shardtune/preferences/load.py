@@ -46,6 +46,7 @@ def describe_reference(options: PreferenceOptions, pair_format: PairFormat, worl
 
 
 def plan_pair_steps(options: PreferenceOptions) -> tuple[StepPlan, int]:
+    """For --estimate: tokenise the pairs in a lone process. Return their steps' plan, and the longest sequence."""
     datasets = load_datasets(options, load_pair_format(options), ask_password(options, World()), World())
     plan, _ = plan_pairs(datasets, options.count_global_batch(options.num_gpus // options.cp_size), options)
     return plan, measure_pairs(datasets, options)[0]

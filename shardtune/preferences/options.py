@@ -30,6 +30,8 @@ class PairOptions(DataOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class PreferenceOptions(PairOptions, TrainingOptions):
+    """The options of dpo.py."""
+
     default_lora_init: ClassVar = "standard"
     varying_defaults: ClassVar = {"beta": "0.1, or 2 for simpo", "sft_weight": "0, or 1 for orpo"}
 

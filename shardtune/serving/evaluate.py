@@ -31,7 +31,7 @@ from shardtune.files.password import obtain_password
 from shardtune.files.paths import refuse_mistyped
 from shardtune.lora.merge import merge_token_rows
 from shardtune.models.load import quieten_transformers
-from shardtune.models.parts import check_positions, count_tokens
+from shardtune.models.parts import check_positions, count_vocabulary
 from shardtune.models.vocabulary import resize_vocabulary
 from shardtune.serving.calls import CallReader, choose_reader, drop_reasoning
 from shardtune.serving.comparison import Sums, average, compare_all, find_most_worse, tabulate
@@ -166,7 +166,7 @@ def _load(options: EvaluateOptions, chat_format: ChatFormat, world: World) -> To
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise UserError(f"{name} is an adapter that acts on its prompt, which cannot be evaluated. Use a LoRA.")
         merge_token_rows(model := model.get_base_model())  # the fused loss needs a plain head
-    if (num_new := len(chat_format.tokenizer) - count_tokens(model)) > 0:
+    if (num_new := len(chat_format.tokenizer) - count_vocabulary(model)) > 0:
         world.say(f"{name} lacks {num_new} of the chat format's tokens, which get untrained rows.")
         resize_vocabulary(model, len(chat_format.tokenizer))
     return TokenLosses(model.requires_grad_(False).to(world.device), None, dtype, world)
