@@ -24,7 +24,7 @@ from shardtune.models.towers import is_text_class
 from shardtune.options import TrainingOptions
 from shardtune.output.check import Contents
 from shardtune.output.export import ModelExporter
-from shardtune.serving.load import ServingOptions
+from shardtune.serving.options import ServingOptions
 from shardtune.world import World
 
 FORMAT_VERSION = 1

@@ -10,7 +10,6 @@ import torch
 
 from shardtune.cli import parse_options, spell_options
 from shardtune.data.tally import Tally
-from shardtune.data.tokenizer import load_tokenizer
 from shardtune.decisions.encode import GroupEncoder, Labels, make_decision_format
 from shardtune.decisions.export import Settings, load_scoring_model
 from shardtune.decisions.groups import Group
@@ -23,7 +22,7 @@ from shardtune.files.faults import BadRow
 from shardtune.files.rows import Row
 from shardtune.models.load import quieten_transformers
 from shardtune.models.parts import count_positions
-from shardtune.serving.load import choose_device
+from shardtune.serving.load import choose_device, load_served_tokenizer
 from shardtune.world import World
 
 _ROWS_AT_A_TIME = 256
@@ -43,9 +42,7 @@ class Scorer:
         self._world = World(device=choose_device())
         options.no_option_list = settings.no_option_list
         options.max_length = options.max_length if "max_length" in options.given else settings.max_length
-        self.row_format = make_decision_format(
-            load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision), options
-        )
+        self.row_format = make_decision_format(load_served_tokenizer(options), options)
         self.table = self.row_format.given_labels or Labels(tuple(settings.labels))
         self.labels, self.temperature = self.table.names, settings.temperature
         device = self._world.device

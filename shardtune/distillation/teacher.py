@@ -26,6 +26,7 @@ from shardtune.memory.footprint import MemoryPlan
 from shardtune.models.load import load_config
 from shardtune.options import TrainingOptions
 from shardtune.places import name_program
+from shardtune.serving.load import load_served_tokenizer
 from shardtune.serving.options import ServingOptions
 from shardtune.sharding.fsdp import abandon_pass
 from shardtune.world import World
@@ -65,12 +66,11 @@ def find_teacher(options: DistillOptions) -> TeacherOptions:
 
 def require_same_vocabulary(tokenizer: Any, options: DistillOptions, teacher: TeacherOptions) -> None:
     """Both models read the same ids. Tables may be padded to different sizes, so only the tokenizers can tell."""
-    student, source, trusts = options.model_name_or_path, teacher.find_tokenizer(), options.trust_remote_code
-    theirs = load_tokenizer(source, trusts, teacher.revision).get_vocab().items()
-    learnt = tokenizer
+    student, theirs = options.model_name_or_path, load_served_tokenizer(teacher).get_vocab().items()
+    learnt = tokenizer  # the one whose ids the student's weights know
     if options.tokenizer_path:
         with contextlib.suppress(UserError):  # it may be given because the student has no tokenizer
-            learnt = load_tokenizer(student, trusts, options.revision)
+            learnt = load_tokenizer(student, options.trust_remote_code, options.revision)
     added = learnt.added_tokens_decoder
     if lost := {pair for pair in learnt.get_vocab().items() if pair[1] not in added} - theirs:
         raise UserError(
@@ -81,7 +81,7 @@ def require_same_vocabulary(tokenizer: Any, options: DistillOptions, teacher: Te
     if odd := sorted(token for token, _ in tokenizer.get_vocab().items() ^ theirs):
         raise UserError(
             f"The student's and the teacher's special tokens differ, such as {odd[0]}. Train with the teacher's own "
-            f"tokenizer and chat template: --tokenizer_path {source}."
+            f"tokenizer and chat template: --tokenizer_path {teacher.find_tokenizer()}."
         )
 
 

@@ -77,8 +77,9 @@ def map_file(file: Path) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), weights_only=True)  # old ones are not
 
 
-def read_weights(path: str) -> dict[str, Tensor]:
-    return {name: weight for file in list_weight_files(path) for name, weight in map_file(file).items()}
+def read_weights(path: str, revision: str | None = None) -> dict[str, Tensor]:
+    """Return all of a model's stored tensors, mapped from their files."""
+    return {name: weight for file in list_weight_files(path, revision) for name, weight in map_file(file).items()}
 
 
 def read_weight(path: str, name: str, revision: str | None = None) -> Tensor | None:
@@ -92,9 +93,6 @@ def read_weight(path: str, name: str, revision: str | None = None) -> Tensor | N
 
 def hash_weight_files(path: str, revision: str | None = None) -> str:
     """Hash each tensor's name and first values, which tell a model from its fine-tunes."""
-    heads = {
-        name: weight.flatten()[:256].float().numpy().tobytes()
-        for file in list_weight_files(path, revision)
-        for name, weight in map_file(file).items()
-    }
-    return hashlib.sha256(b"".join(name.encode() + heads[name] for name in sorted(heads))).hexdigest()[:32]
+    weights = read_weights(path, revision)
+    heads = (name.encode() + weights[name].flatten()[:256].float().numpy().tobytes() for name in sorted(weights))
+    return hashlib.sha256(b"".join(heads)).hexdigest()[:32]

@@ -19,7 +19,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from shardtune.models.files import find_file, list_weight_files, map_file
+from shardtune.models.files import find_file, read_weights
 from shardtune.models.load import SCORE, is_classifier, load_config
 from shardtune.models.options import LoadOptions
 from shardtune.models.parts import count_vocabulary, declare_tying, find_table, name_tables, says_tied
@@ -43,8 +43,7 @@ class ModelWriter:
         self._has_source = str(model.name_or_path) == path
         file = find_file(path, "config.json", revision) if self._has_source else None
         source = json.loads(file.read_bytes()) if file else {}
-        files = list_weight_files(path, revision) if source else []
-        tensors, scales = split_scales({name: tensor for file in files for name, tensor in map_file(file).items()})
+        tensors, scales = split_scales(read_weights(path, revision) if source else {})
 
         known, original = self._skeleton.state_dict(), config
         if source:

@@ -5,11 +5,12 @@ import dataclasses
 from shardtune.batching.plan import StepPlan
 from shardtune.data.load import ask_password, load_datasets
 from shardtune.data.pairs import PairFormat
-from shardtune.data.tokenizer import load_chat_format, load_tokenizer
+from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError
 from shardtune.files.paths import refuse_mistyped
 from shardtune.preferences.options import PreferenceOptions
 from shardtune.preferences.plan import measure_pairs, plan_pairs
+from shardtune.serving.load import load_served_tokenizer
 from shardtune.serving.options import ServingOptions
 from shardtune.world import World
 
@@ -23,23 +24,18 @@ def load_pair_format(options: PreferenceOptions) -> PairFormat:
 
 def describe_reference(options: PreferenceOptions, pair_format: PairFormat, world: World) -> PreferenceOptions:
     """Return the options that load --ref_model_name_or_path as the model. Every rank must call this."""
+    path, ours = str(options.ref_model_name_or_path), pair_format.tokenizer.get_vocab()
+    before_markers = {token: ours[token] for token in ours if ours[token] not in pair_format.added_token_ids}
     with world.together():
-        named = ServingOptions(model_name_or_path=str(options.ref_model_name_or_path))
-        refuse_mistyped(named.model_name_or_path, "reference")
-        theirs = load_tokenizer(named.find_tokenizer(), options.trust_remote_code).get_vocab()
-        ours = pair_format.tokenizer.get_vocab()
-        if theirs not in (
-            ours,
-            {token: ours[token] for token in ours if ours[token] not in pair_format.added_token_ids},
-        ):
-            raise UserError(
-                f"The reference {named.model_name_or_path} has another tokenizer. Name one with the model's."
-            )
+        named = ServingOptions(model_name_or_path=path, trust_remote_code=options.trust_remote_code)
+        refuse_mistyped(path, "reference")
+        if load_served_tokenizer(named).get_vocab() not in (ours, before_markers):
+            raise UserError(f"The reference {path} has another tokenizer. Name one with the model's.")
     base = named.find_base()
     world.require_same({"the reference": bool(base)})  # an adapter loads with other collectives
     return dataclasses.replace(
-        options, model_name_or_path=base or named.model_name_or_path, revision=named.revision, lora=bool(base),
-        init_adapter=named.model_name_or_path if base else None, lora_init="standard",
+        options, model_name_or_path=base or path, revision=named.revision, lora=bool(base),
+        init_adapter=path if base else None, lora_init="standard",
         activation_checkpointing="off", freeze_parameters=(), unfrozen_parameters=(),
         given=options.given - {"lora_r", "lora_alpha", "use_rslora", "use_dora"},  # those are the policy's
     )  # fmt: skip

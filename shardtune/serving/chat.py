@@ -12,8 +12,7 @@ from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
 from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.models.parts import count_positions, list_end_ids
-from shardtune.serving.load import ServingOptions
-from shardtune.serving.options import SamplingOptions
+from shardtune.serving.options import SamplingOptions, ServingOptions
 
 
 def encode_prompt(

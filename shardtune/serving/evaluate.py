@@ -20,7 +20,7 @@ from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import measure_longest
 from shardtune.data.options import DataOptions
 from shardtune.data.store import Indices
-from shardtune.data.tokenizer import ChatFormat, load_chat_format, load_tokenizer, make_chat_format
+from shardtune.data.tokenizer import ChatFormat, load_chat_format, make_chat_format
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError, explain_os_errors
 from shardtune.fastpath.choose import prove_for_inference
@@ -36,7 +36,7 @@ from shardtune.models.vocabulary import resize_vocabulary
 from shardtune.serving.calls import CallReader, choose_reader, drop_reasoning
 from shardtune.serving.comparison import Sums, average, compare_all, find_most_worse, tabulate
 from shardtune.serving.held_out import Rows, Selection
-from shardtune.serving.load import choose_device, load_on_cpu, load_served_config
+from shardtune.serving.load import choose_device, load_on_cpu, load_served_config, load_served_tokenizer
 from shardtune.serving.options import EvaluateOptions
 from shardtune.serving.regenerate import check_output
 from shardtune.serving.replies import Reply, generate_replies, list_exchanges
@@ -149,7 +149,7 @@ def _dump(value: dict[str, Any]) -> str:
 def _fit_rows(rows: Rows, other: EvaluateOptions, password: str | None, world: World) -> Rows:
     """A base gets the very tokens that its fine-tune gets. A model with another vocabulary gets its own."""
     name, ours = other.model_name_or_path, rows.chat_format.tokenizer
-    theirs = load_tokenizer(other.find_tokenizer(), other.trust_remote_code, other.tokenizer_revision)
+    theirs = load_served_tokenizer(other)
     if theirs.get_vocab().items() <= ours.get_vocab().items():
         if theirs.chat_template != ours.chat_template:
             world.say(f"Both models get the first one's chat template, which is not that of {name}.")

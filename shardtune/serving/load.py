@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError
 from shardtune.lora.load import apply_adapter
 from shardtune.models.load import load_config, load_pretrained, quieten_transformers
@@ -34,6 +35,11 @@ def load_served_config(options: ServingOptions) -> Any:
     return load_config(
         dataclasses.replace(options, model_name_or_path=options.find_base() or options.model_name_or_path)
     )
+
+
+def load_served_tokenizer(options: ServingOptions) -> Any:
+    """Return the tokenizer of a model, or of an adapter, which may leave it to its base."""
+    return load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision)
 
 
 def load_on_cpu(options: ServingOptions, dtype: torch.dtype | str) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardtune.cli import parse_command
-from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError, explain_errors
 from shardtune.files.paths import refuse_mistyped
 from shardtune.lora.merge import merge_adapter
@@ -17,18 +16,15 @@ from shardtune.output.export import repair_generation_config
 from shardtune.output.folder import require_space
 from shardtune.output.model import ModelWriter
 from shardtune.places import spell_command
-from shardtune.serving.load import load_on_cpu
+from shardtune.serving.load import load_on_cpu, load_served_tokenizer
 from shardtune.serving.options import MergeOptions
 from shardtune.world import World
 
 
 def run_merge(argv: Sequence[str]) -> None:
     options = parse_command(MergeOptions, argv)
-    path, base, target = (
-        options.model_name_or_path,
-        options.find_base(),
-        Path(options.output_dir).expanduser().resolve(),
-    )
+    path, base = options.model_name_or_path, options.find_base()
+    target = Path(options.output_dir).expanduser().resolve()
     refuse_mistyped(path)
     if base is None:
         raise UserError(f"{path} has no adapter_config.json. Name an adapter's folder, such as a LoRA run's final/.")
@@ -37,7 +33,7 @@ def run_merge(argv: Sequence[str]) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already exists. Choose another --output_dir.")
     merged = merge_adapter(load_on_cpu(options, DTYPES.get(options.save_dtype, "auto")))
-    tokenizer = load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision)
+    tokenizer = load_served_tokenizer(options)
     end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     generation_config = repair_generation_config(merged, end_ids, World())
     dtype = merged.get_input_embeddings().weight.dtype
