@@ -24,7 +24,7 @@ from shardtune.checkpoints.state import FORMAT_VERSION, RunState
 from shardtune.checkpoints.verify import find_damage
 from shardtune.data.store import split_by_size
 from shardtune.errors import BAD_JSON, UserError, summarise
-from shardtune.output.folder import explain_write_failure
+from shardtune.output.disk import explain_write_failure, find_cause
 from shardtune.output.published import MANIFEST
 from shardtune.sharding.fsdp import gather_to_main, local_part, take_local_rows
 from shardtune.world import World
@@ -175,9 +175,8 @@ def _read_parts(tensors: dict[str, Tensor], folder: Path) -> None:
             if wanted := {name: missing.pop(name) for name in stored if name in missing}:
                 dcp.load(wanted, checkpoint_id=part, no_dist=True)
     except (Exception, dcp.CheckpointException) as error:
-        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
         raise UserError(
-            f"Cannot read {folder} ({summarise(cause)}). Name an earlier checkpoint with --resume DIR."
+            f"Cannot read {folder} ({summarise(find_cause(error))}). Name an earlier checkpoint with --resume DIR."
         ) from None
     if missing:
         raise UserError(f"{folder} lacks {next(iter(missing))}. Resume with the model and options that wrote it.")

@@ -26,7 +26,8 @@ from shardtune.files.sources import hash_file
 from shardtune.memory.footprint import MemoryPlan
 from shardtune.models.files import find_adapter_weights
 from shardtune.options import TrainingOptions
-from shardtune.output.folder import OutputFolder, explain_write_failure
+from shardtune.output.disk import explain_write_failure
+from shardtune.output.folder import OutputFolder
 from shardtune.output.published import set_aside
 from shardtune.world import World, list_differences
 

@@ -21,7 +21,7 @@ from shardtune.batching.plan import StepPlan
 from shardtune.checkpoints import disk
 from shardtune.checkpoints.disk import Checkpoint
 from shardtune.checkpoints.optimizers import TrainingTensors
-from shardtune.checkpoints.space import require_room
+from shardtune.checkpoints.space import count_state_bytes, require_room
 from shardtune.checkpoints.state import RunState
 from shardtune.checkpoints.verify import is_resumable
 from shardtune.data.agreement import DataFailed
@@ -32,14 +32,14 @@ from shardtune.models.freezing import choose_frozen
 from shardtune.optim.loss_scale import Diverged
 from shardtune.optim.muon import Muon
 from shardtune.options import TrainingOptions
+from shardtune.output.disk import explain_write_failure, require_space
 from shardtune.output.export import Exporter
-from shardtune.output.folder import OutputFolder, explain_write_failure, require_space
+from shardtune.output.folder import OutputFolder
 from shardtune.output.published import is_ours, publish, remove_folder
 from shardtune.sharding.fsdp import local_part
 from shardtune.world import World
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
-_PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
 
 
 class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
@@ -66,13 +66,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._unsaved: RunState | None = None
         self._saved: Path | None = None
         self._last_save, self._has_tried_state = time.monotonic(), False
-        trained = [weight.numel() for weight in exporter.model.parameters() if weight.requires_grad]
         self._export_bytes = 0 if options.save_state_only else exporter.num_bytes
-        has_start = bool(exporter.adapter and exporter.adapter.start)
-        self._num_bytes = sum(trained) * (4 + options.adam_bytes + 4 * has_start) + self._export_bytes
-        by_muon = (group["params"] for each in optimizers for group in each.param_groups if group.get("is_muon"))
-        self._num_bytes -= 4 * sum(weight.numel() for weights in by_muon for weight in weights)  # one moment, not two
-        self._num_bytes += 3 * len(trained) * world.size * _PIECE_BYTES
+        self._num_bytes = count_state_bytes(exporter, optimizers, options.adam_bytes, world.size) + self._export_bytes
 
     def require_room(self, plan: StepPlan, state: RunState) -> None:
         """Refuse a disk that is too small for the checkpoints that are kept, or for the exports."""

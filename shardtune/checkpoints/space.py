@@ -1,17 +1,32 @@
 """Work out the most disk that a run will hold at once, so that too little is found before step 1."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+
+from torch.optim import Optimizer
 
 from shardtune.batching.plan import StepPlan
 from shardtune.checkpoints.disk import list_checkpoints
 from shardtune.options import TrainingOptions
+from shardtune.output.disk import find_existing, require_space
 from shardtune.output.export import Exporter
-from shardtune.output.folder import OutputFolder, find_existing, require_space
+from shardtune.output.folder import OutputFolder
 from shardtune.output.published import is_ours, list_files
 from shardtune.world import World
 
+_PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
 _FIX = "Free some space, choose another --output_dir, or keep less: --save_total_limit, --save_state_only."
+
+
+def count_state_bytes(exporter: Exporter, optimizers: Sequence[Optimizer], adam_bytes: int, num_ranks: int) -> int:
+    """Return the size of a checkpoint's state/: fp32 weights, their moments, and OLoRA's or PiSSA's start."""
+    trained = [weight.numel() for weight in exporter.model.parameters() if weight.requires_grad]
+    has_start = bool(exporter.adapter and exporter.adapter.start)
+    by_muon = (group["params"] for each in optimizers for group in each.param_groups if group.get("is_muon"))
+    num_bytes = sum(trained) * (4 + adam_bytes + 4 * has_start)
+    num_bytes -= 4 * sum(weight.numel() for weights in by_muon for weight in weights)  # one moment, not two
+    return num_bytes + 3 * len(trained) * num_ranks * _PIECE_BYTES
 
 
 def require_room(

@@ -22,7 +22,7 @@ from shardtune.models.towers import build_whole, has_text_class, is_text_class
 from shardtune.options import TrainingOptions
 from shardtune.output.check import Contents, publish_checked
 from shardtune.output.companions import Companions
-from shardtune.output.folder import explain_write_failure, require_space
+from shardtune.output.disk import explain_write_failure, require_space
 from shardtune.output.model import ModelWriter
 from shardtune.sharding.fsdp import gather_to_main
 from shardtune.world import World

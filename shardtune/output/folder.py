@@ -1,10 +1,9 @@
-"""The output folder: its lock, its logs, and what to say when its disk is full.
+"""The output folder: its lock and its logs.
 
 One live run uses it at a time, and removes nothing that a run did not write. published.py has the folders within it.
 """
 
 import contextlib
-import errno
 import json
 import os
 import secrets
@@ -16,18 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from torch.distributed.checkpoint import CheckpointException
 
-from shardtune.errors import BAD_JSON, UserError, summarise
+from shardtune.errors import BAD_JSON, UserError
 from shardtune.files.atomic import write_atomically
 from shardtune.models.options import MODEL_PATHS
 from shardtune.options import TrainingOptions
+from shardtune.output.disk import explain_write_failure, require_space  # noqa: F401
 from shardtune.output.published import MANIFEST, is_ours, read_json_or_empty, remove_folder
 from shardtune.world import World
 
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 3  # the ranks of a launcher that was just killed take a moment to notice
-_FREE_AND_RESUME = "Earlier checkpoints are whole. Free some space, then use --resume."
 _FILES = (
     "metrics.jsonl", "progress.json", "curves.png", "trace.json", "memory_snapshot.pickle", "run_config.json",
     "generations.jsonl", "generations.jsonl.age",
@@ -194,32 +192,3 @@ class OutputFolder:
             error=message,
             eta_seconds=None,
         )
-
-
-def find_existing(path: Path) -> Path:
-    """Return the path, or the nearest folder above it that exists."""
-    return next(filter(Path.exists, (path, *path.parents)))
-
-
-def require_space(folder: Path, num_bytes: int, purpose: str, fix: str = _FREE_AND_RESUME) -> None:
-    free_bytes = shutil.disk_usage(find_existing(folder)).free
-    if free_bytes < num_bytes:
-        free, needed = (f"{size / 2**20:,.1f} MiB" for size in (free_bytes, num_bytes))
-        raise UserError(f"The disk of {folder} has {free} free, and {purpose} needs {needed}. {fix}")
-
-
-@contextlib.contextmanager
-def explain_write_failure(path: Path) -> Iterator[None]:
-    """Turn a failed write into a UserError. torch, safetensors and tokenizers each raise another exception for it."""
-    try:
-        yield
-    except UserError:
-        raise
-    except (Exception, CheckpointException) as error:
-        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
-        is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        is_full |= any(sign in str(cause) for sign in ("No space left", "unexpected pos", "file write failed"))
-        raise UserError(
-            f"Cannot write {path}: {'the disk is full' if is_full else summarise(cause)}. "
-            "Earlier checkpoints are whole. Check the disk and its free space, then use --resume."
-        ) from None

@@ -33,7 +33,8 @@ from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.files.age import Damaged, open_payload, write_payload
 from shardtune.files.atomic import write_atomically
 from shardtune.files.encryption import derive_secret
-from shardtune.output.folder import OutputFolder, explain_write_failure
+from shardtune.output.disk import explain_write_failure
+from shardtune.output.folder import OutputFolder
 from shardtune.preferences.options import PreferenceOptions
 from shardtune.preferences.pairs import Pairs
 from shardtune.preferences.plan import KtoPlan, PairPlan

@@ -12,8 +12,8 @@ from shardtune.lora.merge import merge_adapter
 from shardtune.models.dtypes import DTYPES
 from shardtune.output.check import Contents, publish_checked
 from shardtune.output.companions import Companions
+from shardtune.output.disk import require_space
 from shardtune.output.export import repair_generation_config
-from shardtune.output.folder import require_space
 from shardtune.output.model import ModelWriter
 from shardtune.places import spell_command
 from shardtune.serving.load import load_on_cpu, load_served_tokenizer
