@@ -24,6 +24,7 @@ from shardtune.models.towers import is_text_class
 from shardtune.options import TrainingOptions
 from shardtune.output.check import Contents
 from shardtune.output.export import ModelExporter
+from shardtune.output.model import write_json
 from shardtune.serving.options import ServingOptions
 from shardtune.world import World
 
@@ -60,6 +61,8 @@ class Settings:
 
 class ScorerExporter(ModelExporter):
     """Writes the scalar head as a classifier's, and scorer.json, which holds no labels of protected data."""
+
+    generates_text = False
 
     def __init__(
         self,
@@ -99,26 +102,23 @@ class ScorerExporter(ModelExporter):
             self._finish_classifier(settings, folder)
         return contents
 
-    def _write_companions(self, folder: Path) -> None:
-        self._companions.write(folder)
-
     def _load_merged(self, adapter: Path) -> Any:
         loading = ServingOptions(model_name_or_path=str(adapter), trust_remote_code=self._loading.trust_remote_code)
         return load_scoring_model(loading, self.dtype, self.world.device, merges=True)
 
     def _write_merged(self, merged: Any, folder: Path) -> Contents:
-        self._write_companions(folder)
+        self._companions.write(folder)
         contents = {folder: self._writer.write(_name_as_classifier(merged), folder)}
         temperature = self.state.fitted.get("temperature", 1.0)
         self._finish_classifier(dataclasses.replace(self.settings, temperature=temperature), folder)
         return contents
 
     def _finish_classifier(self, settings: Settings, folder: Path) -> None:
-        config = json.loads((folder / "config.json").read_text())
+        config = json.loads((folder / "config.json").read_bytes())
         fallback = type(self.model).__name__.partition("For")[0] + "ForSequenceClassification"
         config["architectures"] = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config["model_type"], fallback)]
         config |= {"id2label": {"0": "score"}, "label2id": {"score": 0}}
-        (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        write_json(config, folder / "config.json")
         settings.write(folder)
 
 

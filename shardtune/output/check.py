@@ -9,13 +9,17 @@ from torch import Tensor
 
 from shardtune.errors import UserError
 from shardtune.files.atomic import begin_folder
+from shardtune.output.disk import FREE_AND_RESUME, require_space
 from shardtune.output.published import publish
 
 Contents = dict[Path, dict[str, Tensor]]  # the tensors that each folder of an export should hold
 
 
-def publish_checked(target: Path, write: Callable[[Path], Contents]) -> None:
-    """Have `write` fill a folder, which becomes `target` only if it passes the check."""
+def publish_checked(
+    target: Path, write: Callable[[Path], Contents], num_bytes: int, fix: str = FREE_AND_RESUME
+) -> None:
+    """Have `write` fill a folder, which becomes `target` only if it passes the check. `fix` is for too small a disk."""
+    require_space(target.parent, num_bytes, f"{target.name}/", fix)
     partial = begin_folder(target)
     try:
         for folder, expected in write(partial).items():

@@ -1,17 +1,22 @@
-"""The files beside an export's weights: the tokenizer, and those of the source that are still true."""
+"""The files beside an export's weights: the tokenizer, the generation config, and the source's that are still true."""
 
 import contextlib
+import copy
 import json
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError
 from shardtune.models.files import find_file, list_files
 from shardtune.models.options import LoadOptions
+from shardtune.models.parts import list_end_ids
 from shardtune.output.model import write_json
+from shardtune.world import World
 
 _TOKENIZER_ENTRY_BYTES = 72  # in tokenizer.json, with its merge
 _WEIGHTS = re.compile(
@@ -31,9 +36,10 @@ _TEMPLATE, _TEKKEN = "chat_template.json", "tekken.json"  # Mistral's holds both
 
 
 class Companions:
-    def __init__(self, tokenizer: Any, source: str | None, options: LoadOptions) -> None:
+    def __init__(self, tokenizer: Any, generation_config: Any, source: str | None, options: LoadOptions) -> None:
         """`tokenizer` is as it was trained with. `source` is the model's folder or Hub name, if it has one."""
-        self._tokenizer, origin, trust = tokenizer, str(tokenizer.name_or_path), options.trust_remote_code
+        self._tokenizer, self._generation_config = tokenizer, generation_config
+        origin, trust = str(tokenizer.name_or_path), options.trust_remote_code
         self._files = _choose_files(source, options.revision, tokenizer, trust) if source else {}
         tokenizer_revision = options.revision if origin == source else options.tokenizer_revision
         if origin and origin != source:
@@ -48,6 +54,8 @@ class Companions:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileNotFoundError):  # a source that was removed meanwhile must not cost the run
                 shutil.copyfile(file, folder / name)
+        if self._generation_config is not None:
+            self._generation_config.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
         path = folder / "tokenizer_config.json"
         write_json(settings := self._spell_for_all(json.loads(path.read_bytes())), path)
@@ -74,6 +82,26 @@ class Companions:
         if "chat_template" in self._declared and isinstance(self._tokenizer.chat_template, str):
             settings["chat_template"] = self._tokenizer.chat_template
         return settings
+
+
+def repair_generation_config(model: Any, stop_token_ids: list[int], world: World) -> Any:
+    """Add the template's stop tokens, and drop settings that would make transformers refuse the save."""
+    inherited = getattr(model, "generation_config", None) or transformers.GenerationConfig()
+    settings = inherited.to_diff_dict()
+    settings.pop("_from_model_config", None)
+    settings["eos_token_id"] = list(dict.fromkeys([*stop_token_ids, *list_end_ids(inherited)]))
+    repaired, dropped = transformers.GenerationConfig(), []
+    for name in sorted(settings, key=lambda name: name not in ("do_sample", "num_beams", "use_cache")):
+        trial = copy.deepcopy(repaired)
+        setattr(trial, name, settings[name])
+        try:
+            trial.validate(strict=True)
+            repaired = trial
+        except ValueError:
+            dropped.append(name)
+    if dropped:
+        world.say(f"The model's generation config contradicts itself. The export leaves out: {', '.join(dropped)}.")
+    return repaired
 
 
 def _is_tokenizers(name: str) -> bool:

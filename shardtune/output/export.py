@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from shardtune.data.tokenizer import RowFormat
@@ -17,12 +16,12 @@ from shardtune.lora.load import apply_adapter
 from shardtune.lora.merge import merge_adapter, require_mergeable
 from shardtune.models.dtypes import DTYPES
 from shardtune.models.load import load_config, load_pretrained
-from shardtune.models.parts import find_layers, find_table, list_end_ids, name_parameters
+from shardtune.models.parts import find_layers, find_table, name_parameters
 from shardtune.models.towers import build_whole, has_text_class, is_text_class
 from shardtune.options import TrainingOptions
 from shardtune.output.check import Contents, publish_checked
-from shardtune.output.companions import Companions
-from shardtune.output.disk import explain_write_failure, require_space
+from shardtune.output.companions import Companions, repair_generation_config
+from shardtune.output.disk import explain_write_failure
 from shardtune.output.model import ModelWriter
 from shardtune.sharding.fsdp import gather_to_main
 from shardtune.world import World
@@ -93,12 +92,13 @@ class Exporter:
         """Write the folder `target`, which appears whole and checked, or not at all. Every rank must call this."""
         with self.world.together(), explain_write_failure(target):
             if self.world.is_main:
-                require_space(target.parent, self.num_bytes, f"{target.name}/")
-                publish_checked(target, functools.partial(self.write, state_dict))
+                publish_checked(target, functools.partial(self.write, state_dict), self.num_bytes)
 
 
 class ModelExporter(Exporter):
     """For a transformers model, whole or as an adapter, with its tokenizer. Every rank must create it."""
+
+    generates_text = True
 
     def __init__(
         self, model: Any, adapter: Adapter | None, row_format: RowFormat, options: TrainingOptions, world: World
@@ -106,8 +106,8 @@ class ModelExporter(Exporter):
         source_dtype = find_table(model.get_input_embeddings()).weight.dtype
         super().__init__(model, adapter, source_dtype, options.save_dtype, world)
         self._loading = options
-        self.tokenizer = copy.deepcopy(row_format.tokenizer)  # a stream's thread is using the original
-        self.generation_config = repair_generation_config(model, row_format.stop_token_ids, world)
+        tokenizer = copy.deepcopy(row_format.tokenizer)  # a stream's thread is using the original
+        generation = repair_generation_config(model, row_format.stop_token_ids, world) if self.generates_text else None
         path, revision = options.model_name_or_path, options.revision
         source = path if str(model.name_or_path) == path else None  # a draft is another model
         if adapter:
@@ -120,15 +120,15 @@ class ModelExporter(Exporter):
                 world.say(
                     "An adapter cannot hold --config_overrides. Give them again to load it, or use --save_merged."
                 )
-        sizes = (0, 0)
+        companion_bytes = extra_bytes = 0
         with world.together(), explain_errors(f"Cannot read {path} for the export", "Check its files."):
             if world.is_main:
-                self._companions = Companions(self.tokenizer, source, options)
+                self._companions = Companions(tokenizer, generation, source, options)
+                companion_bytes = self._companions.num_bytes
                 if not adapter or options.save_merged:
                     self._writer = ModelWriter(model, options, self.dtype)
-                extra_bytes = self._writer.count_extra_bytes() if not adapter or options.save_merged else 0
-                sizes = (self._companions.num_bytes, extra_bytes)
-        companion_bytes, extra_bytes = world.broadcast(sizes)
+                    extra_bytes = self._writer.count_extra_bytes()
+        companion_bytes, extra_bytes = world.broadcast((companion_bytes, extra_bytes))
         self.num_bytes += companion_bytes + (0 if adapter else extra_bytes)
         self._merged_extra_bytes = companion_bytes + extra_bytes
 
@@ -136,14 +136,10 @@ class ModelExporter(Exporter):
         return super().count_merged_bytes() + self._merged_extra_bytes
 
     def write(self, weights: dict[str, Tensor], folder: Path) -> Contents:
-        self._write_companions(folder)
+        self._companions.write(folder)
         if self.adapter:
             return {folder: self.adapter.write(weights, self.adapter_config, self.dtype, folder, self._whole)}
         return {folder: self._writer.write(weights, folder)}
-
-    def _write_companions(self, folder: Path) -> None:
-        self._companions.write(folder)
-        self.generation_config.save_pretrained(folder)
 
     def save_merged(self, adapter: Path, target: Path) -> None:
         """Merge the exported adapter into a fresh copy of its base. Every rank must call this."""
@@ -151,9 +147,10 @@ class ModelExporter(Exporter):
             if self.world.is_main:
                 merged = self._load_merged(adapter)
                 self._writer = ModelWriter(merged, self._loading, self.dtype)  # merging may have untied the tables
-                num_bytes = merged.get_memory_footprint() + self._writer.count_extra_bytes()
-                require_space(target.parent, num_bytes + self._companions.num_bytes, f"{target.name}/")
-                publish_checked(target, functools.partial(self._write_merged, merged))
+                num_bytes = (
+                    merged.get_memory_footprint() + self._writer.count_extra_bytes() + self._companions.num_bytes
+                )
+                publish_checked(target, functools.partial(self._write_merged, merged), num_bytes)
 
     def _load_merged(self, adapter: Path) -> Any:
         base = load_pretrained(self._loading, self.dtype, adapter=adapter)
@@ -162,25 +159,5 @@ class ModelExporter(Exporter):
         return merge_adapter(apply_adapter(base, adapter))
 
     def _write_merged(self, merged: Any, folder: Path) -> Contents:
-        self._write_companions(folder)
+        self._companions.write(folder)
         return {folder: self._writer.write(merged.state_dict(), folder)}
-
-
-def repair_generation_config(model: Any, stop_token_ids: list[int], world: World) -> Any:
-    """Add the template's stop tokens, and drop settings that would make transformers refuse the save."""
-    inherited = getattr(model, "generation_config", None) or transformers.GenerationConfig()
-    settings = inherited.to_diff_dict()
-    settings.pop("_from_model_config", None)
-    settings["eos_token_id"] = list(dict.fromkeys([*stop_token_ids, *list_end_ids(inherited)]))
-    repaired, dropped = transformers.GenerationConfig(), []
-    for name in sorted(settings, key=lambda name: name not in ("do_sample", "num_beams", "use_cache")):
-        trial = copy.deepcopy(repaired)
-        setattr(trial, name, settings[name])
-        try:
-            trial.validate(strict=True)
-            repaired = trial
-        except ValueError:
-            dropped.append(name)
-    if dropped:
-        world.say(f"The model's generation config contradicts itself. The export leaves out: {', '.join(dropped)}.")
-    return repaired

@@ -11,9 +11,7 @@ from shardtune.files.paths import refuse_mistyped
 from shardtune.lora.merge import merge_adapter
 from shardtune.models.dtypes import DTYPES
 from shardtune.output.check import Contents, publish_checked
-from shardtune.output.companions import Companions
-from shardtune.output.disk import require_space
-from shardtune.output.export import repair_generation_config
+from shardtune.output.companions import Companions, repair_generation_config
 from shardtune.output.model import ModelWriter
 from shardtune.places import spell_command
 from shardtune.serving.load import load_on_cpu, load_served_tokenizer
@@ -39,18 +37,16 @@ def run_merge(argv: Sequence[str]) -> None:
     dtype = merged.get_input_embeddings().weight.dtype
     with explain_errors(f"Cannot read {base} for the export", "Check its files."):
         writer = ModelWriter(merged, dataclasses.replace(options, model_name_or_path=base), dtype)
-        companions = Companions(tokenizer, base, options)
+        companions = Companions(tokenizer, generation_config, base, options)
 
     def write(folder: Path) -> Contents:
         companions.write(folder)
-        generation_config.save_pretrained(folder)
         return {folder: writer.write(merged.state_dict(), folder)}
 
     num_bytes = merged.get_memory_footprint() + writer.count_extra_bytes() + companions.num_bytes
     fix = "Choose another --output_dir."
     with explain_errors(f"Cannot write {target}", fix):
-        require_space(target.parent, num_bytes, "the merged model", fix)
         if target.exists():
             target.rmdir()
-        publish_checked(target, write)
+        publish_checked(target, write, num_bytes, fix)
     print(f"Saved {target}. Talk to it: {spell_command('chat', target)}", file=sys.stderr)

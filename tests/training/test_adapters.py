@@ -251,5 +251,5 @@ def test_an_export_that_lacks_a_tensor_is_not_published(tmp_path):
         return {folder: {"kept": torch.ones(2), "bound": torch.ones(()), "lost": torch.ones(3)}}
 
     with pytest.raises(UserError, match="lack 3 values, in tensors such as lost"):
-        publish_checked(tmp_path / "final", write)
+        publish_checked(tmp_path / "final", write, 0)
     assert not list(tmp_path.iterdir())
