@@ -21,14 +21,15 @@ from shardtune.places import SCRIPTS, adapt_commands, name_program
 
 
 def option(
-    default: Any, help: str, *, at_least: float | None = None, above: float | None = None, below: float | None = None
-) -> Any:
+    default: Any, help: str, *,
+    at_least: float | None = None, at_most: float | None = None, above: float | None = None, below: float | None = None,
+) -> Any:  # fmt: skip
     """Declare a field of an Options class.
 
     Its type may be bool, int, float, str, a Literal, tuple[str, ...] (by commas or spaces), dict[str, Any]
     (JSON or key=value pairs), or a union of those and None. A default of dataclasses.MISSING makes it required.
     """
-    metadata = {"help": help, "at_least": at_least, "above": above, "below": below}
+    metadata = {"help": help, "at_least": at_least, "at_most": at_most, "above": above, "below": below}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -72,35 +73,27 @@ def option_values(options: Options) -> dict[str, Any]:
 
 
 def parse_options(
-    cls: type[O],
-    argv: Sequence[str] | None,
-    description: str | None = None,
-    positional: Sequence[str] = (),
-    command: str = "",
+    cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
 ) -> O:
     """Build and check `cls`. The fields named in `positional` need no flag."""
-    options = read_options(cls, argv, description, positional, command)
+    options = read_options(cls, argv, description, positional)
     options.check_with_torch()
     return options
 
 
 def parse_command(cls: type[O], argv: Sequence[str], parse: Callable[..., O] = parse_options) -> O:
     """Parse the options of a command of infer.py or mydataset.py. The docstring of `cls` is the command's help."""
-    return parse(cls, argv, cls.__doc__, cls.positional_name.split(), cls.command_name)
+    return parse(cls, argv, cls.__doc__, cls.positional_name.split())
 
 
 def read_options(
-    cls: type[O],
-    argv: Sequence[str] | None,
-    description: str | None = None,
-    positional: Sequence[str] = (),
-    command: str = "",
+    cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
 ) -> O:
     """Do all of `parse_options` that needs no torch."""
     fields, hints = declared_fields(cls), typing.get_type_hints(cls)
     words = _normalise_flags(argv)
     positional = [name for name in positional if not any(word.split("=")[0] == f"--{name}" for word in words)]
-    flags = _read_flags(_build_parser(cls, description, positional, command), words, fields, hints, bool(positional))
+    flags = _read_flags(_build_parser(cls, description, positional), words, fields, hints, bool(positional))
     entries = read_config_or_preset(flags.pop("config")) if "config" in flags else []
     beaten = {*flags, *(name for pair in cls.rivals if flags.keys() & pair for name in pair)}
     beaten |= {name for name, flag in cls.decided_by.items() if flag in flags}
@@ -128,14 +121,12 @@ def _is_required(field: dataclasses.Field[Any]) -> bool:
     return field.default is field.default_factory is dataclasses.MISSING
 
 
-def _build_parser(
-    cls: type[Options], description: str | None, positional: Sequence[str], command: str
-) -> argparse.ArgumentParser:
+def _build_parser(cls: type[Options], description: str | None, positional: Sequence[str]) -> argparse.ArgumentParser:
     fields, hints = declared_fields(cls), typing.get_type_hints(cls)
     script = Path(sys.argv[0])
     program = name_program(script.stem) if script.stem in SCRIPTS.values() else script.name
     parser = _Parser(
-        prog=f"{program} {command}".strip(),
+        prog=f"{program} {cls.command_name}".strip(),
         description=description and adapt_commands(inspect.cleandoc(description)),
         usage=" ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -223,9 +214,8 @@ def repeat_options(options: Options, *names: str) -> list[str]:
     for name, field in declared_fields(type(options)).items():
         if name in names and (value := getattr(options, name)) and value != field.default:
             value = ",".join(value) if isinstance(value, tuple) else value
-            words += [f"--{name}"] + [json.dumps(value) if isinstance(value, dict) else str(value)] * (
-                value is not True
-            )
+            text = json.dumps(value) if isinstance(value, dict) else str(value)
+            words += [f"--{name}"] if value is True else [f"--{name}", text]
     return words
 
 
@@ -305,10 +295,11 @@ def _parse_mapping(text: str) -> dict[str, Any]:
 
 
 def _check_bounds(field: dataclasses.Field[Any], value: float) -> None:
-    at_least, above, below = (field.metadata[bound] for bound in ("at_least", "above", "below"))
+    at_least, at_most, above, below = (field.metadata[bound] for bound in ("at_least", "at_most", "above", "below"))
     for broken, rule in (
         (not math.isfinite(value), "finite"),
         (at_least is not None and value < at_least, f"at least {at_least}"),
+        (at_most is not None and value > at_most, f"at most {at_most}"),
         (above is not None and value <= above, f"above {above}"),
         (below is not None and value >= below, f"below {below}"),
     ):

@@ -159,12 +159,8 @@ class InspectOptions(DatasetOptions):
     command_name: ClassVar = "inspect"
     positional_name: ClassVar = "file"
     first_in_help: ClassVar[tuple[str, ...]] = (
-        "model_name_or_path",
-        "tokenizer_path",
-        "max_length",
-        "json",
-        "num_shown",
-    )
+        "model_name_or_path", "tokenizer_path", "max_length", "json", "num_shown",
+    )  # fmt: skip
 
     file: tuple[str, ...] = option((), "the data: anything that --train_dataset takes, and in its place")
     train_dataset: tuple[str, ...] = option((), "the data, if there is no FILE")

@@ -65,14 +65,8 @@ class DecideOptions(DecisionOptions, TrainingOptions):
 @dataclasses.dataclass(kw_only=True)
 class ScorerOptions(DecisionOptions, ServingOptions):
     omitted: ClassVar = (
-        *DecisionOptions.omitted,
-        "no_option_list",
-        "num_options",
-        "seed",
-        "skip_bad_rows",
-        "cache_dir",
-        "num_proc",
-    )
+        *DecisionOptions.omitted, "no_option_list", "num_options", "seed", "skip_bad_rows", "cache_dir", "num_proc",
+    )  # fmt: skip
 
     max_length: int = option(None, "the most tokens in a branch (default: as in training)", at_least=8)
     overlong: str = option(

@@ -4,7 +4,6 @@ import dataclasses
 from typing import ClassVar, Literal
 
 from shardtune.cli import option
-from shardtune.errors import UserError
 from shardtune.options import TrainingOptions
 
 
@@ -18,16 +17,13 @@ class DistillOptions(TrainingOptions):
         dataclasses.MISSING, "the model to learn from: a Hub name, a folder, or an output of sft.py"
     )
     teacher_revision: str | None = option(None, "the teacher's branch, tag or commit on the Hub (default: main)")
-    kl_weight: float = option(0.5, "the KL divergence's share of the loss; the rest is the plain loss", at_least=0)
+    kl_weight: float = option(
+        0.5, "the KL divergence's share of the loss; the rest is the plain loss", at_least=0, at_most=1
+    )
     kl_direction: Literal["forward", "reverse"] = option(
         "forward", "forward covers all that the teacher may say, and reverse keeps to what it finds likeliest"
     )
     temperature: float = option(1.0, "divides both models' logits in the KL divergence", above=0)
-
-    def check(self) -> None:
-        super().check()
-        if self.kl_weight > 1:
-            raise UserError(f"--kl_weight is a share of the loss, so it must be at most 1, not {self.kl_weight}.")
 
     def describe_method(self) -> dict[str, str]:
         return {f"--{name}": str(getattr(self, name)) for name in ("kl_weight", "kl_direction", "temperature")}

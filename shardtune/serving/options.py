@@ -46,13 +46,10 @@ class ServingOptions(LoadOptions):
 class SamplingOptions(Options):
     max_new_tokens: int = option(512, "the longest reply", at_least=1)
     temperature: float = option(0.0, "0 takes the likeliest token; no repetition penalty applies", at_least=0)
-    top_p: float = option(1.0, "sample among the likeliest tokens that make up this much probability", above=0)
+    top_p: float = option(
+        1.0, "sample among the likeliest tokens that make up this much probability", above=0, at_most=1
+    )
     seed: int | None = option(None, "makes sampling repeatable", at_least=0)
-
-    def check(self) -> None:
-        super().check()
-        if self.top_p > 1:
-            raise UserError(f"--top_p must be at most 1, not {self.top_p}.")
 
 
 @dataclasses.dataclass(kw_only=True)
