@@ -154,8 +154,9 @@ def find_resume(
     fresh = RunState.fresh(options, fingerprint, choose_metric(options, metric_names), world)
     if options.resume is False:
         return Resume(fresh, None, options, world)
+    in_folder = list(disk.list_checkpoints(folder.path).values())
     if options.resume is True:
-        checkpoint = disk.locate(list(disk.list_checkpoints(folder.path).values()), world)
+        checkpoint = disk.locate(in_folder, world)
         if checkpoint is None:
             if world.broadcast(folder.holds_result()):
                 raise UserError(
@@ -167,7 +168,7 @@ def find_resume(
     else:
         checkpoint = disk.locate([Path(options.resume).expanduser()], world)
         if int(os.environ.get("SLURM_RESTART_COUNT") or 0):  # a requeued job repeats its command
-            own = disk.locate(list(disk.list_checkpoints(folder.path).values()), world)
+            own = disk.locate(in_folder, world)
             if own and (checkpoint is None or own.state.run_id == checkpoint.state.run_id):
                 checkpoint, options.overwrite_output_dir = own, False  # the first start has overwritten already
         if checkpoint is None:

@@ -17,7 +17,7 @@ from shardtune.cli import parse_command
 from shardtune.data.cuts import describe_losses, restore_lengths
 from shardtune.data.dataset import IGNORED, SupervisedDataset
 from shardtune.data.frozen import check_destination, describe_encoding, write_frozen
-from shardtune.data.load import Datasets, list_sources, load_datasets
+from shardtune.data.load import Datasets, list_sources, load_datasets, reads_protected
 from shardtune.data.options import DatasetOptions, FreezeOptions, InspectOptions
 from shardtune.data.pairs import PairFormat, choose_format
 from shardtune.data.sample import Sample
@@ -85,7 +85,7 @@ def write_splits(options: FreezeOptions, row_format: RowFormat, datasets: Datase
     splits = [("train", train), *eval_sets.items()]
     signature = describe_encoding(options, row_format)
     made_from = [{key: value for key, value in data.fingerprint.items() if key not in signature} for _, data in splits]
-    protected = any(source.protected for source in list_sources(options))
+    protected = reads_protected(options)
     rows = [(name, map(dataset.locate, range(len(dataset)))) for name, dataset in splits]
     write_frozen(options.folder, rows, signature, made_from, password if protected else None, row_format.extras)
     return ", ".join(f"{name} {len(dataset):,} rows" for name, dataset in splits) + ", encrypted" * protected

@@ -97,12 +97,9 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     def count(self) -> dict[str, int]:
         """Return its number of rows, and what its sources held before rows were held out or repeated."""
-        return {
-            "rows": len(self),
-            "source_rows": self._firsts[-1],
-            "source_tokens": sum(store.num_tokens - store.tally.counts["weights"] for store in self._stores),
-            "source_labels": sum(store.num_labels for store in self._stores),
-        }
+        kept = self.count_cuts()
+        source = {"source_rows": self._firsts[-1], "source_tokens": kept["tokens"], "source_labels": kept["labels"]}
+        return {"rows": len(self)} | source
 
     def measure_rows(self) -> Indices:
         """Return each row's number of tokens, without reading them."""
@@ -152,10 +149,11 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     def collate(items: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """Pad items on the right into the keyword arguments of a transformers model."""
         input_ids = [item["input_ids"] for item in items]
-        return {
+        batch = {
             "input_ids": pad_sequence(input_ids, batch_first=True),
             "attention_mask": pad_sequence([torch.ones_like(ids) for ids in input_ids], batch_first=True),
             "labels": pad_sequence([item["labels"] for item in items], batch_first=True, padding_value=IGNORED),
-        } | {
-            key: pad_sequence([item[key] for item in items], batch_first=True) for key in items[0].keys() & {"weights"}
         }
+        if "weights" in items[0]:
+            batch["weights"] = pad_sequence([item["weights"] for item in items], batch_first=True)
+        return batch

@@ -122,7 +122,7 @@ def _report(entry: Entry, store: Store, cached: bool, world: World) -> None:
     if not len(store):
         cause, fix = (losses or "it is empty").rstrip("."), store.tally.advise()
         raise UserError(f"{entry.name} has no row to train or evaluate on: {cause}. {fix}")
-    num_tokens = store.num_tokens - store.tally.counts["weights"]
+    num_tokens = store.count_cuts()["tokens"]
     how = "frozen" if entry.split else "cached" if cached else "tokenised"
     world.say(f"{entry.name}: {len(store):,} rows, {num_tokens:,} tokens, {store.num_labels:,} labels ({how})")
     if losses:

@@ -94,9 +94,8 @@ def _parse_messages(value: Any, roles: Mapping[str, str], keys: Collection[str] 
     if {*ROLES, *map(spell_key, roles)}.isdisjoint(map(spell_key, _SPEAKER.findall(value))):
         return value
     parsed = to_structure(value, "the messages")
-    return (
-        parsed if any(spell_key(key) in keys for key in (parsed[0] if isinstance(parsed, list) else parsed)) else value
-    )
+    first = parsed[0] if isinstance(parsed, list) else parsed
+    return parsed if any(spell_key(key) in keys for key in first) else value
 
 
 def _is_chat(value: Any) -> bool:

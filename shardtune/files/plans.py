@@ -20,8 +20,6 @@ _PAIRS = {  # the better side of a preference pair, and how to train on it
 class NoLayout(BadRow):
     """The row's columns match no known layout."""
 
-    pass
-
 
 class Plan(NamedTuple):
     keys: dict[str, str]  # of each part

@@ -25,8 +25,8 @@ def describe_config(config: Any, source: Values | None, dtype: torch.dtype) -> V
         values = json.loads(config.to_json_string())
         if text := values.get("text_config", values):
             _spell_rope(text, text.get("rope_parameters"))
-    _declare_dtype(values, str(dtype).removeprefix("torch."))
-    return values | {"dtype": str(dtype).removeprefix("torch.")}
+    _declare_dtype(values, name := str(dtype).removeprefix("torch."))
+    return values | {"dtype": name}
 
 
 def _parse(values: Any, config_class: Any) -> Any:

@@ -41,12 +41,10 @@ def add_file(path: Path, content: bytes) -> None:
     """Add a file to a published folder, to be replaced and removed with the others."""
     listing = read_json_or_empty(path.parent / MANIFEST)
     listing["files"][path.name] = len(content)
-    for file, data in (
-        (path.parent / MANIFEST, json.dumps(listing, indent=1, sort_keys=True).encode()),
-        (path, content),
-    ):
-        with open_atomically(file) as opened:
-            opened.write(data)
+    with open_atomically(path.parent / MANIFEST) as file:
+        file.write(json.dumps(listing, indent=1, sort_keys=True).encode())
+    with open_atomically(path) as file:
+        file.write(content)
 
 
 def list_files(folder: Path) -> dict[str, int]:
