@@ -25,7 +25,7 @@ from shardtune.files.values import drop_columns
 
 class Row(NamedTuple):
     index: int  # type: ignore[assignment]  # from 0 within the source, bad rows included
-    where: str  # "train.jsonl, line 7"
+    where: str  # "train.jsonl, line 7", or "train.json, line 1, item 7"
     fields: dict[str, Any]  # as in the file; empty if there is an error
     error: str | None = None  # why the row could not be parsed
 
@@ -56,9 +56,11 @@ def _read_as_stored(source: Source, options: FileOptions, password: str | None, 
         for file in _open_files(source, password):
             unit, entries = _read_entries(file, options, max(start - index, 0))
             offset = index if source.shards else 0  # a dataset's rows are numbered across its shards
+            previous, item = None, 0
             for number, entry in entries:
+                previous, item = number, item + 1 if number == previous else 1  # `json.dump` puts all on one line
                 if index >= start:
-                    where = f"{file.where}, {unit} {number + offset}"
+                    where = f"{file.where}, {unit} {number + offset}" + f", item {item}" * (item > 1)
                     yield Row(index, where, {}, str(entry)) if isinstance(entry, BadRow) else Row(index, where, entry)
                 index += 1
     if index == 0:

@@ -118,13 +118,8 @@ class Rows:
                 places |= {number: f"{entry.split.path}, row {number - first} of its source" for number in own}
             elif own:
                 rows = (row for source in entry.sources for row in read_rows(source, options, self._password))
-                told_apart = (  # `json.dump` puts all rows on one line
-                    where + f", item {count}" * (count > 1)
-                    for where, alike in itertools.groupby(row.where for row in rows)
-                    for count, _ in enumerate(alike, start=1)
-                )
-                numbered = zip(range(first, max(own) + 1), told_apart, strict=False)
-                places |= {number: where for number, where in numbered if number in own}
+                numbered = zip(range(first, max(own) + 1), rows, strict=False)
+                places |= {number: row.where for number, row in numbered if number in own}
         return places
 
 

@@ -458,6 +458,14 @@ def test_expansion_is_judged_by_what_has_been_read(tmp_path, monkeypatch, expand
     assert sum(expanded) < 2**23
 
 
+@pytest.mark.parametrize("start", [0, 2])
+def test_rows_that_share_a_line_are_numbered_within_it(tmp_path, start):
+    path = write(tmp_path / "a.json", '[{"text": "a"}, {"text": "b"}, 3,\n{"text": "d"}, 5]')
+    places = ["line 1", "line 1, item 2", "line 1, item 3", "line 2", "line 2, item 2"]
+    assert [row.where for row in read(path, start)] == [f"{path}, {place}" for place in places[start:]]
+    assert [row.where for row in read(path, start) if row.error] == [f"{path}, {place}" for place in places[2::2]]
+
+
 @pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
 def test_a_zips_member_is_expanded_a_little_at_a_time(tmp_path, method):
     content = JSONL + b"".join(b'{"text": "%d"}\n' % n for n in range(9000))
