@@ -171,8 +171,9 @@ def _describe_use(export: Path, kind: str, options: TrainingOptions, is_protecte
     words = ["score", "--dataset", "FILE"] if kind == "scorer" else ["chat"]
     words += [] if is_protected else repeat_options(options, "template_kwargs")
     yield spell_command(*words, "--model_name_or_path", ".")
+    base = ", where BASE is the base's folder" * (kind == "LoRA adapter" and _is_local(options.model_name_or_path))
     for engine, command in spell_serve_commands(export, shown_as=".").items():
-        yield f"With {engine}:\n\n{spell_block(command, 'bash')}"
+        yield f"With {engine}{base}:\n\n{spell_block(command, 'bash')}"
     if kind == "LoRA adapter":
         yield "Any engine that serves the base, listed here or not, serves the adapter once it is merged:"
         yield spell_command("merge", "--model_name_or_path", ".", "--output_dir", "../merged")

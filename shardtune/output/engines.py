@@ -25,14 +25,19 @@ _SGLANG_LAYERS = {
 
 
 def spell_serve_commands(folder: Path, shown_as: str | None = None) -> dict[str, str]:
-    """Return a shell command for each engine that loads the export. `shown_as` replaces the folder's path in them."""
+    """Return a shell command for each engine that loads the export.
+
+    With `shown_as` they hold no local path: that stands for the folder, and BASE for an adapter's local base.
+    """
     path = shown_as or str(folder)
     vllm, sglang = ["vllm", "serve"], ["python", "-m", "sglang.launch_server", "--model-path"]
     if not (folder / "adapter_config.json").exists():
         pooling = ["--is-embedding"] if (folder / "scorer.json").exists() else []
         return {"vLLM": shlex.join([*vllm, path]), "SGLang": shlex.join([*sglang, path, *pooling])}
     config, names = _read_adapter(folder)
-    base = [config["base_model_name_or_path"], *(["--revision", config["revision"]] if config.get("revision") else [])]
+    source = config["base_model_name_or_path"]
+    base = ["BASE" if shown_as and Path(source).is_absolute() else source]
+    base += ["--revision", config["revision"]] if config.get("revision") else []
     # The chat template and the stop tokens that it was trained with are the adapter's, and may not be the base's.
     vllm += [*base, "--tokenizer", path, "--generation-config", path, "--enable-lora"]
     sglang += [*base, "--tokenizer-path", path, "--enable-lora", "--lora-paths", f"tuned={path}"]

@@ -60,14 +60,15 @@ def test_a_card_tells_the_run_and_its_code_loads_the_model(train, models, data, 
             ["train.jsonl"],
             12,
         )
-        assert str(run.folder) not in text and str(data) not in text
+        assert not any(str(folder) in text for folder in (run.folder, data, tmp_path))
         assert list_files(run.folder / name)["README.md"] == (run.folder / name / "README.md").stat().st_size
         with contextlib.chdir(run.folder / name):
             exec(dict(blocks)["python"], loaded := {})
         assert loaded["tokenizer"].chat_template.startswith("Hello. ")
         assert hasattr(loaded["model"], "peft_config") == (name == "final") == (header["library_name"] == "peft")
     (words,) = (shlex.split(code) for _, code in blocks if code.startswith("vllm"))
-    assert words[2] == str(base) and words[words.index("--max-lora-rank") + 1] == "32"  # OLoRA exports twice the rank
+    assert words[2] == "BASE" and "vLLM, where BASE is" in text
+    assert words[words.index("--max-lora-rank") + 1] == "32"  # OLoRA exports twice the rank
     chat, merge = (shlex.split(code)[3:] for _, code in blocks if code.startswith("shardtune"))
     assert parse_command(ChatOptions, chat).template_kwargs == {"name": ODD}
     assert parse_command(ChatOptions, chat).trust_remote_code and parse_command(MergeOptions, merge).trust_remote_code

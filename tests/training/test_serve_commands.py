@@ -38,6 +38,14 @@ def test_any_path_stays_one_word(tmp_path):
     assert str(tmp_path) not in str(spell_serve_commands(folder, shown_as="me/tuned"))
 
 
+@pytest.mark.parametrize(("base", "published"), [("a/b", "a/b"), ("/home/me/b", "BASE")])
+def test_only_a_command_for_this_machine_names_a_local_base(tmp_path, base, published):
+    folder = write_adapter(tmp_path / "final", base_model_name_or_path=base)
+    for shown_as, expected in ((None, base), (".", published)):
+        vllm, sglang = map(shlex.split, spell_serve_commands(folder, shown_as).values())
+        assert vllm[2] == sglang[4] == expected
+
+
 @pytest.mark.parametrize(
     ("settings", "engines"),
     [
