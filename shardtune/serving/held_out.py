@@ -50,7 +50,10 @@ class Selection:
             saved["max_length"] = int(run["fingerprint"]["--max_length"])
             options = DatasetOptions(**{key: saved[key] for key in declared_fields(DatasetOptions) if key in saved})
         if kind := run["fingerprint"].get("rows"):
-            raise UserError(f"The run in {folder} held out {kind}, whose results are in its metrics. Give --dataset.")
+            raise UserError(
+                f"The run in {folder} trained on {kind}, and evaluate reads only chats and text. Its own evaluations "
+                f"are in {folder / 'metrics.jsonl'}. To evaluate on chats, give --dataset in place of --held_out."
+            )
         if options.sample_format not in ("chatml", "fourfourml") and not Path(options.sample_format).is_file():
             options.sample_format = "auto"  # an export holds the template that a file gave
         try:

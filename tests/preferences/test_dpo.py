@@ -16,6 +16,7 @@ from files.file_kit import PASSWORD, make_age
 from safetensors.torch import load_file
 from support import faults, pairs, plain, tiny
 
+import infer
 import mydataset
 
 PAIRS, HELD_OUT = pairs.make_pairs(6), pairs.make_pairs(3, seed=1)
@@ -270,6 +271,18 @@ def test_inspect_shows_both_sides_and_frozen_pairs_train_alike(dpo, train, model
     assert losses[0] == losses[1]
     dpo(2, train_dataset=tmp_path / "rated", fails="Use --loss_type kto")
     train(train_dataset=tmp_path / "pairs", fails="holds preferences")
+
+
+def test_evaluate_cannot_take_held_out_pairs_and_its_advice_works(dpo, files, data, capsys):
+    run = dpo(eval_dataset=files["val"], loss_type="orpo")
+    words = ["evaluate", "--model_name_or_path", str(run.folder / "final"), "--json"]
+    with pytest.raises(SystemExit):
+        infer.main([*words, "--held_out"])
+    error = capsys.readouterr().err
+    assert str(run.folder / "metrics.jsonl") in error and run.column("eval_val_loss")
+    assert "give --dataset in place of --held_out" in error
+    infer.main([*words, "--dataset", str(data / "val.jsonl")])
+    assert json.loads(capsys.readouterr().out)["num_rows"] == 3
 
 
 def test_the_budget_holds_the_largest_pair_and_grows_no_further(dpo, tmp_path):
