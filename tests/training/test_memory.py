@@ -14,6 +14,7 @@ from support import faults, plain, tiny
 from transformers.integrations import moe
 
 import decide
+import dpo
 import draft
 import sft
 from benchmarks import harness
@@ -273,6 +274,14 @@ def test_the_sibling_scripts_estimate_their_own_rows(models, data, tmp_path, cap
     assert read_numbers(lines["Steps"]) == [2, 2] and np.greater(*read_numbers(lines["Tokens"]))
     lines = estimate(capsys, spell_options(common | {"train_dataset": data / "train.jsonl", "method": "medusa"}), draft)
     assert np.equal(*read_numbers(lines["Tokens"])), "a draft shares no prefixes"
+
+
+def test_the_estimate_makes_room_for_both_sides_of_a_pair(describe, capsys):
+    pair, one, twice = (
+        estimate(capsys, describe(sizes=harness.LLAMA_8B | {"num_hidden_layers": 2}, max_length=length, **LORA), script)
+        for script, length in ((dpo, 4096), (sft, 4096), (sft, 8192))
+    )
+    assert pair["Least"] == twice["Least"] != one["Least"]
 
 
 @pytest.mark.parametrize(
