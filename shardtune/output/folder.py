@@ -20,7 +20,6 @@ from shardtune.errors import BAD_JSON, UserError
 from shardtune.files.atomic import write_atomically
 from shardtune.models.options import MODEL_PATHS
 from shardtune.options import TrainingOptions
-from shardtune.output.disk import explain_write_failure, require_space  # noqa: F401
 from shardtune.output.published import MANIFEST, is_ours, read_json_or_empty, remove_folder
 from shardtune.world import World
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from shardtune.batching.rank_groups import S
-from shardtune.output.folder import explain_write_failure
+from shardtune.output.disk import explain_write_failure
 from shardtune.world import World
 
 

@@ -25,7 +25,7 @@ from shardtune.drafts.teachers.served import produce
 from shardtune.errors import UserError
 from shardtune.files.atomic import write_atomically
 from shardtune.files.sources import hash_source
-from shardtune.output.folder import require_space
+from shardtune.output.disk import require_space
 from shardtune.places import name_program
 from shardtune.world import World
 

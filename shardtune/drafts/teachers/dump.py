@@ -23,7 +23,7 @@ from shardtune.drafts.target import States, Target
 from shardtune.drafts.teachers.provider import StateProvider, StateReader, hash_target, require_same_target
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.files.atomic import write_atomically
-from shardtune.output.folder import explain_write_failure
+from shardtune.output.disk import explain_write_failure
 
 FORMAT_VERSION = 1
 MANIFEST = "dump.json"

@@ -25,7 +25,7 @@ from shardtune.drafts.target import States, Target
 from shardtune.drafts.teachers.provider import StateProvider, StateReader, hash_target, require_same_target
 from shardtune.errors import UserError
 from shardtune.files.atomic import write_atomically
-from shardtune.output.folder import explain_write_failure
+from shardtune.output.disk import explain_write_failure
 from shardtune.places import name_program
 from shardtune.world import World
 
