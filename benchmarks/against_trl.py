@@ -41,7 +41,7 @@ from shardtune.tracking.log import RunLog
 
 BATCH, RANK, LENGTH, SEED, RATE = 16, 16, 1024, 3407, 1e-5
 # The agent's chats open with 4,321 tokens alike. So few and so cut, they share as much as the whole file does.
-AGENT = {"batch": 3, "max_length": 5120}
+AGENT: dict[str, Any] = {"batch": 3, "max_length": 5120}
 LEAN = {
     "activation_checkpointing" if hasattr(SFTConfig, "activation_checkpointing") else "gradient_checkpointing": False
 }

@@ -37,7 +37,7 @@ BF16_TOLERANCE = 2e-3
 
 
 def list_candidates(name: str, size: int) -> dict[str, dict[str, Any]]:
-    by_length = {} if name == "pairs" else {"by_length": True}  # pairs are always sorted
+    by_length: dict[str, Any] = {} if name == "pairs" else {"by_length": True}  # pairs are always sorted
     candidates = {f"batch {size}, by length": by_length}
     if size > 1:
         candidates[f"batch {size // 2}, by length"] = by_length | {"per_device_train_batch_size": size // 2}

@@ -111,7 +111,9 @@ def _describe_memory(footprint: Footprint, plan: MemoryPlan, options: TrainingOp
     host = min(options.num_gpus, options.gpus_per_node) * (footprint.count_host_bytes(plan) + _PROCESS_BYTES)
     item_bytes = (footprint.model_dtype or torch.float32).itemsize
     files = footprint.num_stored * item_bytes
-    export = footprint.num_trainable * (4 if options.lora else item_bytes)
+    has_start = options.lora and options.lora_init != "standard"  # which is saved, and doubles the export's rank
+    export = footprint.num_trainable * (4 + 4 * has_start if options.lora else item_bytes)
+    state = footprint.num_trainable * (4 + footprint.adam_bytes + 4 * has_start)
     verdict = "fits" if sum(peak) <= free_bytes * USABLE else "is tight" if sum(peak) <= free_bytes else "does NOT fit"
     return {
         "Model": f"{footprint.num_trainable:,} trainable and {footprint.num_frozen:,} frozen parameters",
@@ -120,7 +122,7 @@ def _describe_memory(footprint: Footprint, plan: MemoryPlan, options: TrainingOp
         "Of that": ", ".join(f"{name} {size / GIB:.1f}" for name, size in peak._asdict().items()),
         "Per host": f"{host / GIB:.1f} GiB for its ranks, and {export / GIB:.1f} more on the first host to export",
         "Loading": f"{files / GIB:.1f} GiB of page cache a host, which the system can reclaim",
-        "Checkpoint": f"{(footprint.num_trainable * (4 + footprint.adam_bytes) + export) / GIB:.1f} GiB of disk",
+        "Checkpoint": f"{(state + export) / GIB:.1f} GiB of disk",
     }
 
 

@@ -20,8 +20,6 @@ else:
 
 @dataclasses.dataclass(kw_only=True)
 class DataOptions(FileOptions):
-    sequences_at_once: ClassVar[int] = 1  # of --max_length, that memory must have room for
-
     auto_length: bool = False
     length_reason: str = ""  # for auto's choice, once it is made
     measures_every_cut: bool = False  # and not a sample of a large file's

@@ -29,6 +29,7 @@ from shardtune.kernels.masks import FLEX_BLOCK, Reach, TreeAttention
 from shardtune.world import has_modern_gpu
 
 NAME = "shardtune_tree"
+FLASH_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # not in every supported torch
 
 
 def register_tree_attention() -> None:
@@ -129,7 +130,7 @@ def _attend_by_flash(
     query: Tensor, key: Tensor, value: Tensor, attention: TreeAttention, reach: Reach, scores: _Scores
 ) -> Tensor:
     extra: dict[str, Any] = {}
-    if _flash_groups_heads():
+    if FLASH_GROUPS_HEADS:
         extra["enable_gqa"] = True
     else:
         key, value = _repeat_heads(key, query.size(1)), _repeat_heads(value, query.size(1))
@@ -142,11 +143,6 @@ def _attend_by_flash(
     )  # fmt: skip
     assert isinstance(output, Tensor)
     return output
-
-
-@functools.cache
-def _flash_groups_heads() -> bool:
-    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # not in every supported torch
 
 
 def has_flash_3(device: torch.device) -> bool:

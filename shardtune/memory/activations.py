@@ -1,12 +1,11 @@
 """Count what a decoder layer keeps of each token for the backward pass, from the shapes of its weights."""
 
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import varlen
 
+from shardtune.kernels.attention import FLASH_GROUPS_HEADS
 from shardtune.kernels.recurrence import count_scan_bytes
 from shardtune.models.parts import has_experts
 
@@ -52,7 +51,7 @@ def _count_attention_copies(attention: nn.Module, device_type: str) -> int:
     num_outputs = getattr(getattr(attention, "o_proj", None), "in_features", 0)
     group_size = getattr(attention, "num_key_value_groups", 1)
     repeats = 2 * (num_outputs - num_outputs // group_size) * (device_type == "cuda")  # k and v, a copy for each head
-    by_flash = 0 if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else repeats
+    by_flash = 0 if FLASH_GROUPS_HEADS else repeats
     # FlexAttention and the blockwise kernels give their output in another order than o_proj reads.
     return max(by_flash, num_outputs + (repeats if group_size & (group_size - 1) else 0))
 

@@ -111,7 +111,7 @@ def choose_plan(
     """Return the fastest plan that fits. It gives up gathered weights first, then activations, and offloads last."""
     longest, most_tokens = _split_over_context(longest, most_tokens, options.cp_size)
     least, most = _TOKEN_RANGE[footprint.device_type]
-    prefix = longest // getattr(options, "sequences_at_once", 1)  # the size of a pair or a group counts its branches
+    prefix = longest // options.sequences_at_once  # the size of a pair or a group counts its branches
     most = max(most, prefix + max(least, prefix // 2))  # a long shared prefix must leave room for them
     switches = {"auto": [False, True], "on": [True], "off": [False]}
     offloads = switches[

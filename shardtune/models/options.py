@@ -57,6 +57,7 @@ class LoadOptions(Options):
 class ModelOptions(LoadOptions):
     default_lora_init: ClassVar[Any] = "olora"
     knows_other_trainers: ClassVar = True
+    sequences_at_once: ClassVar[int] = 1  # of --max_length, that memory must have room for
     decided_by: ClassVar = dict.fromkeys(("lora_r", "lora_alpha", "use_rslora", "use_dora"), "init_adapter")
 
     fp16: bool = option(False, "the same as --dtype fp16")

@@ -153,7 +153,7 @@ def test_what_cannot_teach_is_refused(run, models, teacher, tmp_path):
     run(teacher_model_name_or_path=foreign, tokenizer_path=foreign, fails="another id or none in the teacher")
     run(teacher_model_name_or_path=renamed, fails=f"--tokenizer_path {renamed}")
     run(teacher_model_name_or_path=renamed, tokenizer_path=renamed, dry_run=True)
-    run(sample_format="fourfourml", fails="special tokens differ")
+    run(sample_format="fourfourml", fails="a Jinja file that needs no new token")
     run(teacher_model_name_or_path=tmp_path / "absent", fails="absent is not a folder")
     short = {"teacher_model_name_or_path": models("gpt2", max_position_embeddings=32)}
     run(fails="only 32 positions", **short)

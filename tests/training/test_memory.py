@@ -276,6 +276,13 @@ def test_the_sibling_scripts_estimate_their_own_rows(models, data, tmp_path, cap
     assert np.equal(*read_numbers(lines["Tokens"])), "a draft shares no prefixes"
 
 
+def test_the_estimate_counts_oloras_start_and_its_doubled_export(describe, capsys):
+    plain_start, olora = (estimate(capsys, describe(lora=True, lora_init=start)) for start in ("standard", "olora"))
+    num_trained = read_numbers(olora["Model"])[0]
+    for lines, num_copies in ((plain_start, 4), (olora, 6)):  # in fp32: weights, two moments and the export
+        assert read_numbers(lines["Checkpoint"]) == [round(4 * num_copies * num_trained / GIB, 1)]
+
+
 def test_the_estimate_makes_room_for_both_sides_of_a_pair(describe, capsys):
     pair, one, twice = (
         estimate(capsys, describe(sizes=harness.LLAMA_8B | {"num_hidden_layers": 2}, max_length=length, **LORA), script)
