@@ -77,9 +77,16 @@ class ScorerExporter(ModelExporter):
         super().__init__(model, adapter, row_format, options, world)
         labels = [] if is_protected else row_format.extras.get("labels", [])
         self.state, self.settings = state, Settings(not row_format.branching.has_list, options.max_length, labels)
+        start = options.init_adapter
+        self._first_temperature = Settings.read(start).temperature if start and Path(start, _SETTINGS).exists() else 1.0
         if adapter:
             saved_whole = [*(self.adapter_config["modules_to_save"] or ()), "score"]
             self.adapter_config |= {"task_type": "SEQ_CLS", "modules_to_save": saved_whole, "auto_mapping": None}
+
+    @property
+    def _temperature(self) -> float:
+        """The latest evaluation's. Until a step has changed the weights, that of --init_adapter holds too."""
+        return self.state.fitted.get("temperature", 1.0 if self.state.step else self._first_temperature)
 
     def name_weights(self) -> dict[str, Tensor]:
         if self.adapter:
@@ -88,7 +95,7 @@ class ScorerExporter(ModelExporter):
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """The temperature goes with the weights, since they may be written while training goes on."""
-        temperature = torch.tensor(self.state.fitted.get("temperature", 1.0), dtype=torch.float64)
+        temperature = torch.tensor(self._temperature, dtype=torch.float64)
         return super().full_state_dict() | {"temperature": temperature}
 
     def write(self, weights: dict[str, Tensor], folder: Path) -> Contents:
@@ -109,8 +116,7 @@ class ScorerExporter(ModelExporter):
     def _write_merged(self, merged: Any, folder: Path) -> Contents:
         self._companions.write(folder)
         contents = {folder: self._writer.write(_name_as_classifier(merged), folder)}
-        temperature = self.state.fitted.get("temperature", 1.0)
-        self._finish_classifier(dataclasses.replace(self.settings, temperature=temperature), folder)
+        self._finish_classifier(dataclasses.replace(self.settings, temperature=self._temperature), folder)
         return contents
 
     def _finish_classifier(self, settings: Settings, folder: Path) -> None:

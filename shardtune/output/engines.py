@@ -90,7 +90,8 @@ def say_how_to_serve(final: Path, has_merged: bool, world: World) -> None:
     if (folder / "adapter_config.json").exists() and (obstacles := _find_obstacles(*_read_adapter(folder))):
         fix = f"Merge it, and serve that: {spell_command('merge', folder)} --output_dir MERGED"
         if (folder / "scorer.json").exists():
-            fix = f"Merge it by decide.py, with --init_adapter {shlex.quote(str(folder))} --dry_run --save_merged."
+            words = f"--init_adapter {shlex.quote(str(folder))} --dry_run --save_merged"
+            fix = f"To merge it, repeat this run's command with a new --output_dir and {words}."
         for reason in dict.fromkeys(obstacles.values()):
             names = " and ".join(engine for engine in obstacles if obstacles[engine] == reason)
             world.say(f"{names} cannot load an adapter with {reason}. {fix}")

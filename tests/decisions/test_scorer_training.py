@@ -147,6 +147,17 @@ def test_the_reloaded_export_reproduces_the_logged_metrics(decide, decisions, mo
         assert choices[2].probabilities == pytest.approx((expected / scorer.temperature).softmax(0).tolist(), abs=1e-4)
 
 
+def test_merging_a_scorer_afterwards_keeps_its_temperature(decide, decisions):
+    run = decide(lora=True, eval_dataset=decisions / "val.jsonl", save_steps=0)
+    assert f"--init_adapter {run.folder}/final --dry_run --save_merged" in run.output
+    merging = decide(lora=True, init_adapter=run.folder / "final", dry_run=True, save_merged=True)
+    adapter, merged = infer.load_scorer(run.folder / "final"), infer.load_scorer(merging.folder / "merged")
+    assert merged.temperature == adapter.temperature != 1
+    assert merged(VALIDATION)[0].probabilities == pytest.approx(adapter(VALIDATION)[0].probabilities, abs=1e-5)
+    trained_on = decide(init_adapter=run.folder / "final", save_steps=0)
+    assert json.loads((trained_on.folder / "final/scorer.json").read_text())["temperature"] == 1
+
+
 def test_an_export_of_format_1_scores_as_it_did():
     fixture = Path(__file__).with_name("scorer_v1")
     (choice,) = infer.load_scorer(fixture)([{"text": "abc"}])
