@@ -100,8 +100,8 @@ class ModelOptions(LoadOptions):
     lora_dropout: float = option(0.05, "dropout on the adapter's input", at_least=0, below=1)
     lora_init: Literal["auto", "standard", "olora", "pissa"] = option(
         "auto",
-        "how the adapter starts; auto is olora in sft.py on an unquantised base, else standard. olora and pissa "
-        "export at twice the rank",
+        "how the adapter starts; auto is olora in sft.py and distill.py unless the base is in 4 bits, else "
+        "standard. olora and pissa export at twice the rank",
     )
     lora_target_modules: tuple[str, ...] = option(
         (), "names of the linear layers to adapt, those of experts too (default: every one but the head)"
