@@ -159,7 +159,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
         if options.timed_steps:
             return
         saved = sft.save_model(exporter, checkpoints, state, options, folder)
-    st.say_how_to_serve(folder.final, options.save_merged, world)
+    st.say_how_to_serve(folder, options.save_merged, world)
     world.say(f"Saved {saved}. Use it: {st.spell_command('score', folder.final)} --dataset FILE")
 
 

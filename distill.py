@@ -181,7 +181,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
         if options.timed_steps:
             return
         saved = sft.save_model(exporter, checkpoints, state, options, folder)
-    st.say_how_to_serve(folder.final, options.save_merged, world)
+    st.say_how_to_serve(folder, options.save_merged, world)
     world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
     world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 

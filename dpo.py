@@ -232,7 +232,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
         if options.timed_steps:
             return
         saved = sft.save_model(exporter, checkpoints, state, options, folder)
-    st.say_how_to_serve(folder.final, options.save_merged, world)
+    st.say_how_to_serve(folder, options.save_merged, world)
     world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 
 

@@ -304,7 +304,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
         if options.timed_steps:
             return
         saved = save_model(exporter, checkpoints, state, options, folder)
-    st.say_how_to_serve(folder.final, options.save_merged, world)
+    st.say_how_to_serve(folder, options.save_merged, world)
     world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
     world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 

@@ -9,6 +9,7 @@ from typing import Any
 import safetensors
 
 from shardtune.models.files import ADAPTER_WEIGHTS
+from shardtune.output.folder import OutputFolder
 from shardtune.places import spell_command
 from shardtune.world import World
 
@@ -80,11 +81,11 @@ def _find_obstacles(config: dict[str, Any], names: list[str]) -> dict[str, str]:
     return obstacles
 
 
-def say_how_to_serve(final: Path, has_merged: bool, world: World) -> None:
+def say_how_to_serve(run: OutputFolder, has_merged: bool, world: World) -> None:
     """Print the commands for a run's export, or for its merged/, and what to do if an engine cannot load it."""
     if not world.is_main:
         return
-    folder = final.with_name("merged") if has_merged else final
+    folder = run.path / "merged" if has_merged else run.final
     for engine, command in spell_serve_commands(folder).items():
         world.say(f"{engine}: {command}")
     if (folder / "adapter_config.json").exists() and (obstacles := _find_obstacles(*_read_adapter(folder))):

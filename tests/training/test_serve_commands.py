@@ -3,6 +3,7 @@
 import itertools
 import json
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ EXPERTS = ("mlp.experts", "mlp.experts.base_layer")
 
 
 def write_adapter(folder, layers=("q_proj", "v_proj"), others=(), **config):
-    folder.mkdir()
+    folder.mkdir(parents=True)
     names = [*(f"model.layers.0.{layer}.lora_{side}.weight" for layer in layers for side in "AB"), *others]
     save_file({f"base_model.model.{name}": torch.zeros(1) for name in names}, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "a/b", "r": 16} | config))
@@ -62,9 +63,10 @@ def test_only_a_command_for_this_machine_names_a_local_base(tmp_path, base, publ
 def test_an_engine_that_cannot_load_it_gets_no_command_and_the_user_is_told_to_merge(
     tmp_path, capsys, settings, engines
 ):
-    folder = write_adapter(tmp_path / "final", **settings)
+    folder = write_adapter(tmp_path / "a/save_path", **settings)
+    run = SimpleNamespace(path=tmp_path, final=folder)
     assert list(spell_serve_commands(folder)) == engines
-    say_how_to_serve(folder, False, World())
+    say_how_to_serve(run, False, World())
     assert f"merge --model_name_or_path {folder}" in capsys.readouterr().err
-    say_how_to_serve(folder, True, World())
+    say_how_to_serve(run, True, World())
     assert f"vllm serve {tmp_path}/merged\n" in capsys.readouterr().err
