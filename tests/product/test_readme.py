@@ -23,5 +23,5 @@ def test_the_cpu_commands_work_and_are_quiet(tmp_path):
     output += terminal.before
     terminal.close()
     assert terminal.exitstatus == 0 and not NOISE.findall(output.partition("== Before training")[2])
-    assert "in memory only" in output and "identical to the target's own" in output
+    assert "chats.jsonl.age: 48 rows" in output and "identical to the target's own" in output
     assert (clone / "outputs/tour/merged/model.safetensors").exists()
