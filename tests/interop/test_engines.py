@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import time
@@ -98,8 +99,7 @@ def decode(model, prompt):
 @pytest.mark.parametrize(
     ("engine", "name"),
     [
-        *itertools.product(["vLLM", "SGLang"], ["full", "merged", "adapter", "olora"]),
-        ("vLLM", "experts"),
+        *itertools.product(["vLLM", "SGLang"], ["full", "merged", "adapter", "olora", "experts"]),
         ("vLLM", "vision"),
     ],
 )
@@ -114,6 +114,16 @@ def test_an_export_decodes_as_in_transformers(engines, export, engine, name):
         assert answer["tokens"] == tokens and answer["logprobs"] == pytest.approx(logprobs, abs=1e-4)
         assert logprobs != pytest.approx(decode(plain.load(base), prompt)[1], abs=1e-2)
     assert_all_loaded(result)
+
+
+@pytest.mark.parametrize("engine", ["vLLM", "SGLang"])
+def test_the_command_for_an_adapter_on_a_pinned_base_is_taken(engines, export, tmp_path, engine):
+    base, run = export("adapter")
+    folder = shutil.copytree(run.folder / "final", tmp_path / "final")
+    config = json.loads((folder / "adapter_config.json").read_text()) | {"revision": "0" * 40}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    assert "--revision" in (command := spell_serve_commands(folder)[engine])
+    assert_all_loaded(engines[engine].run(command, [folder, base], PROMPTS, COUNT))
 
 
 def test_vllm_reads_an_adapter_on_experts_as_peft_merges_it(engines, export):
