@@ -1,11 +1,13 @@
 """The one attention pattern that drafts train with, and the plain one that they decode with.
 
 A query sees a span of the context, and the few keys that are private to its group: an EAGLE row's earlier unrolled
-steps, or a DFlash block. The two softmaxes are taken apart and merged, so no query meets another group's keys, and
-memory grows linearly with unroll depth and anchors. States are [tokens, heads, head size].
+steps, or a DFlash block. Memory grows linearly with unroll depth and anchors: plain attention takes a few groups at a
+time, and flex attention's softmax over the context is merged with one over the private keys. States are
+[tokens, heads, head size].
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,8 +23,7 @@ from shardtune.kernels.attention import run_flex
 from shardtune.kernels.masks import FLEX_BLOCK, build_block_mask
 
 Pair = tuple[Tensor, Tensor]  # keys and values
-_QUERIES_AT_A_TIME = {"cpu": 128, "cuda": 1024}
-_HIDDEN = -1e30  # finite, so that a query with an empty span gives no NaN
+_QUERIES_AT_A_TIME = {"cpu": 64, "cuda": 256}
 
 _recompute = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
@@ -35,41 +36,47 @@ class Spans:
         self.group_size, self.rows = group_size, rows
 
     def attend(self, query: Tensor, context: Pair, private: Sequence[Pair] = (), scale: float | None = None) -> Tensor:
-        scale = scale or query.size(-1) ** -0.5
-        output, totals = (self._attend_by_flex if self.rows.uses_flex else self._attend_in_chunks)(
-            query, context, scale
-        )
-        if not private:
-            return output
-        return _recompute(self._merge, query, output, totals, scale, *(states for pair in private for states in pair))
+        scale, own = scale or query.size(-1) ** -0.5, [states for pair in private for states in pair]
+        if self.rows.uses_flex:
+            queries, key, value = _put_heads_first(query, *context)
+            output, totals = run_flex(queries, key, value, self._block_mask, scale, needs_totals=True)
+            output, totals = output[0].transpose(0, 1), totals[0].T
+            return _recompute(self._merge, query, output, totals, scale, *own) if own else output
+        sizes = [chunk.stop - chunk.start for chunk in self._chunks]
+        parts = zip(self._chunks, *(states.split(sizes) for states in (query, *own)), strict=True)
+        return torch.cat([_recompute(self._attend_chunk, scale, *context, *part) for part in parts])
 
     def _merge(self, query: Tensor, output: Tensor, totals: Tensor, scale: float, *private: Tensor) -> Tensor:
+        """`totals` is the logarithm of the denominator of the softmax that gave `output`."""
         groups = (-1, self.group_size)
         key, value = (torch.cat([states.unflatten(0, groups) for states in private[at::2]], 1) for at in (0, 1))
-        own, own_totals = _attend(query.unflatten(0, groups), key, value, scale, None)
-        share = torch.sigmoid(totals - own_totals.flatten(0, 1))[..., None].to(query.dtype)
-        return output * share + own.flatten(0, 1) * (1 - share)
+        queries = query.unflatten(0, groups).unflatten(2, (key.size(2), -1))
+        logits = torch.einsum("bqhgd,bkhd->bqhgk", queries * scale, key).float()
+        own = torch.einsum("bqhgk,bkhd->bqhgd", logits.softmax(-1).to(value.dtype), value).reshape(output.shape)
+        share = torch.sigmoid(totals - logits.logsumexp(-1).reshape(totals.shape))[..., None].to(query.dtype)
+        return output * share + own * (1 - share)
 
-    def _attend_in_chunks(self, query: Tensor, context: Pair, scale: float) -> tuple[Tensor, Tensor]:
-        def run(queries: Tensor, key: Tensor, value: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-            first = int(self.starts[chunk].min())
-            seen = slice(first, max(first + 1, int(self.stops[chunk].max())))
-            places = torch.arange(seen.start, seen.stop, device=query.device)
-            visible = (self._bounds[0][chunk, None] <= places) & (places < self._bounds[1][chunk, None])
-            output, totals = _attend(queries[None], key[None, seen], value[None, seen], scale, visible)
-            return output[0], totals[0]
+    def _attend_chunk(
+        self, scale: float, key: Tensor, value: Tensor, chunk: slice, query: Tensor, *private: Tensor
+    ) -> Tensor:
+        seen = slice(int(self.starts[chunk].min()), int(self.stops[chunk].max()))
+        places = torch.arange(seen.start, seen.stop, device=query.device)
+        groups = torch.arange(len(query), device=query.device) // self.group_size
+        in_span = (self._bounds[0][chunk, None] <= places) & (places < self._bounds[1][chunk, None])
+        visible = torch.cat([in_span, groups[:, None] == groups.repeat(len(private) // 2)], dim=1)
+        key, value = torch.cat([key[seen], *private[::2]]), torch.cat([value[seen], *private[1::2]])
+        return _attend(query, key, value, visible, scale)
 
-        size = _QUERIES_AT_A_TIME[query.device.type]
-        parts = [
-            _recompute(run, queries, *context, slice(number * size, (number + 1) * size))
-            for number, queries in enumerate(query.split(size))
-        ]
-        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
-
-    def _attend_by_flex(self, query: Tensor, context: Pair, scale: float) -> tuple[Tensor, Tensor]:
-        query, key, value = (states.transpose(0, 1)[None] for states in (query, *context))
-        output, totals = run_flex(query, key, value, self._block_mask, scale, needs_totals=True)
-        return output[0].transpose(0, 1), totals[0].T
+    @functools.cached_property
+    def _chunks(self) -> list[slice]:
+        """Whole groups. Only short samples share a chunk, since its queries are multiplied by all of their keys."""
+        size = max(1, _QUERIES_AT_A_TIME[self.rows.device.type] // self.group_size) * self.group_size
+        firsts = np.flatnonzero(np.diff(self.starts)) + 1  # the first query of each further sample
+        cuts = [0]
+        while (usual := cuts[-1] + size) < len(self.starts) - size // 2:
+            near = firsts[abs(firsts - usual) <= size // 2]
+            cuts.append(int(near[-1]) if len(near) else usual)
+        return [slice(*ends) for ends in itertools.pairwise([*cuts, len(self.starts)])]
 
     @functools.cached_property
     def _bounds(self) -> tuple[Tensor, Tensor]:
@@ -90,22 +97,20 @@ class Spans:
         return build_block_mask(some, full, sees, self.rows.device)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: Tensor | None) -> tuple[Tensor, Tensor]:
-    """With a leading batch dimension. Also return the logarithm of each softmax's denominator."""
-    logits = torch.einsum("bqhgd,bkhd->bhgqk", query.unflatten(2, (key.size(2), -1)) * scale, key).float()
-    if visible is not None:
-        logits = logits.masked_fill(~visible, _HIDDEN)
-    output = torch.einsum("bhgqk,bkhd->bqhgd", logits.softmax(-1).to(value.dtype), value)
-    return output.flatten(2, 3), logits.logsumexp(-1).flatten(1, 2).transpose(1, 2)
+def _put_heads_first(*states: Tensor) -> tuple[Tensor, ...]:
+    return tuple(each.transpose(0, 1)[None] for each in states)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float | None = None) -> Tensor:
+    query, key, value = _put_heads_first(query, key, value)
+    return F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
 def attend_to_past(query: Tensor, key: Tensor, value: Tensor, past: Sequence[Pair], is_causal: bool) -> Tensor:
     """Decoding: the new tokens see all of the past, and each other, or only their earlier ones."""
     key, value = join([*past, (key, value)])
     mask = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril(len(key) - len(query))
-    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    output = F.scaled_dot_product_attention(query, key, value, mask if is_causal else None, enable_gqa=True)
-    return output[0].transpose(0, 1)
+    return _attend(query, key, value, mask if is_causal else None)
 
 
 def join(pairs: Sequence[Pair]) -> Pair:

@@ -27,6 +27,10 @@ class Mix:
     top_k: int = 20
     top_p: float = 0.95
 
+    @property
+    def is_soft(self) -> bool:
+        return bool(self.weights.keys() & {"soft_ce", "tvd", "tvd_deploy"})
+
     def filter(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ids and probabilities of the top k, without those after the first top p of their mass."""
         top = logits.topk(min(self.top_k, logits.size(1)))
@@ -85,8 +89,8 @@ class Teacher:
             soft /= soft.sum(1, keepdim=True)
             return Lesson(self.mix, tokens, soft.argmax(1), torch.ones_like(tokens), soft, soft)
         if "top" in self.states:  # so only a soft loss needs logits, and only those in the draft's vocabulary
-            top, is_soft = self.states["top"][before, 0].long(), names & {"soft_ce", "tvd", "tvd_deploy"}
-            logits = self._compute_logits(before, vocabulary if is_soft else top[:0])
+            top = self.states["top"][before, 0].long()
+            logits = self._compute_logits(before, vocabulary if self.mix.is_soft else top[:0])
         else:
             logits = self._compute_logits(before, None)
             top, logits = logits.argmax(1), logits if vocabulary is None else logits[:, vocabulary]
@@ -153,18 +157,26 @@ def score_prediction(prediction: Prediction, teacher: Teacher) -> tuple[Tensor, 
 
     # The teacher's logits are built once for each token, however many guesses aim at it.
     labels, inverse = np.unique(prediction.labels, return_inverse=True)
-    num_labels, num_guesses = (count_rows(len(head), rows.device.type) for head in (teacher.target.head, terms[0][1]))
+    num_guesses = num_labels = count_rows(len(terms[0][1]), rows.device.type)
+    if "top" not in teacher.states:
+        num_labels = count_rows(len(teacher.target.head), rows.device.type)
+    elif not teacher.mix.is_soft:  # it needs no logits
+        num_labels = len(labels)
     with torch.no_grad():
-        for first in range(0, len(labels), num_labels):
-            lesson = teacher.teach(labels[first : first + num_labels], prediction.vocabulary)
-            members = np.flatnonzero((inverse >= first) & (inverse < first + num_labels))
-            for chosen in np.array_split(members, -(-len(members) // num_guesses)):
-                score_chunk(rows.send(chosen), lesson.select(rows.send(inverse[chosen] - first)))
+        for own in _split_evenly(np.arange(len(labels)), num_labels):
+            lesson = teacher.teach(labels[own], prediction.vocabulary)
+            for chosen in _split_evenly(np.flatnonzero((own[0] <= inverse) & (inverse <= own[-1])), num_guesses):
+                score_chunk(rows.send(chosen), lesson.select(rows.send(inverse[chosen] - own[0])))
     total = _AttachGradients.apply(losses.sum(), gradients, *inputs)
     if prediction.extra_losses is None:
         return total, losses, hits
     extra = prediction.extra_losses * weights
     return total + extra.sum(), losses + extra.detach(), hits
+
+
+def _split_evenly(values: Integers, most: int) -> list[Integers]:
+    """Every chunk reads a whole head, so a small last one would cost much for little."""
+    return np.array_split(values, -(-len(values) // most)) if len(values) else []
 
 
 def count_rows(vocabulary_size: int, device_type: str) -> int:

@@ -13,7 +13,7 @@ from shardtune.batching.dealing import Packing
 from shardtune.batching.packing import pack
 from shardtune.cli import parse_options, spell_options
 from shardtune.data.sample import Sample
-from shardtune.drafts import loss
+from shardtune.drafts import attention, loss
 from shardtune.drafts.attention import Spans
 from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.objective import DraftLoss
@@ -236,6 +236,25 @@ def test_the_flex_mask_equals_the_plain_one(group_size):
     visible = mask.mask_mod(0, 0, places[:, None], places).view(4, 128, 4, 128)
     assert torch.equal(mask.to_dense()[0, 0].bool() | visible.any(3).any(1), mask.to_dense()[0, 0].bool())
     assert torch.equal(mask.full_kv_num_blocks[0, 0], visible.all(3).all(1).sum(1).int()) and mask.sparsity() > 30
+
+
+@pytest.mark.parametrize(("group_size", "num_private"), [(1, 0), (1, 3), (5, 1)])
+def test_merged_softmaxes_and_chunks_have_the_same_gradients(group_size, num_private, monkeypatch):
+    def run_flex(query, key, value, mask, scale, needs_totals):  # the real one has no backward pass on a CPU
+        visible = mask.mask_mod(0, 0, torch.arange(query.size(2))[:, None], torch.arange(key.size(2)))
+        logits = (scale * query @ key.repeat_interleave(2, 1).mT).masked_fill(~visible, -torch.inf)
+        return logits.softmax(-1) @ value.repeat_interleave(2, 1), logits.logsumexp(-1)
+
+    monkeypatch.setattr(attention, "run_flex", run_flex)
+    batch, anchors = pack([make_sample(length, 0) for length in (140, 7, 9, 80)], "packed"), np.arange(0, 236, 2)
+    size = len(anchors) * group_size
+    shapes = [(size, 4, 16), *[(236, 2, 16)] * 2, *[(size, 2, 16)] * 2 * num_private]
+    query, *others = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    (context, *private), results = zip(others[::2], others[1::2], strict=True), []
+    for rows in (Rows(batch, World()), Rows(batch, World(), uses_flex=True)):
+        output = Spans(rows.starts[anchors], anchors + 1, group_size, rows).attend(query, context, private)
+        results.append((output, *torch.autograd.grad(output.square().sum(), inputs)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_a_filler_reaches_every_weight_and_adds_nothing():
