@@ -18,6 +18,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "num_train_epochs": 10, "max_length": 4096, "lora": False, "lora_r": 64, "lora_alpha": 16, "lora_dropout": 0.0,
         "losses": ("soft_ce",), "lookahead": 3, "taps": (), "num_draft_positions": 7, "position_decay": 0.8,
         "draft_vocab_size": None, "draft_config": {}, "draft_only_steps": 0, "preservation_weight": 0.1,
+        "freeze_embeddings": False,
     },
     "dflash": _DFLASH,
     "eagle": {

@@ -88,7 +88,7 @@ def _write_json(values: dict[str, Any], path: Path) -> None:
 
 
 def describe_engines(options: DraftOptions) -> str:
-    if names := ", ".join(options.method_class.engines):
+    if names := ", ".join(options.method_class.choose_engines(options.draft_config)):
         return f"A draft by {options.method} can be served by: {names}."
     return f"No current serving engine loads a draft by {options.method}. Only {name_program('infer')} speculate does."
 
@@ -103,7 +103,8 @@ def describe_serving(final: Path, target: str, lookahead: int, draft: Method, op
         paths["target"] = "MERGED"
     count = lookahead if draft.most_proposals is None else draft.most_proposals
     commands = {
-        name: text.format(**paths, count=count, count_with_anchor=count + 1) for name, text in draft.engines.items()
+        name: text.format(**paths, count=count, count_with_anchor=count + 1)
+        for name, text in draft.choose_engines(draft.config).items()
     }
     return "\n".join(lines + [f"{name}: {command}" for name, command in commands.items()])
 

@@ -78,6 +78,8 @@ class Attention(nn.Module):
 class Layer(nn.Module):
     """Takes [tokens, width], and also returns its keys and values. It keeps no state, so it can be recomputed."""
 
+    norms_residual = False  # a variant of EAGLE-3
+
     def __init__(
         self, shape: Any, norms_input: bool = True, norms_heads: bool = False, is_eagle3: bool = False
     ) -> None:
@@ -91,8 +93,9 @@ class Layer(nn.Module):
     def forward(
         self, hidden: Tensor, rotation: Rotation, attend: Attend, embeddings: Tensor | None = None
     ) -> tuple[Tensor, Pair]:
-        attended, pair = self.self_attn(self.norm_inputs(hidden, embeddings), rotation, attend)
-        hidden = hidden + attended
+        inputs = self.norm_inputs(hidden, embeddings)
+        attended, pair = self.self_attn(inputs, rotation, attend)
+        hidden = (inputs[:, -hidden.size(1) :] if self.norms_residual else hidden) + attended
         return hidden + self.mlp(self.post_attention_layernorm(hidden)), pair
 
     def norm_inputs(self, hidden: Tensor, embeddings: Tensor | None) -> Tensor:

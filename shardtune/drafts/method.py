@@ -74,6 +74,11 @@ class Method(nn.Module):
         raise NotImplementedError
 
     @classmethod
+    def choose_engines(cls, config: Config) -> dict[str, str]:
+        """Return the `engines` that can serve a draft with these keys in its config."""
+        return cls.engines
+
+    @classmethod
     def build(cls, settings: DraftSettings, target: Target) -> Self:
         if settings.draft_model_path:
             return cls.load(settings.draft_model_path, settings, target)

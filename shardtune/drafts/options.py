@@ -120,7 +120,9 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
             raise UserError(f"--cp_size is only for the EAGLE methods: {self.method} needs whole sequences. Drop it.")
 
     def describe_method(self) -> dict[str, str]:
-        values, free = option_values(self), ("draft_model_path", "lookahead")
+        values, free = option_values(self), ["draft_model_path", "lookahead"]
+        if self.method == "eagle3" and not self.freeze_embeddings:  # its older checkpoints do not record that
+            free.append("freeze_embeddings")
         names = [
             name for name in declared_fields(DraftSettings) if name in self.method_class.defaults or "top_" in name
         ]

@@ -24,7 +24,7 @@ class DraftSettings(Options):
     top_p: float = option(0.95, "and of those, the likeliest that make up this much probability", above=0)
 
     draft_random_init: bool = option(False, "standalone: take only the config of --draft_model_path")
-    freeze_embeddings: bool = option(False, "standalone: leave the draft's embedding and head as they are")
+    freeze_embeddings: bool = option(False, "standalone, EAGLE-3: do not train the draft's embedding and head")
     swap_vocabulary: bool = option(False, "standalone: move a draft with another tokenizer onto the target's")
 
     num_draft_positions: int | None = option(None, "EAGLE-3's unrolled steps, or Medusa's heads", at_least=1)

@@ -214,6 +214,23 @@ def test_a_standalone_draft_prints_its_loss_and_points_to_distillation(draft):
     assert f"step 1: loss {run.column('loss')[0]:.4f}, eval_acceptance" in run.output and "distill.py" in run.output
 
 
+def test_eagle3_can_keep_the_targets_head_and_norm_its_residual(draft, target):
+    settings = {"freeze_embeddings": True, "draft_config": {"norm_before_residual": True}}
+    settings |= {"max_steps": 2, "save_steps": 1}
+    run = draft("eagle3", **settings)
+    weights = run.weights()
+    assert "vLLM: " in run.output and "SGLang" not in run.output
+    layer, hidden = toy.load(target, run.folder / "final")[1].midlayer, torch.randn(3, 32)
+    outputs = (layer(size * hidden, (1, 0), lambda query, *_: query, hidden)[0] for size in (1, 8))
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)  # the state's size no longer matters
+    assert torch.equal(weights["lm_head.weight"], read_weights(target)["lm_head.weight"][weights["t2d"]])
+    plain.assert_close(draft("eagle3", resume=run.folder / "step_1", **settings).weights(), weights, 0)
+    settings["freeze_embeddings"] = False
+    draft("eagle3", resume=run.folder / "step_1", fails="--freeze_embeddings changed", **settings)
+    usual = parse_options(DraftOptions, ["--model_name_or_path=m", "--train_dataset=d", "--method=eagle3"])
+    assert "--freeze_embeddings" not in usual.describe_method()  # or checkpoints from before would not resume
+
+
 def test_a_standalone_draft_can_keep_its_tables_and_start_an_eagle(draft, models):
     small = models("llama_tied")
     weights, before = draft("standalone", draft_model_path=small, freeze_embeddings=True).weights(), read_weights(small)
@@ -235,6 +252,7 @@ def test_a_published_eagle3_is_read_in_its_own_spelling(alone, target, tmp_path,
     config, weights = json.loads((folder / "config.json").read_text()), read_weights(folder)
     if publisher == "speculators":
         outer = {key: config.pop(key) for key in ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids")}
+        outer["norm_before_residual"] = True
         config = outer | {"architectures": ["Eagle3DraftModel"], "transformer_layer_config": config}
         weights = {name.replace("midlayer.", "layers.0."): weight for name, weight in weights.items()}
         weights["embed_tokens.weight"] = torch.zeros(tiny.VOCABULARY, 32)
@@ -243,7 +261,7 @@ def test_a_published_eagle3_is_read_in_its_own_spelling(alone, target, tmp_path,
     save_file(weights, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))
     theirs, ours = (toy.load(target, path)[1] for path in (tmp_path, folder))
-    assert theirs.taps == ours.taps
+    assert theirs.taps == ours.taps and theirs.midlayer.norms_residual == (publisher == "speculators")
     plain.assert_close(theirs.state_dict(), ours.state_dict(), tolerance=0)
 
 

@@ -22,7 +22,8 @@ from shardtune.drafts.target import States, Target, check_taps
 from shardtune.errors import UserError
 
 _IDS = "eagle_aux_hidden_state_layer_ids"
-_VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+_NORMED = "norm_before_residual"
+_VARIANTS = ("norm_before_fc", "fc_norm", "norm_output")
 _USUAL_VOCABULARY = 32000
 
 
@@ -55,7 +56,8 @@ class Eagle3(TapReader, Feedback):
         self.num_positions = self.rows_per_token = settings.num_draft_positions or 1
         self.add_projection(taps)
         self.midlayer, self.norm, self.rotary = Layer(shape, is_eagle3=True), make_norm(shape), Rotary(shape)
-        self.lm_head = nn.Linear(shape.hidden_size, size, bias=False)
+        self.midlayer.norms_residual = bool(config.get(_NORMED))
+        self.lm_head = nn.Linear(shape.hidden_size, size, bias=False).requires_grad_(not settings.freeze_embeddings)
         self.register_buffer("d2t", torch.zeros(size, dtype=torch.int64))
         self.register_buffer("t2d", torch.arange(config["vocab_size"]) < size)
 
@@ -65,13 +67,19 @@ class Eagle3(TapReader, Feedback):
             raise UserError(f"--draft_vocab_size is more than the target's {len(target.head):,} tokens. Lower it.")
         size = settings.draft_vocab_size or min(_USUAL_VOCABULARY, len(target.head))
         names = {"architectures": [cls.architectures[0]], "model_type": "llama", "draft_vocab_size": size}
-        return target.describe_shape() | names
+        return target.describe_shape() | names | {_NORMED: False}
+
+    @classmethod
+    def choose_engines(cls, config: Config) -> dict[str, str]:
+        """SGLang would load the variant with a normed residual, and run it as the usual one."""
+        return {"vLLM": cls.engines["vLLM"]} if config.get(_NORMED) else cls.engines
 
     @classmethod
     def translate(cls, config: Config, weights: Weights, target: Target) -> tuple[Config, Weights]:
         for flag in _VARIANTS:
             if config.get(flag) or (config.get("eagle_config") or {}).get(flag):
                 raise UserError(f"This draft is a variant of EAGLE-3 with {flag}, which is not supported. Use another.")
+        is_normed = bool(config.get(_NORMED) or (config.get("eagle_config") or {}).get(_NORMED))
         if inner := config.get("transformer_layer_config"):  # as speculators saves it
             config = inner | {key: config.get(key) for key in ("architectures", "draft_vocab_size", _IDS)}
         if "midlayer.hidden_norm.weight" in weights:  # the authors' own drafts call themselves plain Llamas
@@ -79,7 +87,7 @@ class Eagle3(TapReader, Feedback):
         size = config.get("draft_vocab_size") or config["vocab_size"]
         whole = {"d2t": torch.zeros(size, dtype=torch.int64), "t2d": torch.ones(size, dtype=torch.bool)}
         own = {name.replace("layers.0.", "midlayer."): value for name, value in weights.items() if "embed_" not in name}
-        return config | {"draft_vocab_size": size, "model_type": "llama"}, whole | own
+        return config | {"draft_vocab_size": size, "model_type": "llama", _NORMED: is_normed}, whole | own
 
     @classmethod
     def load(cls, path: str, settings: DraftSettings, target: Target) -> Self:
@@ -106,6 +114,12 @@ class Eagle3(TapReader, Feedback):
                 "would show which tokens it uses. --draft_vocab_size allows that."
             )
         return f"The draft's {size:,} tokens cover {counts[kept].sum() / max(1, counts.sum()):.2%} of the labels."
+
+    @torch.no_grad()
+    def restore_constants(self, constants: Weights) -> None:
+        super().restore_constants(constants)
+        if not self.settings.draft_model_path:  # a checkpoint holds no frozen head
+            self.lm_head.weight.copy_(self.target.head[self.vocabulary])
 
     @property
     def vocabulary(self) -> Tensor:
