@@ -100,7 +100,7 @@ def train_peer(options: DraftOptions, ours: Path, result: Path) -> None:
 
 
 def become_peer(draft: Any, weights: dict[str, Tensor]) -> None:
-    """Give our draft the peer's weights, and for EAGLE-3 its extra norms, so that one decoder measures both."""
+    """Give our draft the peer's weights, and for EAGLE-3 its extra norms, so that the same code measures both."""
     is_eagle3 = "input_norm.weight" in weights
     borrowed = ("embed_tokens.", "verifier_", *["lm_head."] * (not is_eagle3))
     weights = {name: value for name, value in weights.items() if not name.startswith(borrowed)}
@@ -110,12 +110,12 @@ def become_peer(draft: Any, weights: dict[str, Tensor]) -> None:
     weights = {name.replace("layers.0.", "midlayer."): value for name, value in weights.items()}
     scale, eps = weights.pop("input_norm.weight"), draft.config["rms_norm_eps"]
     draft.load_state_dict(weights)
-    advance, before, after = draft.advance, draft.midlayer.hidden_norm, draft.norm
-    draft.midlayer.hidden_norm = draft.norm = nn.Identity()
+    advance, norm = draft.advance, draft.norm
+    draft.midlayer.norms_residual, draft.norm = True, nn.Identity()
 
-    def advance_normed(hidden: Tensor, *others: Any) -> tuple[Tensor, Any]:
-        hidden, pairs = advance(before(hidden), *others)
-        return after(hidden), pairs
+    def advance_normed(*arguments: Any) -> tuple[Tensor, Any]:
+        hidden, pairs = advance(*arguments)
+        return norm(hidden), pairs
 
     draft.advance = advance_normed
     draft.read = lambda states: draft.fc(torch.rms_norm(states["taps"], scale.shape, scale, eps))

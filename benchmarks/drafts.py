@@ -18,19 +18,24 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import draft
 import infer
 from benchmarks.harness import print_row, read_metrics, run_apart
 from benchmarks.workloads import read_workload, write_rows
+from shardtune.batching.packing import pack
 from shardtune.cli import parse_options, spell_options
 from shardtune.data.load import load_datasets
-from shardtune.drafts.decode import Decoder, cut_prompt, summarise_rounds
+from shardtune.drafts.decode import cut_prompt, summarise_rounds
 from shardtune.drafts.export import load_draft
+from shardtune.drafts.loss import Mix, Teacher, score_prediction
 from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.plan import list_samples
+from shardtune.drafts.rows import DraftBatch, Rows
 from shardtune.drafts.target import load_served_target, load_target_format
+from shardtune.drafts.teachers.dump import Dumps
 from shardtune.world import World
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,9 +60,9 @@ RUNS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
-# With --peer, both sides get these. speculators' hard labels are the target's likeliest tokens.
+# With --peer, both sides get these, which are speculators' ways. Its hard labels are the target's likeliest tokens.
 BESIDE_PEER: dict[str, dict[str, Any]] = {
-    "eagle3": {"taps": BLOCKS["taps"]},
+    "eagle3": {"taps": BLOCKS["taps"], "freeze_embeddings": True, "draft_config": {"norm_before_residual": True}},
     "dflash": {"losses": "argmax_ce", "loss_decay_gamma": 2.5},
 }
 
@@ -74,44 +79,60 @@ def speculate(settings: dict[str, Any]) -> dict[str, Any]:
     return json.loads(output.getvalue())
 
 
-def measure_acceptance(options: DraftOptions, held_out: Path, peer: Path | None) -> tuple[float, int]:
-    """Return the acceptance length of the run's draft, or of the `peer` in its place, and the number of rounds."""
+@torch.no_grad()
+def measure_acceptance(options: DraftOptions, held_out: Path, peer: Path | None) -> float:
+    """Return the acceptance length of the run's draft, or of the `peer` in its place, on a dump of greedy replies.
+
+    Greedy decoding would write those very replies, so the training pass tells what each round accepts.
+    """
     from benchmarks.draft_peer import become_peer
 
     options = dataclasses.replace(options, train_dataset=(str(held_out),), dtype="fp32")
-    chat_format, target = load_target_format(options), load_served_target(options)
+    target, dumps, world = load_served_target(options), Dumps([held_out]), World()
     own = load_draft(f"{options.output_dir}/final", target)
+    own.num_positions, own.settings.num_anchors = LOOKAHEAD, None
+    dumps.connect(target, own.taps)
     if peer:
         become_peer(own, torch.load(peer)["weights"])
-    decoder = Decoder(target, chat_format.stop_token_ids, DECODED_TOKENS)
-    prompts = map(cut_prompt, list_samples(load_datasets(options, chat_format, None, World())[0]))
-    rounds = [count for prompt in prompts for count in decoder.decode(prompt, own, LOOKAHEAD)[1]]
-    return summarise_rounds(rounds, LOOKAHEAD)[0], len(rounds)
+    rounds = []
+    for sample in list_samples(load_datasets(options, load_target_format(options), None, world)[0]):
+        rows = Rows(DraftBatch(**vars(pack([sample], "packed")), step=0, progress=1.0), world)
+        states = {name: value.float() for name, value in dumps.fetch([sample])[0].items()}
+        teacher = Teacher(states, target, rows, Mix({}))
+        (guesses,) = own.predict(rows, teacher)
+        is_right = np.zeros((len(sample), LOOKAHEAD + 1), dtype=bool)  # by the place of a round's first guess
+        is_right[guesses.labels - guesses.depths, guesses.depths] = score_prediction(guesses, teacher)[2]
+        place = len(cut_prompt(sample)) + 1
+        while place < len(sample):
+            rounds.append(int(is_right[place].argmin()))
+            place += rounds[-1] + 1
+    return summarise_rounds(rounds, LOOKAHEAD)[0]
 
 
-def compare_with_peer(runs: dict[str, dict[str, Any]], held_out: Path) -> None:
+def train_beside(settings: dict[str, Any], held_out: Path) -> list[tuple[float, float, float]]:
+    """Return the seconds, peak GiB and acceptance length of a finished run, and then of the peer's."""
     from benchmarks.draft_peer import train_peer
 
-    table = []
-    for name, settings in runs.items():
-        options, folder = parse_options(DraftOptions, spell_options(settings)), settings["output_dir"]
-        if not (saved := folder.with_name(f"{name}_peer.pt")).exists():
-            run_apart(train_peer, options, folder / "final", saved)
-        logged, theirs = read_metrics(folder), torch.load(saved, mmap=True)  # or the next fork would hold it
-        ours = {"seconds": sum(row["step_seconds"] for row in logged), "peak_bytes": logged[-1]["peak_memory_bytes"]}
-        for trainer, result, peer in (("shardtune", ours, None), ("speculators", theirs, saved)):
-            length, num_rounds = run_apart(measure_acceptance, options, held_out, peer)
-            costs = (
-                f"{result['seconds']:.1f}",
-                f"{theirs['seconds'] / result['seconds']:.2f}",
-                f"{result['peak_bytes'] / 2**30:.2f}",
-            )
-            table.append((name, trainer, len(logged), *costs, f"{length:.2f}", num_rounds))
-    print_row(
-        "draft", "trainer", "steps", "seconds", "speed", "peak GiB", "acceptance length", "rounds", is_header=True
-    )
-    for row in table:
-        print_row(*row)
+    options, folder = parse_options(DraftOptions, spell_options(settings)), settings["output_dir"]
+    if not (saved := folder.with_name(f"{folder.name}_peer.pt")).exists():
+        run_apart(train_peer, options, folder / "final", saved)
+    logged, theirs = read_metrics(folder), torch.load(saved, mmap=True)  # or the next fork would hold it
+    ours = {"seconds": sum(row["step_seconds"] for row in logged), "peak_bytes": logged[-1]["peak_memory_bytes"]}
+    return [
+        (costs["seconds"], costs["peak_bytes"] / 2**30, run_apart(measure_acceptance, options, held_out, peer))
+        for costs, peer in ((ours, None), (theirs, saved))
+    ]
+
+
+def print_comparison(results: dict[str, np.ndarray]) -> None:
+    """Each array is [seeds, trainers, what `train_beside` measures]."""
+    print_row("draft", "trainer", "seconds", "speed", "peak GiB", "acceptance length", "over the seeds", is_header=True)
+    for name, found in results.items():
+        (seconds, peaks, _), lengths = np.median(found, axis=0).T, found[:, :, 2].T
+        for side, trainer in enumerate(("shardtune", "speculators")):
+            costs = (f"{seconds[side]:.1f}", f"{seconds[1] / seconds[side]:.2f}", f"{peaks[side]:.2f}")
+            spread = f"{lengths[side].min():.2f} to {lengths[side].max():.2f}"
+            print_row(name, trainer, *costs, f"{lengths[side].mean():.2f}", spread)
 
 
 def main() -> None:
@@ -123,6 +144,7 @@ def main() -> None:
     parser.add_argument(
         "--peer", action="store_true", help="train eagle3 and dflash beside speculators, in place of --runs"
     )
+    parser.add_argument("--seeds", type=int, default=3, help="with --peer: runs of each side")
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--reply_tokens", type=int, default=128)
     parser.add_argument("--epochs", type=int, default=2)
@@ -131,14 +153,18 @@ def main() -> None:
     options = parser.parse_args()
     folder, rows = options.output, read_workload("unrelated", options.data)
     folder.mkdir(parents=True, exist_ok=True)
-    own, dump = folder / "own.jsonl", folder / "dump"
     target = {"model_name_or_path": options.target, "dtype": options.dtype}
-    if not own.exists():
-        questions = write_rows(rows[: options.rows], folder / "train.jsonl")
-        settings = {"dataset": questions, "output": own, "max_new_tokens": options.reply_tokens}
-        print(f"Regenerating took {run_timed(infer.main, 'regenerate', **target, **settings):.1f} minutes.")
-    settings = {"train_dataset": own, "eval_fraction": 0, "taps": BLOCKS["taps"], "output_dir": dump}
-    print(f"Dumping took {run_timed(infer.main, 'dump', **target, **settings):.1f} minutes.")
+
+    def answer_and_dump(questions: Path, prefix: str = "") -> tuple[Path, Path]:
+        own, dump = folder / f"{prefix}own.jsonl", folder / f"{prefix}dump"
+        if not own.exists():
+            settings = {"dataset": questions, "output": own, "max_new_tokens": options.reply_tokens}
+            print(f"Regenerating took {run_timed(infer.main, 'regenerate', **target, **settings):.1f} minutes.")
+        settings = {"train_dataset": own, "eval_fraction": 0, "taps": BLOCKS["taps"], "output_dir": dump}
+        print(f"Dumping took {run_timed(infer.main, 'dump', **target, **settings):.1f} minutes.")
+        return own, dump
+
+    own, dump = answer_and_dump(write_rows(rows[: options.rows], folder / "train.jsonl"))
     held_out = write_rows(rows[-options.prompts :], folder / "held_out.jsonl")
     decoding = target | {"dataset": held_out, "dtype": "fp32", "lookahead": LOOKAHEAD, "max_new_tokens": DECODED_TOKENS}
 
@@ -150,13 +176,17 @@ def main() -> None:
     def train(name: str, changes: dict[str, Any]) -> dict[str, Any]:
         settings = target | RECIPE | {"method": name, "num_train_epochs": options.epochs, "output_dir": folder / name}
         settings |= {"train_dataset": own if name == "dflash_lora" else dump} | RUNS[name] | changes
-        if not (folder / name / "final").exists():
+        if not (settings["output_dir"] / "final").exists():
             run_timed(draft.main, **settings)
         return settings
 
     if options.peer:
         importlib.import_module("benchmarks.draft_peer")  # now, so that both sides' memory includes its imports
-        return compare_with_peer({name: train(name, changes) for name, changes in BESIDE_PEER.items()}, held_out)
+        unseen, results = answer_and_dump(held_out, "held_out_")[1], {}
+        for name, changes in BESIDE_PEER.items():
+            seeds = ({"seed": seed, "output_dir": folder / f"{name}_{seed}"} for seed in range(options.seeds))
+            results[name] = np.array([train_beside(train(name, changes | seed), unseen) for seed in seeds])
+        return print_comparison(results)
     print_row("draft", "acceptance length", "speed-up", "minutes of training", "rounds", "identical", is_header=True)
     for name in options.runs.split(","):
         train(name, {})
