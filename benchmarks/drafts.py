@@ -174,7 +174,8 @@ def main() -> None:
         print_row(name, *figures, found["num_rounds"], found["identical"])
 
     def train(name: str, changes: dict[str, Any]) -> dict[str, Any]:
-        settings = target | RECIPE | {"method": name, "num_train_epochs": options.epochs, "output_dir": folder / name}
+        settings: dict[str, Any] = target | RECIPE | {"method": name, "num_train_epochs": options.epochs}
+        settings["output_dir"] = folder / name
         settings |= {"train_dataset": own if name == "dflash_lora" else dump} | RUNS[name] | changes
         if not (settings["output_dir"] / "final").exists():
             run_timed(draft.main, **settings)
