@@ -22,6 +22,8 @@ ACCEPTANCE = "eval_acceptance_length"
 
 
 class Evaluation:
+    """Scores a draft on the evaluation sets, and decodes a few prompts with it."""
+
     def __init__(
         self,
         sets: dict[str, SupervisedDataset],

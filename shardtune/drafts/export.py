@@ -32,6 +32,8 @@ _INNER = "inner/"  # before the names of the weights that transformers or peft w
 
 
 class DraftExporter(Exporter):
+    """Writes the draft as its engines load it, and the adapter of a target that was trained with it."""
+
     def __init__(
         self, objective: DraftLoss, adapter: Adapter | None, row_format: RowFormat, options: DraftOptions, world: World
     ) -> None:
@@ -88,12 +90,14 @@ def _write_json(values: dict[str, Any], path: Path) -> None:
 
 
 def describe_engines(options: DraftOptions) -> str:
+    """Say, before training, which engines will be able to serve the draft."""
     if names := ", ".join(options.method_class.choose_engines(options.draft_config)):
         return f"A draft by {options.method} can be served by: {names}."
     return f"No current serving engine loads a draft by {options.method}. Only {name_program('infer')} speculate does."
 
 
 def describe_serving(final: Path, target: str, lookahead: int, draft: Method, options: DraftOptions) -> str:
+    """Return a run's last lines: the commands that measure and serve the draft in `final`."""
     paths = {"target": shlex.quote(target), "draft": shlex.quote(str(final))}
     paths["draft_in_json"] = json.dumps(str(final)).replace("'", "\\u0027")
     measure = "speculate --model_name_or_path {target} --draft_model_path {draft} --dataset FILE"

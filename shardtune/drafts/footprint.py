@@ -5,7 +5,6 @@ import functools
 import torch
 
 from shardtune.batching.plan import StepPlan
-from shardtune.data.tokenizer import load_tokenizer
 from shardtune.drafts.loss import count_rows
 from shardtune.drafts.method import Method
 from shardtune.drafts.options import DraftOptions
@@ -16,6 +15,7 @@ from shardtune.memory.activations import count_saved_bytes
 from shardtune.memory.footprint import Footprint, Unit
 from shardtune.models.options import ModelOptions
 from shardtune.models.parts import find_layers
+from shardtune.serving.load import load_served_tokenizer
 
 _LOGIT_COPIES = 6  # in fp32: the teacher's logits and probabilities, and the draft's with their gradients
 
@@ -62,7 +62,7 @@ class DraftFootprint(Footprint):
 def build_weightless_draft(options: DraftOptions) -> Method:
     """For --estimate. The target stays without weights; the draft is built, since it may come from files."""
     model = build_weightless(locate_base(options, has_layers=not (options.teacher_dir or options.teacher_url)))
-    tokenizer = load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision)
+    tokenizer = load_served_tokenizer(options)
     target = make_target(model, options, tokenizer)
     with torch.device("cpu" if options.draft_model_path else "meta"):
         return options.method_class.build(options, target)

@@ -33,6 +33,8 @@ def take_defaults(settings: DraftSettings, defaults: dict[str, Any]) -> None:
 
 @dataclasses.dataclass(kw_only=True)
 class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
+    """The options of draft.py. Each method brings defaults of its own."""
+
     default_lora_init: ClassVar = "standard"
     omitted: ClassVar = (
         "mask_mode", "lora_init", "lora_tokens", "init_adapter", "load_in_4bit", "quantize_experts", "save_merged",
@@ -99,8 +101,6 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
         weights, _ = self.loss_weights, self.tap_numbers
         if not weights or ("regression" in weights and "regression" not in defaults["losses"]):
             raise UserError("--losses needs a loss with a weight above 0, and regression is only for --method eagle.")
-        for name in (name for name in ("top_p", "base_loss_start") if getattr(self, name) > 1):
-            raise UserError(f"--{name} must be at most 1, not {getattr(self, name)}.")
         if self.batching == "tree":
             raise UserError("A draft's own rows share no tokens. Use --batching auto, under which its target's do.")
         if self.lora and self.find_base():

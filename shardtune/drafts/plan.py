@@ -33,6 +33,8 @@ class DraftStep(Step):
 
 @dataclasses.dataclass(frozen=True)
 class DraftPlan(StepPlan):
+    """Steps that count the draft's guesses. It tells the `provider` of states which samples are coming."""
+
     draft: Method
     provider: StateProvider | None
 
@@ -70,5 +72,6 @@ def list_samples(rows: SupervisedDataset | RowStream, count: int | None = None) 
 
 
 def require_guesses(draft: Method, rows: SupervisedDataset | RowStream) -> None:
+    """Refuse data from which this draft could learn nothing."""
     if not any(draft.count(sample, 1)[0] for sample in list_samples(rows)):
         raise UserError("No row gives this draft a token to guess. Use longer replies, or a lower --context_len.")

@@ -21,7 +21,7 @@ class DraftSettings(Options):
     losses: tuple[str, ...] = option((), f"the loss, as NAME or NAME=WEIGHT,... out of {', '.join(LOSSES)}")
     lookahead: int | None = option(None, "tokens proposed in a round, for expected and real acceptance", at_least=1)
     top_k: int = option(20, "the filter of tvd_deploy keeps this many tokens", at_least=1)
-    top_p: float = option(0.95, "and of those, the likeliest that make up this much probability", above=0)
+    top_p: float = option(0.95, "and of those, the likeliest that make up this much probability", above=0, at_most=1)
 
     draft_random_init: bool = option(False, "standalone: take only the config of --draft_model_path")
     freeze_embeddings: bool = option(False, "standalone, EAGLE-3: do not train the draft's embedding and head")
@@ -42,7 +42,7 @@ class DraftSettings(Options):
     )
     mask_token: str | None = option(None, "DFlash: an unused token or its id (default: one is chosen)")
     context_len: int = option(0, "DFlash-LoRA: tokens before the first block", at_least=0)
-    base_loss_start: float = option(1.0, "Domino: the uncorrected loss's share at first", at_least=0)
+    base_loss_start: float = option(1.0, "Domino: the uncorrected loss's share at first", at_least=0, at_most=1)
     base_loss_span: float = option(1.0, "Domino: the part of the run over which that share falls to 0", above=0)
 
     @property

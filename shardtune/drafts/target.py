@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardtune.data.encode import Counts, Encoder, RowEncoder
 from shardtune.data.options import DataOptions
 from shardtune.data.text import TextEncoder
-from shardtune.data.tokenizer import ChatFormat, load_chat_format, load_tokenizer
+from shardtune.data.tokenizer import ChatFormat, load_chat_format
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow
 from shardtune.files.layouts import Conversation
@@ -25,7 +25,7 @@ from shardtune.lora.merge import merge_adapter
 from shardtune.models.files import hash_weight_files
 from shardtune.models.load import load_config, load_pretrained, quieten_transformers
 from shardtune.models.parts import find_layer_list
-from shardtune.serving.load import ServingOptions, choose_device
+from shardtune.serving.load import ServingOptions, choose_device, load_served_tokenizer
 
 # Each is [tokens, ...]. `taps` joins the inputs of some layers, and `final` is the head's input, already normed.
 # A dump also has `top`, the likeliest next token wherever that is supervised.
@@ -158,7 +158,7 @@ def load_served_target(options: ServingOptions) -> Target:
     """Load a target in one process, for decoding or dumping."""
     quieten_transformers()
     device = choose_device()
-    tokenizer = load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision)
+    tokenizer = load_served_tokenizer(options)
     target = make_target(load_pretrained(locate_base(options), options.compute_dtype(device)), options, tokenizer)
     model = target.model.to(device)
     target.squash = measure_squash(model, lambda: model(input_ids=torch.ones(1, 2, dtype=torch.int64, device=device)))
@@ -195,5 +195,5 @@ def load_target_format(options: Any) -> ChatFormat:
     chat_format = load_chat_format(options.find_tokenizer(), options, revision=options.tokenizer_revision)
     if not chat_format.added_token_ids:
         return chat_format
-    tokenizer = load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision)
+    tokenizer = load_served_tokenizer(options)
     return _TextFormat(tokenizer, TextEncoder(tokenizer), [], chat_format.template)

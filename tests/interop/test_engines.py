@@ -40,6 +40,7 @@ DRAFTS = {
     "eagle": {"method": "eagle"},
     "eagle3": {"method": "eagle3", "taps": "1,3,5"},
     "eagle3_whole": {"method": "eagle3", "taps": "1,3,5", "draft_vocab_size": None},
+    "eagle3_normed": {"method": "eagle3", "taps": "1,3,5", "draft_config": {"norm_before_residual": True}},
     "dflash": {"method": "dflash", "taps": "2,5"},
     "domino": {"method": "domino", "taps": "2,5"},
 }
@@ -122,7 +123,8 @@ def test_the_command_for_an_adapter_on_a_pinned_base_is_taken(engines, export, t
     folder = shutil.copytree(run.folder / "final", tmp_path / "final")
     config = json.loads((folder / "adapter_config.json").read_text()) | {"revision": "0" * 40}
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    assert "--revision" in (command := spell_serve_commands(folder)[engine])
+    command = spell_serve_commands(folder)[engine]
+    assert "--revision" in command
     assert_all_loaded(engines[engine].run(command, [folder, base], PROMPTS, COUNT))
 
 
@@ -209,7 +211,7 @@ def test_vllm_proposes_what_we_do_in_every_round(engines, draft, target, name):
     assert_all_loaded(result)
 
 
-@pytest.mark.parametrize("name", DRAFTS)
+@pytest.mark.parametrize("name", [name for name in DRAFTS if name != "eagle3_normed"])
 def test_sglang_loads_every_tensor_of_a_draft(engines, draft, target, name):
     folder = draft(name).folder / ("final/sglang" if name == "eagle" else "final")
     result = engines["SGLang"].run(read_commands(draft(name))["SGLang"], [folder, target])
