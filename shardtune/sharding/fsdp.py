@@ -100,14 +100,14 @@ def abandon_pass(root: nn.Module, world: World) -> None:
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()  # type: ignore[operator]
     elif isinstance(root, FSDPModule):
-        if world.device.type == "cuda":
-            torch.cuda.synchronize(world.device)  # so that no event below is still awaited
-        _reset_older_fsdp(root._get_fsdp_state())
+        _reset_older_fsdp(root._get_fsdp_state(), world.device)
     root.zero_grad()
 
 
-def _reset_older_fsdp(root: Any) -> None:
+def _reset_older_fsdp(root: Any, device: torch.device) -> None:
     """Do what `reset_iter_state` does, which torch has only since 2.13."""
+    if device.type == "cuda" and any(map(vars(root._comm_ctx).get, ("all_gather_state", "reduce_scatter_state"))):
+        torch.cuda.synchronize(device)  # a collective of the broken pass may still use the buffers that are freed here
     vars(root._comm_ctx).update(all_gather_state=None, reduce_scatter_state=None, post_forward_order=[])
     vars(root._state_ctx).update(iter_forward_root=None, post_backward_final_callback_queued=False)
     for state in root._state_ctx.all_states:

@@ -1,6 +1,7 @@
 """Whole commands on a pretend GPU: a CPU that takes every `cuda` branch, and notes what a real card would punish."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -168,7 +169,7 @@ def test_the_gpu_check(command):
 def test_the_gpu_check_fails_a_gradient_that_is_two_percent_too_large(command):
     faults = [(mistakes.inflate_fast_gradients, 1.02)]
     job = command("benchmarks.gpu_check", "defaults", "--small", faults=faults, is_faulty=True)
-    assert job.error and [row.split()[-2] for row in job.output.splitlines()[-2:]] == ["ok", "FAILED"]
+    assert job.error and re.findall(r"\| (ok|FAILED) \|", job.output) == ["ok", "FAILED"]
 
 
 def test_flash_attention_3_runs_if_it_passes_the_check(gpu, models):
