@@ -207,15 +207,11 @@ def check_paths(checks: list[Check], folder: Path, device: torch.device, is_smal
             print_row(check.name, "", "", "", f"needs {obstacle}", "not run")
             continue
         script = check.both.get("script", sft)
-        options: dict[str, Any] = {"model_name_or_path": write_family(check.family), "max_grad_norm": 0}
+        options: dict[str, Any] = {"global_batch_size": 6, "learning_rate": 1e-3, "max_grad_norm": 0} | check.both
+        options |= {"model_name_or_path": write_family(check.family), "train_dataset": files.get(script, texts)}
         if script is distill:
             (template := folder / "plain.jinja").write_text("{% for turn in messages %}{{ turn.content }}{% endfor %}")
             options |= {"teacher_model_name_or_path": write_family("qwen3"), "sample_format": template}
-        options |= {
-            "train_dataset": files.get(script, texts),
-            "global_batch_size": 6,
-            "learning_rate": 1e-3,
-        } | check.both
         try:
             if (key := repr(options)) not in plain_runs:
                 plain = train(folder, options | PLAIN)
