@@ -86,6 +86,9 @@ class DatasetOptions(DataOptions):
     )
     eval_dataset: tuple[str, ...] = option((), "evaluation data, comma-separated; each file is reported by its stem")
     eval_fraction: float = option(0.0, "hold out this share of the training rows as `validation`", at_least=0, below=1)
+    eval_split: Literal["prompts", "rows"] = option(
+        "prompts", "prompts keeps rows with the same prompt on one side of --eval_fraction; rows draws each row alone"
+    )
     streaming: bool = option(False, "tokenise while training, for data too large to prepare first")
     shuffle_buffer: int = option(10_000, "rows that --streaming shuffles among; 1 keeps the file order", at_least=1)
 
