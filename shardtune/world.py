@@ -6,7 +6,6 @@ import ipaddress
 import os
 import secrets
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,9 +17,9 @@ import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
-from tqdm import tqdm
 
 from shardtune.errors import UserError
+from shardtune.terminal import say
 
 T = TypeVar("T")
 
@@ -95,8 +94,7 @@ class World:
     def say(self, message: str) -> None:
         """Print a line on rank 0's standard error, above any progress bar."""
         if self.is_main:
-            with contextlib.suppress(OSError):  # it may go to a file on a full disk
-                tqdm.write(message, file=sys.stderr)
+            say(message)
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in rank order, on every rank."""
