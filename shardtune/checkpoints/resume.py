@@ -1,5 +1,6 @@
 """Find the checkpoint to go on from, and refuse what would make it another run."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -13,11 +14,11 @@ from torch import Tensor
 
 from shardtune.checkpoints import disk
 from shardtune.checkpoints.disk import Checkpoint
-from shardtune.checkpoints.state import RunState
+from shardtune.checkpoints.state import FORMAT_VERSION, RunState
 from shardtune.checkpoints.verify import is_resumable, read_verified_json
 from shardtune.cli import declared_fields
 from shardtune.data.load import Datasets, describe_datasets
-from shardtune.errors import UserError, explain_errors
+from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.evaluation import choose_metric
 from shardtune.fastpath.objective import FastPath
 from shardtune.files.atomic import begin_folder, finish_folder
@@ -36,7 +37,7 @@ _FIXED_OPTIONS = (
     "seed", "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio",
     "weight_decay", "max_grad_norm", "config_overrides", "lora", "optim", "load_in_4bit", "adam_beta1", "adam_beta2",
     "quantize_experts", "use_rslora", "use_dora", "freeze_parameters", "unfrozen_parameters", "eos_token",
-    "added_tokens",
+    "added_tokens", "eval_split",
 )  # fmt: skip
 _BATCH_OPTIONS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _MEMORY_OPTIONS = (
@@ -137,9 +138,16 @@ def peek_saved_options(options: TrainingOptions, world: World) -> dict[str, Any]
         return {}
     named = [] if options.resume is True else [Path(options.resume).expanduser()]
     own = disk.list_checkpoints(Path(options.output_dir).expanduser()).values()
-    states = (read_verified_json(path, disk.STATE) for path in [*named, *own])
-    newest = max(world.gather(next(filter(None, states), {})), key=lambda state: state.get("started", 0))
-    return newest.get("options", {})
+    found = next(filter(None, map(_peek_state, [*named, *own])), None)
+    states = [state for state in world.gather(found) if state]
+    return max(states, key=lambda state: (state.started, state.step)).options if states else {}
+
+
+def _peek_state(checkpoint: Path) -> RunState | None:
+    with contextlib.suppress(*BAD_JSON):
+        values = read_verified_json(checkpoint, disk.STATE)
+        return RunState.from_json(values) if values["format_version"] <= FORMAT_VERSION else None
+    return None
 
 
 def find_resume(
@@ -178,7 +186,6 @@ def find_resume(
         if other_run and not options.overwrite_output_dir:
             raise UserError(f"{folder.path} holds another run. Add --overwrite_output_dir, or choose another folder.")
     saved = checkpoint.state
-    _inherit_expert_options(saved, fresh, options)
     if changes := _list_changes(saved, fresh, options):
         raise checkpoint.refuse(changes)
     if saved.global_batch_size != fresh.global_batch_size:
@@ -203,14 +210,6 @@ def find_resume(
     return Resume(state, checkpoint, options, world)
 
 
-def _inherit_expert_options(saved: RunState, fresh: RunState, options: TrainingOptions) -> None:
-    """If the saved run left fused experts unquantised or unadapted, go on so, unless the options say otherwise."""
-    if saved.options.get("quantize_experts") is False and "quantize_experts" not in options.given:
-        options.quantize_experts = fresh.options["quantize_experts"] = False
-    if saved.options["lora_target_parameters"] == ["none"] and not options.lora_target_parameters:
-        options.lora_target_parameters, fresh.options["lora_target_parameters"] = ("none",), ["none"]
-
-
 def _fingerprint_inputs(datasets: Datasets, init_adapter: str | None, world: World) -> dict[str, str]:
     """Return what nodes, and a resumed run, must agree on."""
     fingerprint = dict(datasets[0].fingerprint)
@@ -228,6 +227,8 @@ def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) ->
     names = [*_FIXED_OPTIONS, *([] if options.extend else _LENGTH_OPTIONS)]
     names += [name for name in declared_fields(type(options)) if name.startswith("lora_") and options.lora]
     names += [name for name in _BATCH_OPTIONS if name in options.given and options.global_batch_size is None]
+    if options.warmup_ratio is not None:
+        names.remove("warmup_steps")  # whose default then has no effect
     changes = [
         f"--{name} was {saved.options[name]} and is now {fresh.options[name]}"
         + (" (--extend allows that)" if name in _LENGTH_OPTIONS else "")

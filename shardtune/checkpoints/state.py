@@ -17,7 +17,7 @@ from shardtune.optim.loss_scale import LossScale
 from shardtune.options import TrainingOptions
 from shardtune.world import World
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclasses.dataclass
@@ -52,7 +52,10 @@ class RunState:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "RunState":
-        values = _migrate_version_1(values) if values["format_version"] == 1 else values
+        if values["format_version"] == 1:
+            values = _migrate_version_1(values)
+        if values["format_version"] == 2:
+            values = _migrate_version_2(values)
         fields = {name: value for name, value in values.items() if name != "format_version"}
         fields.update(loss_scale=LossScale(**values["loss_scale"]), best=Best(**values["best"]))
         return cls(**fields)
@@ -97,7 +100,18 @@ def _migrate_version_1(values: dict[str, Any]) -> dict[str, Any]:
     }
     scheduler = schedule["scheduler"] if schedule else {}
     scheduler = {name: value for name, value in scheduler.items() if not name.endswith(("_lr", "_lrs"))}
-    return values | {"options": options, "optimizers": [optimizer], "schedulers": [scheduler]}
+    return values | {"format_version": 2, "options": options, "optimizers": [optimizer], "schedulers": [scheduler]}
+
+
+def _migrate_version_2(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a state of version 2 as one of version 3, with what its defaults meant spelt out.
+
+    In version 2, --eval_fraction holds out single rows, and a routed expert has the dense layers' rank.
+    """
+    options = values["options"] | {"eval_split": "rows"}
+    if options["lora"]:
+        options["lora_expert_r"] = options["lora_expert_r"] or options["lora_r"]
+    return values | {"format_version": 3, "options": options}
 
 
 def describe_hardware(world: World) -> dict[str, Any]:

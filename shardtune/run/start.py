@@ -3,16 +3,17 @@
 import contextlib
 import dataclasses
 import os
-import re
 import signal
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from shardtune import __version__
 from shardtune.checkpoints.disk import quieten_checkpointing
+from shardtune.checkpoints.recall import COMMIT_OPTIONS, recall_options
 from shardtune.checkpoints.resume import peek_saved_options
 from shardtune.cli import option_values
 from shardtune.errors import Stopped, UserError, summarise
@@ -27,6 +28,7 @@ from shardtune.output.folder import OutputFolder
 from shardtune.output.hub import check_hub, push_to_hub
 from shardtune.run.host import keep_freed_memory, share_cores
 from shardtune.run.watchdog import Watchdog
+from shardtune.serving.options import ServingOptions
 from shardtune.world import World
 
 # These may differ between nodes. What the paths among them lead to is compared by its fingerprint.
@@ -39,7 +41,7 @@ _LOCAL_OPTIONS = {
 
 @contextlib.contextmanager
 def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
-    """Check that the nodes agree, claim the output folder, pin --revision, and watch the other ranks.
+    """Check that the nodes agree, settle the options, claim the output folder, and watch the other ranks.
 
     When the block ends, its exports get their model cards, and are uploaded under --push_to_hub. Every rank must enter.
     """
@@ -70,9 +72,9 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
             share_cores(options.cpu_threads, options.numa_affinity, world)
         keep_freed_memory(world)
         torch.manual_seed(options.seed)
+        _settle_options(options, world)
         folder = OutputFolder(options, world)
         watchdog.record = folder.report_failure
-        options.revision = _choose_commit(options, world)
         with world.together():
             if world.is_main and options.push_to_hub:
                 check_hub(options, folder, world)
@@ -108,13 +110,37 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
             folder.close()
 
 
-def _choose_commit(options: TrainingOptions, world: World) -> str | None:
-    """Return the Hub commit that every rank loads. A branch may move, so a resumed run takes the checkpoint's."""
-    name, revision = options.model_name_or_path, options.revision
-    saved = peek_saved_options(options, world)
-    if saved.get("model_name_or_path") == name and not re.fullmatch("[0-9a-f]{40}", revision or ""):
-        revision = saved.get("revision") or revision
-    return world.broadcast(find_commit(name, revision) if world.is_main else None) or revision
+def _settle_options(options: TrainingOptions, world: World) -> None:
+    """Give a resumed run what its checkpoint records, and turn each Hub model's revision into a commit.
+
+    Rank 0 decides, since paths may differ between nodes, and a branch may move between two ranks' questions.
+    """
+    saved, recalled, commits = peek_saved_options(options, world), {}, {}
+    with world.together():
+        if world.is_main:
+            recalled = recall_options(options, saved)
+            commits = _find_commits(option_values(options) | recalled)
+    recalled, commits = world.broadcast((recalled, commits))
+    if recalled:
+        world.say(f"Keeping the checkpoint's {', '.join(f'--{name} {value}' for name, value in recalled.items())}.")
+    for name, value in (recalled | commits).items():
+        setattr(options, name, value)
+    options.given |= set(recalled)
+
+
+def _find_commits(values: dict[str, Any]) -> dict[str, str | None]:
+    """Return the Hub commit of each model that the options' `values` name. An adapter's is that of its base."""
+    commits = {}
+    for name, model in COMMIT_OPTIONS.items():
+        if name in values and values[model]:
+            base = values.get("base_model") if name == "revision" else None
+            source = ServingOptions(model_name_or_path=values[model], revision=values[name], base_model=base)
+            path, revision = source.find_base() or values[model], source.revision
+            if name == "revision" and not revision and values.get("init_adapter"):
+                adapter = ServingOptions(model_name_or_path=values["init_adapter"])
+                revision = adapter.revision if adapter.find_base() == path else None
+            commits[name] = find_commit(path, revision) or revision
+    return commits
 
 
 def _quieten_libraries() -> None:

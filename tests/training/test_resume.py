@@ -9,6 +9,12 @@ from pathlib import Path
 import pytest
 from support import faults, plain, tiny
 
+from shardtune.checkpoints.recall import recall_options
+from shardtune.checkpoints.state import RunState
+from shardtune.cli import read_options, spell_options
+from shardtune.errors import UserError
+from shardtune.options import TrainingOptions
+
 # Three steps an epoch, the last one short.
 RUN = {"global_batch_size": 4, "num_train_epochs": 3, "max_steps": 7, "lr_scheduler_type": "cosine", "warmup_steps": 2,
        "learning_rate": 3e-3, "weight_decay": 0.1, "eval_steps": 2, "save_steps": 1, "save_total_limit": 9}  # fmt: skip
@@ -219,6 +225,45 @@ def test_a_checkpoint_of_each_format_version_resumes(train, name, num_ranks):
     paths = {"model_name_or_path": FIXTURE / "model", "train_dataset": FIXTURE / "train.jsonl", "resume": checkpoint}
     run = train(num_ranks, **paths, **recorded["options"])
     assert run.column("loss") == pytest.approx(recorded["losses"], rel=1e-4) and "after step 2" in run.output
+
+
+def recall(saved, **given):
+    required = {"model_name_or_path": "owner/name", "train_dataset": "rows.jsonl", "resume": True}
+    return recall_options(read_options(TrainingOptions, spell_options(required | given)), saved)
+
+
+def read_saved_options(name):
+    return RunState.from_json(json.loads((FIXTURE.parent / name / "state/state.json").read_text())).options
+
+
+def test_an_earlier_release_s_defaults_are_spelt_out():
+    saved = read_saved_options("checkpoint_v1/olora_streamed")
+    assert saved["eval_split"] == read_saved_options("checkpoint_v2/full")["eval_split"] == "rows"
+    assert recall(saved, lora=True)["lora_expert_r"] == saved["lora_r"]
+
+
+def test_a_recorded_value_yields_only_to_what_the_user_gives():
+    recorded = {"warmup_steps": 7, "keep_best": True, "save_path": "/elsewhere", "early_stopping_patience": 3}
+    saved = read_saved_options("checkpoint_v2/full") | recorded | {"output_dir": "outputs"}
+    assert recorded.items() <= recall(saved).items()
+    assert not recorded.keys() & recall(saved, warmup_ratio=0.1, keep_best=False, output_dir="b", extend=True).keys()
+    with pytest.raises(UserError, match="--keep_best"):
+        recall(saved, eval_strategy="no")
+
+
+def test_an_extended_run_keeps_its_best_step_and_its_exports_up_to_date(train, data):
+    settings = {"lora": True, "eval_dataset": data / "val.jsonl", "learning_rate": 0.5, "warmup_steps": 0}
+    kept = {"keep_best": True, "save_merged": True, "save_path": "best", "eval_steps": 1, "save_total_limit": 1}
+    settings |= {"global_batch_size": 2}
+    first = train(max_steps=2, **settings, **kept)
+    merged = (first.folder / "merged/model.safetensors").stat().st_ino
+    run = train(max_steps=4, resume=True, extend=True, output_dir=first.folder, **settings)
+    assert kept.items() <= run.config["options"].items() and not (run.folder / "final").exists()
+    losses = run.column("eval_val_loss")
+    best = losses.index(min(losses)) + 1
+    assert len(losses) == 4 and best < 4
+    plain.assert_close(run.weights("best"), run.weights(f"step_{best}"), tolerance=0)
+    assert (run.folder / "merged/model.safetensors").stat().st_ino != merged
 
 
 def test_a_newer_format_is_refused(train, tmp_path):
