@@ -7,6 +7,7 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,9 +27,9 @@ from shardtune.options import TrainingOptions
 from shardtune.output.card import write_cards
 from shardtune.output.folder import OutputFolder
 from shardtune.output.hub import check_hub, push_to_hub
+from shardtune.output.published import read_json_or_empty
 from shardtune.run.host import keep_freed_memory, share_cores
 from shardtune.run.watchdog import Watchdog
-from shardtune.serving.options import ServingOptions
 from shardtune.world import World
 
 # These may differ between nodes. What the paths among them lead to is compared by its fingerprint.
@@ -133,14 +134,21 @@ def _find_commits(values: dict[str, Any]) -> dict[str, str | None]:
     commits = {}
     for name, model in COMMIT_OPTIONS.items():
         if name in values and values[model]:
-            base = values.get("base_model") if name == "revision" else None
-            source = ServingOptions(model_name_or_path=values[model], revision=values[name], base_model=base)
-            path, revision = source.find_base() or values[model], source.revision
-            if name == "revision" and not revision and values.get("init_adapter"):
-                adapter = ServingOptions(model_name_or_path=values["init_adapter"])
-                revision = adapter.revision if adapter.find_base() == path else None
+            path, pinned = _read_base(values[model])
+            if name == "revision" and values.get("base_model"):
+                path, pinned = values["base_model"], None
+            if name == "revision" and values.get("init_adapter"):
+                base, commit = _read_base(values["init_adapter"])
+                pinned = commit if base == path else pinned
+            revision = values[name] or pinned
             commits[name] = find_commit(path, revision) or revision
     return commits
+
+
+def _read_base(path: str) -> tuple[str, str | None]:
+    """Return the base and the revision that an adapter records. Any other model is its own base."""
+    config = read_json_or_empty(Path(path, "adapter_config.json"))
+    return config.get("base_model_name_or_path") or path, config.get("revision")
 
 
 def _quieten_libraries() -> None:
