@@ -1,5 +1,6 @@
 # What the scripts before shardtune fixed in code. Give the model, the data and --lora on the command line.
 sample_format: fourfourml
+max_length: 1024
 cpu_offload: on
 activation_checkpointing: on
 liger: auto # on wherever it can run

@@ -1,5 +1,4 @@
-# A good first run: LoRA on any model, with rows left whole. Give --model_name_or_path and --train_dataset.
-max_length: auto
+# A good first run: LoRA on any model. Give --model_name_or_path and --train_dataset.
 lora: true
 lora_init: standard
 lora_r: 16

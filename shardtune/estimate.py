@@ -15,6 +15,7 @@ from shardtune.batching.packing import Batching
 from shardtune.batching.plan import StepPlan
 from shardtune.data.auto_length import describe_length
 from shardtune.data.load import ask_password, load_datasets, measure_longest
+from shardtune.data.options import ORDINARY_LENGTH
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError
 from shardtune.fastpath.choose import foresee_batching
@@ -74,7 +75,8 @@ def print_estimate(
     free_bytes = int(options.gpu_memory_gib * GIB - _CUDA_CONTEXT_BYTES)
     if options.auto_length:
         limit_to_memory(footprint, options, options.num_gpus, free_bytes)
-    steps, longest, warnings = None, options.max_length, []
+    steps, warnings = None, []
+    longest = min(options.max_length, ORDINARY_LENGTH) if options.auto_length else options.max_length
     if options.train_dataset != ("none",):
         try:
             steps, longest = read_data(options)
@@ -82,13 +84,15 @@ def print_estimate(
             warnings.append(f"The data is not counted, and the run would stop at it: {error}")
         else:
             check_positions(footprint.model, longest)
-    most_tokens = steps.count_most_tokens(world) if steps else None
+    step_tokens = steps.count_most_tokens(world) if steps else None
     largest = longest * options.sequences_at_once
-    plan = choose_plan(footprint, options, largest, options.num_gpus, free_bytes, most_tokens)
+    plan = choose_plan(footprint, options, largest, options.num_gpus, free_bytes, step_tokens)
 
     lines = _describe_memory(footprint, plan, options)
     if options.auto_length:
         lines["Length"] = f"{describe_length(options)} This is for sequences of up to {longest:,} tokens."
+        if not steps:
+            lines["Length"] += " For longer ones, give the data or --max_length."
     lines["Least"] = _describe_least(footprint, options, largest)
     lines |= _describe_steps(steps, batching, footprint, plan, options, world) if steps else {}
     num_positions = getattr(footprint.model.config.get_text_config(), "max_position_embeddings", None)

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,11 @@ from shardtune.data.stream import RowStream
 from shardtune.world import World
 
 _EVAL_ROWS_PER_RANK = 256  # dealt at a time
+
+
+class StepTokens(NamedTuple):
+    most: int | None = None  # no rank's part of a step has more
+    usual_row: int | None = None  # only outliers have more
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +46,14 @@ class StepPlan:
         by_epochs = math.ceil(round(self.num_epochs * math.ceil(len(self.rows) / self.global_batch_size), 9))
         return max(1, min(by_epochs, self.max_steps or by_epochs))
 
-    def count_most_tokens(self, world: World) -> int | None:
-        """Return a number of tokens that no rank's part of a step exceeds, if there is a simple one."""
+    def count_most_tokens(self, world: World) -> StepTokens | None:
+        """Return what the memory plan needs to know of the steps."""
         if isinstance(self.rows, RowStream):
-            return None
-        return int(self.rows.measure_rows().max()) * (-(-self.global_batch_size // world.data_size) + 1)
+            most, lengths = None, np.array([sum(map(len, row)) for row in self.rows.peek()])
+        else:
+            lengths = self.rows.measure_rows()
+            most = int(lengths.max()) * (-(-self.global_batch_size // world.data_size) + 1)
+        return StepTokens(most, int(np.percentile(lengths, 99, method="lower")))
 
     def count_epochs(self, num_steps: int) -> int:
         """Return how many epochs end within so many steps. For a stream that is unknown, and this returns 0."""

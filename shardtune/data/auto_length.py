@@ -1,22 +1,23 @@
 """The data's part in `--max_length auto`. A training script has already lowered it to what model and memory allow."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from shardtune.data.entries import Entry
-from shardtune.data.options import DataOptions, DatasetOptions
-from shardtune.data.stream import RowStream
+from shardtune.data.options import DataOptions
+from shardtune.data.store import Store
 from shardtune.data.tokenizer import RowFormat
+from shardtune.errors import UserError
 from shardtune.files.paths import refuse_mistyped
 
 RESUMED = "what the resumed run began with"
-_NUM_STREAM_ROWS = 1000
+FITS = "the most that fits in memory"
 
 
 def limit_to_positions(options: DataOptions, config: Any) -> None:
-    num_positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    text = config.get_text_config()
+    num_positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)  # MPT's name
     options.lower_length(num_positions, "the model's positions")
 
 
@@ -38,13 +39,14 @@ def settle_length(options: DataOptions, entries: Sequence[Entry], row_format: Ro
         options.lower_length(tokenizer.model_max_length, "the tokenizer's model_max_length")
 
 
-def fit_to_stream(options: DatasetOptions, entries: list[Entry], row_format: RowFormat) -> None:
-    """A run is planned for its longest sequence. A stream's is unknown, so allow twice that of its first rows."""
-    if options.auto_length and options.length_reason != RESUMED:
-        rows = RowStream(entries, dataclasses.replace(options, shuffle_buffer=_NUM_STREAM_ROWS), row_format).peek()
-        longest = max(sum(map(len, row)) for row in rows)
-        reason = f"ample for the stream's first {len(rows):,} rows"
-        options.lower_length(max(DataOptions.max_length, 1 << (2 * longest - 1).bit_length()), reason)
+def require_room_for_frozen(stores: Sequence[Store], room: int, frozen_length: int) -> None:
+    """Frozen rows cannot be cut, and one long row would move the whole run into CPU offload or out of memory."""
+    longest = max(Store(store.content, by_sequence=True).measure_rows().max() for store in stores)
+    if longest > room:
+        raise UserError(
+            f"The frozen data has a sequence of {longest:,} tokens, and the memory has room for about {room:,}. Freeze "
+            f"it again with --max_length {room}, or give --max_length {frozen_length} to try it whole, however slowly."
+        )
 
 
 def describe_length(options: DataOptions) -> str:

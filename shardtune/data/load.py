@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from shardtune.data.auto_length import describe_length, fit_to_stream, settle_length
+from shardtune.data.auto_length import FITS, describe_length, require_room_for_frozen, settle_length
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import describe_entries, find_entry, find_eval_entries, open_entries
-from shardtune.data.mixing import select_rows
+from shardtune.data.mixing import hold_out, select_rows
 from shardtune.data.options import DatasetOptions, describe_selection
 from shardtune.data.stream import RowStream, check_streamable
 from shardtune.data.tokenizer import RowFormat
@@ -33,17 +33,18 @@ def reads_protected(options: DatasetOptions) -> bool:
 
 def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str | None, world: World) -> Datasets:
     """Tokenise the data, or take it from the cache. Return the training set and the eval sets, on every rank."""
-    stream = None
+    stream, room = None, options.max_length if options.length_reason == FITS else None
     with world.together():
         train_entries = [find_entry(item) for item in options.train_dataset]
         eval_entries = find_eval_entries(options)
         settle_length(options, train_entries + eval_entries, row_format)
         if options.streaming:
-            fit_to_stream(options, train_entries, row_format)
             stream, train_entries = RowStream(train_entries, options, row_format), []
     if options.auto_length:
         world.say(describe_length(options))
     opened = open_entries(train_entries + eval_entries, options, row_format, password, world)
+    if room and room < options.max_length:
+        require_room_for_frozen([part.store for part in opened], room, options.max_length)
     train_parts, eval_parts = opened[: len(train_entries)], opened[len(train_entries) :]
     eval_sets = {
         entry.name: SupervisedDataset.from_stores([part.store], None, False, describe_entries([part], "--eval_dataset"))
@@ -56,8 +57,10 @@ def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str 
     fingerprint = describe_entries(train_parts, "--train_dataset") | describe_selection(options)
     rows = None
     if options.eval_fraction or set(options.weights) != {1}:
+        world.require_same(fingerprint)  # one rank chooses for all, since that reads every token
         with world.together():
-            rows, held_out = select_rows(stores, options.weights, options.eval_fraction, options.seed)
+            held = hold_out(stores, options.eval_fraction, options.seed, options.eval_split) if world.is_main else []
+        rows, held_out = select_rows(world.broadcast(held), options.weights, options.seed)
         if options.eval_fraction:
             eval_sets["validation"] = SupervisedDataset.from_stores(stores, held_out, False, fingerprint)
         aside = f", with {len(held_out):,} held out as `validation`" if options.eval_fraction else ""

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from shardtune.data.prompts import group_by_prompt
 from shardtune.data.store import Indices, Store
 from shardtune.errors import UserError
 
 _MASK = (1 << 64) - 1
 _BLOCK_ROWS = 1 << 14  # hashed at a time, so that the hash's temporaries stay in the cache
 HOLD_OUT, WEIGHT, FILE_ORDER, BUFFER = range(4)  # each use gets its own sequence
+_ONE_ROW = "--eval_fraction needs at least two rows, and the training data has one. Remove it."
 _Flags = npt.NDArray[np.bool_]  # one for each row of a store
 
 
@@ -43,12 +45,15 @@ def count_copies(weight: float, *numbers: int) -> int:
     return int(weight) + (draw(*numbers) < weight % 1 * 2**64)
 
 
-def select_rows(stores: list[Store], weights: list[float], fraction: float, seed: int) -> tuple[Indices, Indices]:
-    """Return the training rows and the held-out rows, numbered through the stores in order.
+def hold_out(stores: list[Store], fraction: float, seed: int, split: str) -> list[_Flags]:
+    """Flag each store's held-out rows. The pieces of one long text stay on one side, under either --eval_split."""
+    if not fraction:
+        return [np.zeros(len(store), np.bool_) for store in stores]
+    return _hold_out_prompts(stores, fraction, seed) if split == "prompts" else _hold_out_rows(stores, fraction, seed)
 
-    Rows are held out before any is repeated, and the pieces of one long text stay on one side.
-    """
-    held = _hold_out(stores, fraction, seed) if fraction else [np.zeros(len(store), np.bool_) for store in stores]
+
+def select_rows(held: list[_Flags], weights: list[float], seed: int) -> tuple[Indices, Indices]:
+    """Return the training rows, repeated by weight, and the `held` rows, numbered through the stores in order."""
     train, held_out, first = [], [], 0
     for entry, (is_held, weight) in enumerate(zip(held, weights, strict=True)):
         train += [(first, ~is_held)] * int(weight)
@@ -60,7 +65,40 @@ def select_rows(stores: list[Store], weights: list[float], fraction: float, seed
     return _list_rows(train), _list_rows(held_out)
 
 
-def _hold_out(stores: list[Store], fraction: float, seed: int) -> list[_Flags]:
+def _hold_out_prompts(stores: list[Store], fraction: float, seed: int) -> list[_Flags]:
+    """Flag the groups whose first rows draw the lowest keys, and pass over any that there is no room for."""
+    inputs, drawn, num_rows = [], [], 0
+    for entry, store in enumerate(stores):
+        origins, places = np.unique(store.origins, return_inverse=True)
+        inputs.append(num_rows + places)
+        drawn.append(_draw_each(origins, seed, HOLD_OUT, entry))
+        num_rows += len(origins)
+    if num_rows < 2:
+        raise UserError(_ONE_ROW)
+    groups = group_by_prompt(stores, inputs, fraction)
+    firsts, sizes = np.unique(groups.first[~groups.is_greeting], return_counts=True)
+    order = np.argsort(np.concatenate(drawn)[firsts], kind="stable")
+    room = count = min(max(round(fraction * num_rows), 1), num_rows - 1)
+    chosen = []
+    for group in order:
+        if sizes[group] <= room:
+            chosen.append(group)
+            room -= sizes[group]
+        if not room:
+            break
+    if not chosen and sizes.min() <= min(max(2 * count, num_rows / 4), num_rows / 2):
+        chosen = [order[sizes[order].argmin()]]
+    if sizes[chosen].sum() < count / 4:
+        raise UserError(
+            f"--eval_fraction {fraction:g} cannot hold out about {count:,} of {num_rows:,} rows and keep each prompt "
+            f"on one side: {sizes.max():,} rows have the same prompt, and the prompts number {len(sizes):,}. "
+            "Give --eval_dataset instead, or --eval_split rows to evaluate on prompts that are also trained."
+        )
+    is_held = np.isin(groups.first, firsts[chosen])
+    return [is_held[own] for own in inputs]
+
+
+def _hold_out_rows(stores: list[Store], fraction: float, seed: int) -> list[_Flags]:
     """Flag the rows whose origins draw the lowest keys. Keys are drawn twice, which saves holding a second copy."""
 
     def draw_keys(entry: int) -> Iterator[npt.NDArray[np.uint64]]:
@@ -72,7 +110,7 @@ def _hold_out(stores: list[Store], fraction: float, seed: int) -> list[_Flags]:
     repeats = np.flatnonzero(keys[1:] == keys[:-1])
     num_origins = len(keys) - len(repeats)
     if num_origins < 2:
-        raise UserError("--eval_fraction needs at least two rows, and the training data has one. Remove it.")
+        raise UserError(_ONE_ROW)
     count = min(max(round(fraction * num_origins), 1), num_origins - 1)
     limit = keys[count + np.searchsorted(repeats - np.arange(len(repeats)), count)]  # steps over the repeats below it
     return [_join((block < limit for block in draw_keys(entry)), len(stores[entry]), np.bool_) for entry in entries]

@@ -12,6 +12,7 @@ from shardtune.files.options import FileOptions
 
 _DEFAULT_EVAL_FRACTION = 0.05
 NO_LIMIT = 2**17  # tokens
+ORDINARY_LENGTH = 1024  # what a plan assumes before it has seen the data
 if TYPE_CHECKING:  # `check` makes it a number
     Length = int
 else:
@@ -27,7 +28,9 @@ class DataOptions(FileOptions):
     tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name; training defaults to the model's")
     trust_remote_code: bool = option(False, "run Python code that comes with the model or tokenizer")
     max_length: Length = option(
-        1024, "the most tokens in a sequence; auto cuts only what the model's positions or the memory force", at_least=2
+        "auto",
+        "the most tokens in a sequence; auto cuts only what the model's positions or the memory force",
+        at_least=2,
     )
     sample_format: str = option(
         "auto", "auto (the tokenizer's chat template, else fourfourml), fourfourml, chatml, or a Jinja file"
@@ -146,6 +149,7 @@ def describe_selection(options: DatasetOptions) -> dict[str, str]:
         "--mask_mode": options.mask_mode,
         "--dataset_weights": weighted and ",".join(map(repr, options.weights)),
         "--eval_fraction": options.eval_fraction,
+        "--eval_split": options.eval_fraction and options.eval_split == "prompts" and "prompts",
         "--streaming": options.streaming and "true",
         "--shuffle_buffer": options.streaming and options.shuffle_buffer,
         "--seed": (weighted or options.eval_fraction or options.streaming) and str(options.seed),

@@ -5,6 +5,7 @@ origin: which row of the input it came from); a JSON footer; the footer's length
 """
 
 import array
+import bisect
 import collections
 import hashlib
 import json
@@ -19,7 +20,7 @@ from shardtune.data.sample import LABEL, START, FlaggedTokens
 from shardtune.data.tally import Tally
 
 VERSION = 1
-_BLOCK_TOKENS = 1 << 22
+_BLOCK_TOKENS, _CACHED_TOKENS = 1 << 22, 1 << 16
 Indices = npt.NDArray[np.int64]
 T = TypeVar("T")
 
@@ -93,6 +94,15 @@ class Store:
     def measure_rows(self) -> Indices:
         """Return each row's length in tokens."""
         return np.diff(self._ends, prepend=0)
+
+    def read_blocks(self) -> Iterator[tuple[slice, FlaggedTokens, Indices]]:
+        """Yield all rows, a few at a time: which they are, their tokens, and where each starts in those."""
+        first = start = 0
+        while first < len(self):
+            last = min(bisect.bisect(self._ends, start + _CACHED_TOKENS, first), len(self) - 1)
+            end = int(self._ends[last])
+            yield slice(first, last + 1), self._tokens[start:end], np.append(0, self._ends[first:last] - start)
+            first, start = last + 1, end
 
     def count_cuts(self) -> collections.Counter[str]:
         """Return the tally's counts, with the tokens and labels that were kept."""

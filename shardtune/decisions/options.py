@@ -27,7 +27,7 @@ class DecisionOptions(DataOptions):
         f"which columns hold a row's parts, as in description=Text,label=Thema. Parts: {', '.join(DECISION_COLUMNS)}",
     )
     max_length: Length = option(
-        1024, "the most tokens in a branch: description, option list and one option", at_least=8
+        "auto", "the most tokens in a branch: description, option list and one option", at_least=8
     )
     overlong: Literal["truncate", "drop", "refuse"] = option(  # type: ignore[assignment]
         "truncate", "a group over --max_length has the end of its description cut, is dropped, or is a bad row"

@@ -1,5 +1,6 @@
 """Load what decide.py saved, and score new rows with it."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from shardtune.cli import parse_options, spell_options
+from shardtune.data.options import ORDINARY_LENGTH
 from shardtune.data.tally import Tally
 from shardtune.decisions.encode import GroupEncoder, Labels, make_decision_format
 from shardtune.decisions.export import Settings, load_scoring_model
@@ -50,8 +52,11 @@ class Scorer:
         model = load_scoring_model(options, dtype, device, merges=dtype == torch.float32)
         options.max_length = min(options.max_length, count_positions(model) or options.max_length)
         self._objective = BranchScores(model.requires_grad_(False).to(device), None, dtype, self._world)
-        budget = options.micro_batch_tokens or 2 * options.max_length + (8192 if device.type == "cuda" else 0)
-        self._packing = prove_for_inference(self._objective, options, budget)
+        self._given_budget, self._spare_tokens = options.micro_batch_tokens, 8192 if device.type == "cuda" else 0
+        self._packing = prove_for_inference(self._objective, options, self._choose_budget(0))
+
+    def _choose_budget(self, longest: int) -> int:
+        return self._given_budget or 2 * max(longest, ORDINARY_LENGTH) + self._spare_tokens
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> list[Choice]:
         numbered = (Row(index, f"Row {index}", dict(fields)) for index, fields in enumerate(rows))
@@ -64,7 +69,10 @@ class Scorer:
         encoder, tally = GroupEncoder(self.row_format, labels, protected), Tally()
         groups = (_encode(row, encoder, tally) for row in rows)
         while chunk := list(itertools.islice(groups, _ROWS_AT_A_TIME)):
-            scores = score_groups(self._objective, chunk, self.row_format.branching, self._packing, self._world)
+            branching = self.row_format.branching
+            budget = self._choose_budget(max(map(branching.measure_longest, chunk)))
+            packing = dataclasses.replace(self._packing, micro_batch_tokens=budget)
+            scores = score_groups(self._objective, chunk, branching, packing, self._world)
             yield from zip(chunk, scores, strict=True)
         if report := tally.describe():
             self._world.say(report)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shardtune.cli import declared_fields, is_given, option, option_values
@@ -111,11 +110,7 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
             raise UserError(f"--{name} steers the co-training of the target, so it needs --lora.")
 
     def check_with_torch(self) -> None:
-        from shardtune.drafts.teachers.dump import MANIFEST, read_manifest
-
         super().check_with_torch()
-        if (folder := Path(next(iter(self.train_dataset), "")).expanduser()).joinpath(MANIFEST).exists():
-            self.max_length = self.max_length if "max_length" in self.given else read_manifest(folder)["max_length"]
         if self.cp_size > 1 and not self.method_class.splits_context:
             raise UserError(f"--cp_size is only for the EAGLE methods: {self.method} needs whole sequences. Drop it.")
 
@@ -141,7 +136,6 @@ class SpeculateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: i
     dataset: tuple[str, ...] = option(
         dataclasses.MISSING, "chats; each row's messages before its last reply are a prompt"
     )
-    max_length: int = option(8192, "the most tokens of a row", at_least=2)
     max_new_tokens: int = option(128, "the longest reply", at_least=2)
     num_prompts: int | None = option(None, "decode only the first this many rows", at_least=1)
     lookahead: int | None = option(None, "tokens proposed in a round (default: by the method)", at_least=1)
@@ -182,7 +176,6 @@ class DumpOptions(ProducerOptions, FreezeOptions):
         "streaming", "shuffle_buffer", "mask_mode", "askpass", "password_file", "eos_token", "added_tokens",
     )  # fmt: skip
 
-    max_length: int = option(2048, "the most tokens in a sequence; training takes the same", at_least=2)
     method: tuple[str, ...] = option((), "keep the taps that these methods read by default, such as eagle3,dflash")
     taps: tuple[str, ...] = option((), "further hidden states to keep, where N is the input of layer N")
     top_k: int | None = option(None, "write the target's likeliest tokens in place of its states", at_least=1)

@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from shardtune.data.auto_length import limit_to_positions
+from shardtune.batching.plan import StepTokens
+from shardtune.data.auto_length import FITS, limit_to_positions
+from shardtune.data.options import ORDINARY_LENGTH
 from shardtune.errors import UserError
 from shardtune.memory.footprint import Footprint, MemoryPlan
 from shardtune.models.options import ModelOptions
@@ -24,6 +26,7 @@ _OFFLOAD_TOKENS = 65536  # there, each micro-batch waits for weights and gradien
 _GROWTH_TOKENS = 512
 # For --max_length auto. Free memory wavers, and few lengths let the next run find its tokens in the cache.
 _LENGTHS = [factor << power for power in range(8, 17) for factor in (2, 3)]
+_WAVERING = 0.01  # of free memory, which is measured again for the plan
 
 
 def measure_free_host_bytes() -> int:
@@ -49,17 +52,17 @@ def limit_to_memory(footprint: Footprint, options: TrainingOptions, num_ranks: i
     CPU offload is slow, so auto counts on it only for a model that does not fit without.
     """
 
-    def fits(length: int, settings: ModelOptions) -> bool:
+    def fits(length: int, settings: ModelOptions, usable: float = USABLE - _WAVERING) -> bool:
         num_tokens = length * options.sequences_at_once
-        leanest = choose_plan(footprint, settings, num_tokens, num_ranks, 0, num_tokens)
-        return footprint.count_peak_bytes(leanest) <= free_bytes * USABLE
+        leanest = choose_plan(footprint, settings, num_tokens, num_ranks, 0, StepTokens(num_tokens))
+        return footprint.count_peak_bytes(leanest) <= free_bytes * usable
 
     limit_to_positions(options, footprint.model.config)
     on_device = dataclasses.replace(options, cpu_offload="off") if options.cpu_offload == "auto" else options
-    settings = on_device if fits(TrainingOptions.max_length, on_device) else options
+    settings = on_device if fits(ORDINARY_LENGTH, on_device, USABLE) else options
     if not fits(options.max_length, settings):
         num_fitting = bisect.bisect(_LENGTHS, False, key=lambda length: not fits(length, settings))
-        reason = "the most that fits in memory" if num_fitting else "the least that auto takes, as memory is short"
+        reason = FITS if num_fitting else "the least that auto takes, as memory is short"
         options.lower_length(_LENGTHS[max(num_fitting - 1, 0)], reason)
 
 
@@ -67,25 +70,23 @@ def plan_memory(
     footprint: Footprint,
     options: ModelOptions,
     longest: int,
-    most_tokens: int | None,
+    step_tokens: StepTokens | None,
     world: World,
     saved: MemoryPlan | None,
 ) -> MemoryPlan:
-    """Plan for samples of up to `longest` tokens, or take a resumed run's `saved` plan. Every rank must call this.
-
-    `most_tokens` is the most that a step gives one rank, if that is known.
-    """
+    """Plan for samples of up to `longest` tokens, or take a resumed run's `saved` plan. Every rank must call this."""
     if warning := footprint.judge_adapter():
         world.say(f"Warning: {warning}")
     on_gpu, (free_bytes, host_bytes) = world.device.type == "cuda", measure_free_bytes(world)
     if saved:
+        most_tokens = step_tokens.most if step_tokens else None
         own_longest, own_most = _split_over_context(longest, most_tokens, options.cp_size)
         plan = dataclasses.replace(saved, longest=own_longest, most_tokens=own_most, free_bytes=free_bytes)
     else:
-        plan = choose_plan(footprint, options, longest, world.size, free_bytes, most_tokens)
+        plan = choose_plan(footprint, options, longest, world.size, free_bytes, step_tokens)
     if on_gpu and (needed := footprint.count_host_bytes(plan)) > host_bytes:
         on_device = dataclasses.replace(options, cpu_offload="off")
-        plan = choose_plan(footprint, on_device, longest, world.size, free_bytes, most_tokens)
+        plan = choose_plan(footprint, on_device, longest, world.size, free_bytes, step_tokens)
         if options.cpu_offload == "on" or footprint.count_peak_bytes(plan) > free_bytes:
             fixes = {"--optim adamw_8bit": options.adam_bytes == 8, "--lora": not options.lora}
             fixes |= {"--load_in_4bit": options.lora and not options.load_in_4bit, "more GPUs or nodes": True}
@@ -106,9 +107,22 @@ def choose_plan(
     longest: int,
     num_ranks: int,
     free_bytes: int,
-    most_tokens: int | None = None,
+    step_tokens: StepTokens | None = None,
 ) -> MemoryPlan:
-    """Return the fastest plan that fits. It gives up gathered weights first, then activations, and offloads last."""
+    """Return the fastest plan that fits. A few very long rows get room, but do not set the size of micro-batches."""
+    most_tokens, usual = step_tokens or StepTokens()
+    plan = _fit_longest(footprint, options, longest, num_ranks, free_bytes, most_tokens)
+    if not usual or longest <= 2 * usual or plan.cpu_offload:
+        return plan
+    alike = dataclasses.replace(options, cpu_offload="off", reshard="on" if plan.reshard else "off")
+    ordinary = _fit_longest(footprint, alike, usual, num_ranks, free_bytes, most_tokens)
+    return dataclasses.replace(plan, micro_batch_tokens=min(plan.micro_batch_tokens, ordinary.micro_batch_tokens))
+
+
+def _fit_longest(
+    footprint: Footprint, options: ModelOptions, longest: int, num_ranks: int, free_bytes: int, most_tokens: int | None
+) -> MemoryPlan:
+    """Give up gathered weights first, then activations, and offload last."""
     longest, most_tokens = _split_over_context(longest, most_tokens, options.cp_size)
     least, most = _TOKEN_RANGE[footprint.device_type]
     prefix = longest // options.sequences_at_once  # the size of a pair or a group counts its branches

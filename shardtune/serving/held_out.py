@@ -13,7 +13,7 @@ import numpy as np
 from shardtune.cli import declared_fields, repeat_options
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import Entry, find_entry, find_eval_entries, open_entries
-from shardtune.data.mixing import select_rows
+from shardtune.data.mixing import hold_out
 from shardtune.data.options import DataOptions, DatasetOptions, describe_options
 from shardtune.data.store import Indices
 from shardtune.data.tokenizer import ChatFormat
@@ -34,6 +34,7 @@ class Selection:
     options: DataOptions
     fraction: float = 0.0  # the rows that this --eval_fraction holds out, or else all
     run: dict[str, Any] | None = None  # the run_config.json that the files must match
+    split: str = "prompts"  # the run's --eval_split
 
     @classmethod
     def from_files(cls, items: tuple[str, ...], options: DataOptions) -> "Selection":
@@ -48,6 +49,7 @@ class Selection:
             saved: dict[str, Any] = run["options"] | local
             saved |= {key: tuple(value) for key, value in saved.items() if isinstance(value, list)}
             saved["max_length"] = int(run["fingerprint"]["--max_length"])
+            saved["eval_split"] = run["fingerprint"].get("--eval_split", "rows")
             options = DatasetOptions(**{key: saved[key] for key in declared_fields(DatasetOptions) if key in saved})
         if kind := run["fingerprint"].get("rows"):
             raise UserError(
@@ -58,7 +60,8 @@ class Selection:
             options.sample_format = "auto"  # an export holds the template that a file gave
         try:
             if options.eval_fraction and name in (None, "validation"):
-                return cls(list(map(find_entry, moved or options.train_dataset)), options, options.eval_fraction, run)
+                entries = list(map(find_entry, moved or options.train_dataset))
+                return cls(entries, options, options.eval_fraction, run, options.eval_split)
             entries = cls.from_files(moved, options).entries if moved else find_eval_entries(options)
         except UserError as error:
             raise UserError(
@@ -106,8 +109,8 @@ class Rows:
                     )
         if not selection.fraction:
             return np.unique(self.numbers)
-        _, held_out = select_rows(self._stores, [1.0] * len(self._stores), selection.fraction, selection.options.seed)
-        return np.unique(self.numbers[held_out])
+        held = hold_out(self._stores, selection.fraction, selection.options.seed, selection.split)
+        return np.unique(self.numbers[np.concatenate(held)])
 
     def take(self, numbers: Indices) -> SupervisedDataset:
         return SupervisedDataset.from_stores(self._stores, np.flatnonzero(np.isin(self.numbers, numbers)), False, {})

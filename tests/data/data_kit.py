@@ -70,6 +70,7 @@ def call(name, arguments, number=0):
 class Labeller:
     def __init__(self, tokenizer=None, protected=False, **options):
         self.tokenizer, self.options = tokenizer or make_tokenizer(), DataOptions(**options)
+        self.options.check()
         self.format, self.tally = make_chat_format(self.tokenizer, self.options), Tally()
         self.encoder = RowEncoder(self.format.text, self.format.template, self.options, protected, takes_weights=True)
 

@@ -10,8 +10,10 @@ from transformers import LlamaConfig
 
 import mydataset
 from shardtune.data import cuts
+from shardtune.data.auto_length import FITS
 from shardtune.data.load import measure_longest
 from shardtune.data.options import DatasetOptions
+from shardtune.errors import UserError
 from shardtune.files.rows import Row
 
 ROWS = [
@@ -100,7 +102,16 @@ def test_auto_is_a_frozen_folders_own_length_and_freezing_warns(path, model, tmp
     assert max(len(item["labels"]) for item in mydataset.SupervisedDataset(path, model, "auto")) == 80
 
 
-@pytest.mark.parametrize(("num_tokens", "chosen"), [(10, "1024"), (1100, "4096")])
-def test_auto_leaves_a_stream_room_for_longer_rows(tmp_path, num_tokens, chosen):
-    path = write_rows(tmp_path / "a.jsonl", [*ROWS[:3], {"messages": chat("q", "7" * num_tokens)}])
-    assert load(path, max_length="auto", streaming=True, shuffle_buffer=1)[0].fingerprint["--max_length"] == chosen
+def test_by_default_a_long_row_is_whole_even_late_in_a_stream(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [*ROWS[:1] * 1001, {"messages": chat("q", "7" * 5000)}])
+    streamed = load(path, streaming=True, shuffle_buffer=1)[0].take(1002)[-1][0]
+    item = mydataset.SupervisedDataset(path, make_tokenizer())[1001]
+    assert len(streamed) == len(item["labels"]) == load(path)[0].measure_longest() > 5000
+
+
+def test_a_frozen_row_that_memory_has_no_room_for_is_refused(path, model, tmp_path):
+    mydataset.main(["freeze", path, "--tokenizer_path", model, f"--output_dir={tmp_path / 'frozen'}"])
+    settings = {"auto_length": True, "length_reason": FITS}
+    with pytest.raises(UserError, match="Freeze it again with --max_length 64, or give --max_length 80 "):
+        load(tmp_path / "frozen", max_length=64, **settings)
+    assert load(tmp_path / "frozen", max_length=96, **settings)[0].measure_longest() == 80

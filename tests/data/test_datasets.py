@@ -153,7 +153,7 @@ def test_the_pieces_of_a_text_are_held_out_together(tmp_path):
         ({"dataset_weights": ("0",)}, "--dataset_weights takes one number"),
         ({"streaming": True, "eval_fraction": 0.1}, "Set it to 0, and give --eval_dataset"),
         ({"no_mask": True, "mask_mode": 1}, "Keep one"),
-        ({"min_completion_tokens": 1024}, "below --max_length"),
+        ({"min_completion_tokens": 1024, "max_length": 1024}, "below --max_length"),
         ({"template_kwargs": {"tools": 1}}, "cannot set tools"),
         ({"given": frozenset({"shuffle_buffer"})}, "needs --streaming"),
     ],

@@ -89,7 +89,7 @@ def test_a_validation_split_that_is_written_to_later_keeps_its_rows(frozen):
 
 def test_frozen_data_refuses_another_encoding(frozen):
     for options, message in [
-        ({"max_length": 512}, "--max_length 1024, not 512"),
+        ({"max_length": 512}, "--max_length 131072, not 512"),
         ({"no_mask": True}, "--no_mask its default, not true"),
         ({"tokenizer": make_tokenizer(plain=["extra"])}, "another tokenizer"),
         ({"tokenizer": make_tokenizer("." + CHATML)}, "another chat template"),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from data.data_kit import load, write_chats
 
-from shardtune.data.mixing import select_rows
+from shardtune.data.mixing import hold_out, select_rows
 from shardtune.data.tokenizer import hash_json
 
 
@@ -27,13 +27,13 @@ class Origins:
 def digest_choice(weights, fraction, seed):
     """The entries have single rows, texts in three pieces, repeated rows as in a frozen split, and one row."""
     origins = [np.arange(40_000), np.arange(20_000) // 3, np.arange(900) % 400 * 2, np.arange(1)]
-    train, held_out = select_rows([Origins(own) for own in origins], weights, fraction, seed)
+    train, held_out = select_rows(hold_out([Origins(own) for own in origins], fraction, seed, "rows"), weights, seed)
     return len(train), len(held_out), hashlib.sha256(train.tobytes() + held_out.tobytes()).hexdigest()[:16]
 
 
 def digest_datasets(folder):
     paths = [write_chats(folder / f"{name}.jsonl", 20, name) for name in "ab"]
-    train, eval_sets = load(*paths, dataset_weights=("0.5", "2.25"), eval_fraction=0.2, seed=7)
+    train, eval_sets = load(*paths, dataset_weights=("0.5", "2.25"), eval_fraction=0.2, eval_split="rows", seed=7)
     rows = [[data.locate(row)[1] for row in range(len(data))] for data in (train, eval_sets["validation"])]
     selection = {
         name: train.fingerprint[name] for name in ("--train_dataset", "--dataset_weights", "--eval_fraction", "--seed")
@@ -62,7 +62,7 @@ def test_the_datasets_and_their_fingerprint_are_the_releases(tmp_path):
 def test_choosing_holds_little_more_than_its_result():
     store = Origins(np.arange(1_000_000))
     tracemalloc.start()
-    select_rows([store], [0.9], 0.01, 0)
+    select_rows(hold_out([store], 0.01, 0, "rows"), [0.9], 0)
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < 13 * len(store)

@@ -29,6 +29,7 @@ def overwrite(world, run, path, step, rank=0):
 def load_protected(world, can_attach=True, **settings):
     """Return the rows, the file that this rank maps them from, and a count of its work."""
     options, counts = DatasetOptions(num_proc=1, **settings), collections.Counter()
+    options.check()
     age.known_keys.clear()
     with (
         before(age, "_unwrap_key", lambda *_: counts.update(["scrypt"])),

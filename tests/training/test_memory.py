@@ -19,6 +19,7 @@ import draft
 import sft
 from benchmarks import harness
 from shardtune.batching.packing import pack
+from shardtune.batching.plan import StepTokens
 from shardtune.cli import parse_options, spell_options
 from shardtune.data.sample import Sample
 from shardtune.errors import UserError
@@ -28,7 +29,7 @@ from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.kernels import attention
 from shardtune.kernels.liger import restore_modelling_files
 from shardtune.memory.footprint import Footprint
-from shardtune.memory.plan import GIB, choose_plan, plan_memory
+from shardtune.memory.plan import GIB, USABLE, choose_plan, limit_to_memory, plan_memory
 from shardtune.options import TrainingOptions
 from shardtune.world import World
 
@@ -139,11 +140,28 @@ def test_auto_gives_up_speed_only_as_memory_shrinks(describe):
     assert 0 == len(plans[39].list_recomputed(512, 32)) < len(plans[39].list_recomputed(4096, 32)) < 32
 
 
+@pytest.mark.parametrize("gib", [24, 40, 79])
+def test_an_outlier_brings_no_offload_and_leaves_other_micro_batches_alone(describe, gib):
+    sizes = QWEN3_8B | {"max_position_embeddings": 40_960}
+    footprint, options = count(describe("qwen3", sizes, max_length="auto", lora=True, lora_r=16))
+    limit_to_memory(footprint, options, 1, gib * GIB)
+    assert (options.max_length < 20_000) == (gib == 24)
+    free_bytes = int(0.995 * gib * GIB)  # it is measured again
+    without, plan = (
+        choose_plan(footprint, options, longest, 1, free_bytes, StepTokens(usual_row=500))
+        for longest in (500, min(options.max_length, 20_000))
+    )
+    assert not plan.cpu_offload and footprint.count_peak_bytes(plan) <= free_bytes * USABLE
+    assert plan.micro_batch_tokens <= without.micro_batch_tokens
+    size = plan.micro_batch_tokens
+    assert len(plan.list_recomputed(size, 36)) <= len(without.list_recomputed(size, 36)) + 8
+
+
 def test_offload_prefers_few_large_micro_batches_to_keeping_activations(describe):
     footprint, options = count(describe("qwen3", QWEN3_8B))
     plan = choose_plan(footprint, options, 4096, 1, 79 * GIB)
     assert plan.cpu_offload and plan.micro_batch_tokens == 65536 and plan.recomputed_layers
-    small_steps = choose_plan(footprint, options, 4096, 1, 79 * GIB, most_tokens=4096)
+    small_steps = choose_plan(footprint, options, 4096, 1, 79 * GIB, StepTokens(4096))
     assert small_steps.cpu_offload and not small_steps.recomputed_layers
 
 

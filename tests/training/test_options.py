@@ -19,7 +19,7 @@ def parse(*words):
 
 def test_released_names_keep_their_defaults():
     expected = {
-        "tokenizer_path": None, "eval_dataset": [], "max_length": 1024, "per_device_train_batch_size": 2,
+        "tokenizer_path": None, "eval_dataset": [], "max_length": 2**17, "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 4, "per_device_eval_batch_size": 2, "num_train_epochs": 1, "max_steps": None,
         "learning_rate": 1e-5, "weight_decay": 0, "max_grad_norm": 1, "lr_scheduler_type": "constant_with_warmup",
         "warmup_steps": 15, "seed": 3407, "eval_steps": None, "save_steps": None, "sample_format": "auto",
