@@ -28,7 +28,7 @@ IGNORED = -100
 class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     """Chats or plain text as `input_ids` and unshifted `labels`, for any training loop.
 
-        dataset = SupervisedDataset("chats.jsonl", tokenizer, max_length=2048)
+        dataset = SupervisedDataset("chats.jsonl", tokenizer)
         loader = DataLoader(dataset, batch_size=8, shuffle=True, collate_fn=dataset.collate)
 
     `path` is anything that `--train_dataset` takes, or a list of such. `tokenizer` is a tokenizer or its path; it is

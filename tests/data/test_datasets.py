@@ -113,7 +113,7 @@ def test_a_row_renders_the_same_alone_or_among_rows_with_other_tools(tmp_path):
 
 
 def test_eval_sets_have_distinct_names_and_all_their_labels(tmp_path):
-    rows = [{"messages": chat("q", "7" * 29)}] * 4
+    rows = [{"messages": chat(f"q{n}", "7" * 29)} for n in range(4)]
     paths = tuple(write_rows(tmp_path / name, rows) for name in ("a/val.jsonl", "b/val.jsonl", "validation.jsonl"))
     train, eval_sets = load(paths[0], eval_dataset=paths, eval_fraction=0.25, mask_mode=1)
     assert list(eval_sets) == ["a_val", "b_val", "validation_2", "validation"]
@@ -192,6 +192,9 @@ class ThreadWorld(World):
         values = list(self.box)
         self.barrier.wait()
         return values
+
+    def broadcast(self, value, source=0):
+        return self.gather(value)[source]
 
 
 def run_on_two_nodes(function):
