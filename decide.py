@@ -72,14 +72,12 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
         model.get_output_embeddings().requires_grad_(True)
     st.freeze_weights(model, token_ids, options, world)
     exporter = decisions.ScorerExporter(model, adapter, row_format, state, is_protected, options, world)
-    st.warn_of_settings(options, plan, adapter, world)
+    st.warn_of_settings(options, plan, world)
 
     footprint = st.Footprint(model, options, dtype, world.device.type)
     memory = st.plan_memory(footprint, options, min(largest_tree, 2 * longest_branch), None, world, resume.memory)
     model = decisions.BranchScores(model, liger, dtype, world)  # from here on, model(batch) is each branch's score
     sft.shard(model, memory, options, world)
-    if adapter:
-        adapter.subtract_start(world)
     packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
     memory, packing = st.rehearse(model, footprint, memory, packing, options, world)
 

@@ -79,7 +79,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
         resume.require_same("the adapter", adapter.fingerprint())
     st.freeze_weights(model, new_token_ids, options, world)
     exporter = st.ModelExporter(model, adapter, chat_format, options, world)
-    st.warn_of_settings(options, plan, adapter, world)
+    st.warn_of_settings(options, plan, world)
     base = sft.load_model(teacher_options.base, world, is_whole=teacher_options.dumps is None)
     st.check_positions(base, longest)
     teacher_liger = sft.apply_liger(base, options, world)
@@ -91,8 +91,6 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
     model = distillation.Student(model, teacher, functools.partial(compare_logits, options), liger, dtype, world)
     sft.shard(model, memory, options, world)
     sft.shard(teacher, memory, teacher_options, world)
-    if adapter:
-        adapter.subtract_start(world)  # OLoRA and PiSSA start as a part of the base
     packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
     world.say("Checking the teacher.")
     teacher_packing = st.prove_fast_path(teacher, options, memory.micro_batch_tokens, world)

@@ -121,14 +121,12 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     if adapter:
         resume.require_same("the adapter", adapter.fingerprint())
     exporter = st.ModelExporter(model, adapter, pair_format, options, world)
-    st.warn_of_settings(options, plan, adapter, world)
+    st.warn_of_settings(options, plan, world)
 
     footprint = st.Footprint(model, options, dtype, world.device.type)
     memory = st.plan_memory(footprint, options, largest_pair, plan.count_most_tokens(world), world, resume.memory)
     model = st.TokenLosses(model, liger, dtype, world)  # from here on, model(batch) is -log p of each label
     sft.shard(model, memory, options, world)
-    if adapter:
-        adapter.subtract_start(world)
     packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
     preferences.check_rope(packing, longest)
     memory, packing = st.rehearse(model, footprint, memory, packing, options, world)

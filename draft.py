@@ -101,7 +101,7 @@ def train_with(
     if options.lora:
         adapter = st.start_adapter(sft.add_lora(target.model, options), [], chat_format.tokenizer, options, world)
         resume.require_same("the adapter", adapter.fingerprint())
-    st.warn_of_settings(options, plan, adapter, world)
+    st.warn_of_settings(options, plan, world)
 
     # FSDP shards each of the target's layers. The draft goes with the root.
     model = drafts.DraftLoss(draft, provider, liger, dtype, world)

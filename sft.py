@@ -108,7 +108,7 @@ def add_lora(model: Any, options: st.TrainingOptions) -> Any:
             use_rslora=options.use_rslora,
             use_dora=options.use_dora,
         )
-        if rank := options.lora_expert_r:
+        if (rank := options.lora_expert_r or st.choose_expert_rank(model, options.lora_r)) != options.lora_r:
             config.rank_pattern[r".*\.experts\..*"] = rank
             power = 0.5 if config.use_rslora else 1  # alpha / r**power is the scale, which stays
             config.alpha_pattern[r".*\.experts\..*"] = options.lora_alpha * rank**power / options.lora_r**power
@@ -212,15 +212,13 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
     # This is the place to freeze weights.
     st.freeze_weights(model, new_token_ids, options, world)
     exporter = st.ModelExporter(model, adapter, chat_format, options, world)
-    st.warn_of_settings(options, plan, adapter, world)
+    st.warn_of_settings(options, plan, world)
 
     # Wherever an option says auto, the memory plan takes the fastest setting that fits.
     footprint = st.Footprint(model, options, dtype, world.device.type)
     memory = st.plan_memory(footprint, options, longest, plan.count_most_tokens(world), world, resume.memory)
     model = st.TokenLosses(model, liger, dtype, world)  # from here on, model(batch) is -log p of each label
     shard(model, memory, options, world)
-    if adapter:
-        adapter.subtract_start(world)  # OLoRA and PiSSA start as a part of the base
     # Shared prefixes and fused kernels are switched on only if they give the plain forward's losses and gradients.
     packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
     # The fullest micro-batch may come hours in, so one like it runs now. If that does not fit, the plan shrinks.

@@ -19,7 +19,7 @@ from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.kernels.liger import Liger, record_liger
 from shardtune.lora.adapter import start_adapter
 from shardtune.lora.load import fit_to_adapter, read_lora_config
-from shardtune.lora.targets import explain_peft, find_lora_targets, find_whole_modules
+from shardtune.lora.targets import choose_expert_rank, explain_peft, find_lora_targets, find_whole_modules
 from shardtune.memory.footprint import Footprint, MemoryPlan
 from shardtune.memory.plan import plan_memory
 from shardtune.models.freezing import freeze_weights

@@ -56,7 +56,9 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 does not clip", at_least=0)
     lr_scheduler_type: ScheduleName = option("constant_with_warmup", "any of transformers' scheduler names")
     lr_scheduler_kwargs: dict[str, Any] = option({}, "the scheduler's own arguments, such as min_lr_rate=0.05")
-    warmup_steps: int = option(15, "steps over which the learning rate rises from 0", at_least=0)
+    warmup_steps: int = option(
+        15, "steps over which the learning rate rises from 0; unless given, at most a tenth of the run", at_least=0
+    )
     warmup_ratio: float | None = option(None, "the warm-up as a share of all steps", at_least=0, below=1)
     max_skipped_steps: int = option(
         0, "skip this many steps in a row whose loss or gradient is not finite, before stopping", at_least=0
@@ -214,9 +216,14 @@ class TrainingOptions(DatasetOptions, ModelOptions):
             raise UserError("--memory_snapshot_step needs a GPU. Use --profile_step on the CPU.")
         check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
 
+    def count_warmup_steps(self, num_steps: int) -> int:
+        if self.warmup_ratio is not None:
+            return math.ceil(round(self.warmup_ratio * num_steps, 9))
+        return self.warmup_steps if "warmup_steps" in self.given else min(self.warmup_steps, num_steps // 10)
+
     def describe_schedule(self, num_steps: int) -> dict[str, Any]:
         """Return the keyword arguments of transformers' `get_scheduler`."""
-        warmup = self.warmup_steps if self.warmup_ratio is None else math.ceil(round(self.warmup_ratio * num_steps, 9))
+        warmup = self.count_warmup_steps(num_steps)
         arguments = complete_schedule_arguments(self.lr_scheduler_type, self.lr_scheduler_kwargs, num_steps)
         length = max(num_steps, warmup + 1)  # a run that is all warm-up would divide by zero after its last step
         return {"num_warmup_steps": warmup, "num_training_steps": length, "scheduler_specific_kwargs": arguments}

@@ -34,6 +34,8 @@ _INNER = "inner/"  # before the names of the weights that transformers or peft w
 class DraftExporter(Exporter):
     """Writes the draft as its engines load it, and the adapter of a target that was trained with it."""
 
+    keeps_wide_weights = False
+
     def __init__(
         self, objective: DraftLoss, adapter: Adapter | None, row_format: RowFormat, options: DraftOptions, world: World
     ) -> None:
@@ -43,9 +45,8 @@ class DraftExporter(Exporter):
         typed = dataclasses.replace(options, save_dtype=name)
         models = [objective.model] if adapter else self.draft.list_models()
         self.inner = ModelExporter(models[0], adapter, row_format, typed, world) if models else None
-        super().__init__(objective, None, dtype, options.save_dtype, world)
+        super().__init__(objective, None, objective.model, options, world)
         self._target_path = options.model_name_or_path
-        self._dtypes = {name: dtype if w.is_floating_point() else w.dtype for name, w in self.name_weights().items()}
         self.num_bytes *= self.draft.num_exports
 
     def name_weights(self) -> dict[str, Tensor]:

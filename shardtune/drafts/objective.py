@@ -167,7 +167,7 @@ class DraftLoss(Objective):
             rows = Rows(batch.to(self.world.device), self.world)
             return rows.gather(self._read_states(rows, is_check=False)["taps"])[: len(sample)].float().abs()
 
-        with self.evaluating():
+        with self.evaluating(as_shipped=False):
             sizes = self.run_gathered(lambda: torch.cat([measure(sample) for sample in samples]).cpu())
         self.draft.calibrate(self.world.broadcast(sizes.median(0).values))  # a GPU has no deterministic median
 

@@ -114,16 +114,21 @@ class Objective(nn.Module):
         return function()
 
     @contextlib.contextmanager
-    def evaluating(self, path: FastPath | None = None) -> Iterator[None]:
-        """Switch dropout and gradients off for the block, and take another `path` if one is given."""
+    def evaluating(self, path: FastPath | None = None, as_shipped: bool = True) -> Iterator[None]:
+        """Switch dropout and gradients off for the block, and take another `path` if one is given.
+
+        With `as_shipped`, the weights are rounded as an export would be, so that what is measured is true of that.
+        """
         was_training, earlier = self.training, self.path
+        shipped = getattr(self.model, "shipped_weights", None) if as_shipped else None
         self.eval()
         self.take_path(path or earlier)
-        with torch.no_grad():
+        reshard(self)
+        with torch.no_grad(), shipped.put_in_place() if shipped else contextlib.nullcontext():
             yield
+            reshard(self)
         self.take_path(earlier)
         self.train(was_training)
-        reshard(self)
 
     def study_model(self, batch: Batch) -> None:
         """Learn what the fast path needs to know about the model, before the self-check."""

@@ -130,6 +130,11 @@ class _Member(NamedTuple):
         return self.packed.expand(weight, dtype) if self.packed else weight
 
 
+def _read_factor(factor: Any) -> Tensor:
+    """With OLoRA or PiSSA, the weight is only the change from the start: see lora/start.py."""
+    return factor.joined if hasattr(type(factor), "joined") else factor.weight
+
+
 def _forward(
     linears: list[Any], inputs: Tensor, adapters: Sequence[Any] = (), dropped: Tensor | None = None
 ) -> list[Tensor]:
@@ -137,12 +142,12 @@ def _forward(
     members, tensors, start = [], [], 0
     for number, linear in enumerate(linears):
         packed = linear.packing if isinstance(linear, Linear4bit) else None
-        up = adapters[number].lora_B["default"].weight if adapters else None
+        up = _read_factor(adapters[number].lora_B["default"]) if adapters else None
         end = start + (0 if up is None else up.size(1))
         members.append(_Member(packed, adapters[number].scaling["default"] if adapters else 1.0, slice(start, end)))
         tensors += [linear.weight.T if isinstance(linear, Conv1D) else linear.weight, linear.bias, up]
         start = end
-    downs = [adapter.lora_A["default"].weight for adapter in adapters]
+    downs = [_read_factor(adapter.lora_A["default"]) for adapter in adapters]
     down = torch.cat(downs) if len(downs) > 1 else downs[0] if downs else None
     outputs = _Linears.apply(inputs.reshape(-1, inputs.size(-1)), dropped, down, members, *tensors)
     return [each.view(*inputs.shape[:-1], each.size(-1)) for each in outputs]

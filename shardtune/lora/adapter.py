@@ -1,7 +1,4 @@
-"""The adapter that peft has put into a model: how it starts, and its saved form, which peft loads on the plain base.
-
-OLoRA and PiSSA start the adapter as a part of the base's weights, and take that part out of the base.
-"""
+"""The adapter that peft has put into a model: how it starts, and its saved form, which peft loads on the plain base."""
 
 import collections
 import copy
@@ -12,7 +9,6 @@ from typing import Any
 
 import peft
 import torch
-import torch.nn.functional as F
 import transformers
 from peft.tuners import lora as peft_lora
 from peft.tuners.tuners_utils import check_target_module_exists
@@ -25,6 +21,7 @@ from shardtune.errors import UserError
 from shardtune.kernels.experts import keep_experts_wide
 from shardtune.lora.base_weights import find_dora_layers, prepare_whole_modules, start_dora
 from shardtune.lora.load import PREFIX, add_tokens, count_saved_tokens, place_weights, read_adapter, rename_modules
+from shardtune.lora.start import Factors, attach_start, double_rank, factor_base, join_start
 from shardtune.lora.tables import INSIDE_ROWS, Tables
 from shardtune.lora.targets import spell_out
 from shardtune.models.files import ADAPTER_WEIGHTS
@@ -32,10 +29,7 @@ from shardtune.models.load import choose_auto_class, load_config
 from shardtune.models.options import ModelOptions
 from shardtune.models.parts import count_vocabulary, has_experts
 from shardtune.models.towers import has_text_class, is_text_class, name_in_whole
-from shardtune.sharding.fsdp import local_part, take_local_rows
 from shardtune.world import World
-
-Factors = dict[str, Tensor]  # NAME.A and NAME.B of each linear layer
 
 
 class Adapter:
@@ -46,7 +40,8 @@ class Adapter:
         self.model, self.config, self.tables = model, model.peft_config["default"], tables
         self.layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, peft_lora.LoraLayer)}
         self.linear_layers = {name: layer for name, layer in self.layers.items() if isinstance(layer, peft_lora.Linear)}
-        self.start: Factors = {}  # what OLoRA or PiSSA moved out of the base
+        self.start: Factors = {}  # OLoRA's or PiSSA's, in fp32, on rank 0
+        self.has_start = False
         # peft's helper would gather sharded weights on every rank, so it only names them, before they are sharded.
         live = model.state_dict(keep_vars=True)
         names = {id(weight): name for name, weight in live.items()}
@@ -63,22 +58,6 @@ class Adapter:
         """Return the live weights under the names that peft saves them by."""
         live = self.model.state_dict(keep_vars=True)
         return {key: live[name] for key, name in self._names.items()}
-
-    @torch.no_grad()
-    def subtract_start(self, world: World) -> None:
-        """Take OLoRA's or PiSSA's starting factors out of the sharded base, so that the model is unchanged by them.
-
-        Each rank changes only its own rows, and so never holds a private copy of the model.
-        """
-        for name, layer in self.linear_layers.items() if self.start else ():
-            left, right = self.start[f"{name}.B"], self.start[f"{name}.A"]
-            left, right = (right.T, left.T) if layer.fan_in_fan_out else (left, right)
-            weight, device = layer.base_layer.weight, world.device
-            change = take_local_rows(left, weight).to(device) @ right.to(device) * layer.scaling["default"]
-            local = local_part(weight)
-            local.copy_(local.to(device, torch.float32) - change)
-        if not world.is_main:
-            self.start = {}  # only the exporting rank needs them again
 
     def describe(self) -> str:
         names = collections.Counter(
@@ -108,7 +87,7 @@ class Adapter:
         config.revision = None if Path(base).is_dir() else revision
         config.inference_mode, config.task_type = True, "CAUSAL_LM" if is_causal_lm else None
         self.tables.export_config(config)
-        if self.start:
+        if self.has_start:
             double_rank(config)
         if whole is not None:
             # Full names keep it out of the towers, and make peft refuse the text class, on which it would do nothing.
@@ -130,9 +109,10 @@ class Adapter:
     ) -> dict[str, Tensor]:
         """Write the full `weights`, named as by `name_weights`, and return them as they were written."""
         weights = self.tables.export_weights(weights)
-        for name, layer in self.layers.items() if self.start else ():
-            down, up = f"{PREFIX}{name}.lora_A.weight", f"{PREFIX}{name}.lora_B.weight"
-            weights[down], weights[up] = undo_start(name, layer, weights[down], weights[up], self.start)
+        if self.has_start:
+            for name, layer in self.layers.items():
+                down, up = f"{PREFIX}{name}.lora_A.weight", f"{PREFIX}{name}.lora_B.weight"
+                weights[down], weights[up] = join_start(name, layer, weights[down], weights[up], self.start)
         if whole is not None:
             weights = {PREFIX + name_in_whole(key.removeprefix(PREFIX), whole): weights[key] for key in weights}
         # The copy parts tied tables, which safetensors refuses.
@@ -159,7 +139,8 @@ def start_adapter(
     vocabulary, folder, num_tokens = tokenizer.get_vocab(), options.init_adapter, count_vocabulary(model)
     for token in (token for token in options.lora_tokens if token not in vocabulary):
         raise UserError(f"--lora_tokens names {token}, which is not one token of this tokenizer.")
-    _check_settings(model, options, has_head)
+    if not has_head and isinstance(model.get_output_embeddings(), ModulesToSaveWrapper):
+        raise UserError("A scorer's head always trains and is saved. Leave it out of --lora_modules_to_save.")
     with world.together():
         prepare_whole_modules(model, options.load_in_4bit and options.quantize_experts)
         loaded_names = _load_weights(model, folder, token_ids) if folder else set()
@@ -181,26 +162,15 @@ def start_adapter(
     if (method := options.lora_init) == "standard" or not adapter.linear_layers:
         return adapter
     is_linear = all(isinstance(layer, peft_lora.Linear | peft_lora.ParamWrapper) for layer in adapter.layers.values())
-    # Taking a part out of the head would also change an embedding that is tied to it.
     adapts_head = isinstance(model.get_output_embeddings(), peft_lora.LoraLayer)
     if adapter.config.init_lora_weights is not True or not is_linear or adapts_head:
         world.say(f"It starts as LoraConfig says. {method} is only for decoder layers that peft starts by its default.")
         return adapter
-    adapter.start = saved_start or factor_base(adapter.linear_layers, method, world)
-    for name, layer in adapter.linear_layers.items():
-        layer.lora_A["default"].weight.copy_(adapter.start[f"{name}.A"])
-        layer.lora_B["default"].weight.copy_(adapter.start[f"{name}.B"])
+    start = saved_start or factor_base(adapter.linear_layers, method, world)
+    attach_start(adapter.linear_layers, start)
+    adapter.has_start, adapter.start = True, start if world.is_main else {}
     world.say(f"It starts by {method}, so it is exported at rank {2 * adapter.config.r}, for the untouched base.")
     return adapter
-
-
-def _check_settings(model: Any, options: ModelOptions, has_head: bool) -> None:
-    """A copy of a script from before an option would pass over it."""
-    for name in ("use_rslora", "use_dora", "lora_modules_to_save") if not options.init_adapter else ():
-        if getattr(options, name) and not getattr(model.peft_config["default"], field := name.removeprefix("lora_")):
-            raise UserError(f"This script does not follow --{name}. Give LoraConfig its {field}, as sft.py does.")
-    if not has_head and isinstance(model.get_output_embeddings(), ModulesToSaveWrapper):
-        raise UserError("A scorer's head always trains and is saved. Leave it out of --lora_modules_to_save.")
 
 
 def _load_weights(model: Any, folder: str, new_ids: list[int]) -> set[str]:
@@ -220,46 +190,3 @@ def _add_dropout(adapter: Adapter, dropout: float, is_loaded: bool) -> None:
         for layer in adapter.linear_layers.values():
             layer.lora_dropout["default"] = nn.Dropout(dropout)
         adapter.config.lora_dropout = dropout if len(adapter.linear_layers) == len(adapter.layers) else 0.0
-
-
-@torch.no_grad()
-def factor_base(layers: dict[str, Any], method: str, world: World) -> Factors:
-    """Return the leading factors of peft's linear `layers`. Every rank must call this; they share the work."""
-    start: Factors = {}
-    with world.together():
-        for name, layer in list(layers.items())[world.rank :: world.size]:
-            weight = layer.base_layer.weight.to(world.device, torch.float32)
-            weight = weight.T if layer.fan_in_fan_out else weight
-            down, up = layer.lora_A["default"].weight.clone(), torch.zeros_like(layer.lora_B["default"].weight)
-            rank = min(len(down), *weight.shape)  # any further ranks start in the standard way
-            if method == "olora":  # the first columns of Q depend only on the first columns of the weight
-                left = torch.linalg.qr(weight[:, :rank]).Q
-                right = left.T @ weight
-            else:
-                left, values, right = torch.linalg.svd(weight, full_matrices=False)
-                roots = (values[:rank] / layer.scaling["default"]).sqrt()
-                left, right = left[:, :rank] * roots, roots[:, None] * right[:rank]
-            down[:rank], up[:, :rank] = right, left
-            start |= {f"{name}.A": down, f"{name}.B": up}
-    return {name: factor for part in world.gather(start) for name, factor in part.items()}
-
-
-def double_rank(config: Any) -> None:
-    """Make a LoraConfig describe the weights that `undo_start` returns, with each layer's scale as it was."""
-    gain = 2**0.5 if config.use_rslora else 2
-    config.r, config.lora_alpha = 2 * config.r, gain * config.lora_alpha
-    config.rank_pattern = {name: 2 * rank for name, rank in config.rank_pattern.items()}
-    config.alpha_pattern = {name: gain * alpha for name, alpha in config.alpha_pattern.items()}
-
-
-def undo_start(name: str, layer: Any, down: Tensor, up: Tensor, start: Factors) -> tuple[Tensor, Tensor]:
-    """Return a layer's trained A and B as factors of twice the rank, which fit the untouched base."""
-    if isinstance(layer, peft_lora.Linear):
-        # BA - B0 A0 = B (A - A0) + (B - B0) A0. Unlike the left side, this does not cancel in 16 bits.
-        first_down, first_up = start[f"{name}.A"], start[f"{name}.B"]
-        return torch.cat([down - first_down, first_down]), torch.cat([up, up - first_up], 1)
-    rank = layer.r["default"]  # fused experts start at zero, and are padded to the same rank
-    return (
-        F.pad(down.unflatten(0, (-1, rank)), (0, 0, 0, rank)).flatten(0, 1),
-        F.pad(up.unflatten(1, (rank, -1)), (0, 0, 0, rank)).flatten(1, 2),
-    )

@@ -1,14 +1,17 @@
 """Merge an adapter into its base, so that the plain model computes what the adapted one did."""
 
+import warnings
 from typing import Any
 
 import torch
 from peft.tuners import lora as peft_lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from shardtune.errors import UserError, explain_errors
 from shardtune.lora.tables import unwrap_token_rows
 from shardtune.models.parts import declare_tying, says_tied
+from shardtune.models.rounding import round_stochastically
 
 
 def require_mergeable(model: nn.Module, fix: str) -> None:
@@ -27,12 +30,27 @@ def merge_adapter(adapted: Any) -> Any:
         merge_token_rows(model)  # first, since peft would lose a LoRA that lies around them
         _copy_shared_weights(model)
         declare_tying(model.config, False)  # as they now are, and peft then has nothing to warn of
-        model = adapted.merge_and_unload()
+        _merge_layers(model)
+        with warnings.catch_warnings(action="ignore"):  # of layers that are merged already
+            model = adapted.merge_and_unload()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if may_tie and torch.equal(embedding.weight, head.weight):
         head.weight = embedding.weight
         declare_tying(model.config, True)
     return model
+
+
+def _merge_layers(model: nn.Module) -> None:
+    """Add each layer's change in fp32. peft would add it in the base's type, which rounds most of it away."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, BaseTunerLayer):
+            base = layer.get_base_layer()
+            dtypes = {leaf: weight.dtype for leaf, weight in base.named_parameters(recurse=False)}
+            for weight in base.parameters(recurse=False):
+                weight.data = weight.data.float()
+            layer.merge()
+            for leaf, weight in base.named_parameters(recurse=False):
+                weight.data = round_stochastically(weight.data, dtypes[leaf], f"{name}.{leaf}")
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardtune.errors import UserError, suggest
-from shardtune.models.parts import find_text_model
+from shardtune.models.parts import find_text_model, has_experts
 
 _HARMLESS_WARNINGS = (
     "fan_in_fan_out is set|Unsupported layer type|.*has been changed to|The PEFT config's `base_model_name"
@@ -60,6 +60,18 @@ def find_lora_targets(
         _shorten(targets, [name for name, _ in model.named_modules()]),
         _shorten(fused, [name for name, _ in model.named_parameters()]) or None,
     )
+
+
+def count_chosen_experts(config: Any) -> int:
+    """Return how many routed experts a token uses, by a text model's config, which may give a number for each layer."""
+    counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk"))
+    count = next(filter(None, counts), 2)
+    return max(count) if isinstance(count, list) else count
+
+
+def choose_expert_rank(model: Any, rank: int) -> int:
+    """Return the dense layers' `rank`, shared among the routed experts that a token uses."""
+    return max(1, rank // count_chosen_experts(model.config.get_text_config())) if has_experts(model) else rank
 
 
 def find_whole_modules(model: Any, names: Sequence[str]) -> list[str] | None:

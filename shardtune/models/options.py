@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from shardtune.cli import Options, option
+from shardtune.cli import Options, declared_fields, option
 from shardtune.errors import UserError, explain_errors
+from shardtune.models.adapter_record import read_adapter_record
 
 if TYPE_CHECKING:
     import torch
@@ -94,14 +95,17 @@ class ModelOptions(LoadOptions):
     quantize_experts: bool = option(True, "whether --load_in_4bit covers fused experts, which are faster in 16 bits")
     lora_r: int = option(128, "the adapter's rank", at_least=1)
     lora_expert_r: int | None = option(
-        None, "its rank on each routed expert of a mixture, at the same scale (default: --lora_r)", at_least=1
+        None,
+        "its rank on each routed expert of a mixture, at the same scale (default: --lora_r over the number of experts "
+        "that a token uses)",
+        at_least=1,
     )
     lora_alpha: float = option(32, "the adapter's output is scaled by alpha / r", above=0)
     lora_dropout: float = option(0.05, "dropout on the adapter's input", at_least=0, below=1)
     lora_init: Literal["auto", "standard", "olora", "pissa"] = option(
         "auto",
-        "how the adapter starts; auto is olora in sft.py and distill.py unless the base is in 4 bits, else "
-        "standard. olora and pissa export at twice the rank",
+        "how the adapter starts; auto is olora in sft.py and distill.py, else standard. "
+        "olora and pissa export at twice the rank",
     )
     lora_target_modules: tuple[str, ...] = option(
         (), "names of the linear layers to adapt, those of experts too (default: every one but the head)"
@@ -118,7 +122,9 @@ class ModelOptions(LoadOptions):
         (), "tokens whose embedding and head rows also train; new and never-trained chat tokens always do"
     )
     init_adapter: str | None = option(
-        None, "start from this trained adapter, with its rank and targets, and a fresh optimizer; implies --lora"
+        None,
+        "start from this trained adapter, with its rank, targets, dropout, tokenizer and base's commit, and a fresh "
+        "optimizer; implies --lora",
     )
 
     @property
@@ -149,11 +155,13 @@ class ModelOptions(LoadOptions):
             if self.lora_init in ("olora", "pissa"):
                 self.notes.append(f"--lora_init {self.lora_init} has no effect: --init_adapter is the start.")
             self.lora, self.lora_init = True, "standard"
+            for name, value in self.read_adapter_defaults(self.init_adapter).items():
+                if name not in self.given and name in declared_fields(type(self)):
+                    setattr(self, name, value)
         if self.lora_alpha % 1 == 0:  # peft and serving engines expect an integer
             self.lora_alpha = int(self.lora_alpha)
         if self.lora_init == "auto":
-            self.lora_init = "standard" if self.load_in_4bit else self.default_lora_init
-            self.given -= {"lora_init"}  # so a 4-bit checkpoint may still decide
+            self.lora_init = self.default_lora_init
         if not self.lora and (unused := sorted(name for name in self.given if name.startswith("lora_"))):
             self.notes.append(
                 f"warning: Without --lora, --{' and --'.join(unused)} ha{'ve' if unused[1:] else 's'} no effect. "
@@ -161,8 +169,15 @@ class ModelOptions(LoadOptions):
             )
         if self.cp_size > 1 and self.batching not in ("auto", "packed"):
             raise UserError(f"--cp_size splits packed rows, so it cannot take --batching {self.batching}.")
-        if self.load_in_4bit and (not self.lora or self.lora_init in ("olora", "pissa")):
-            raise UserError("A 4-bit base cannot change, so --load_in_4bit needs --lora and --lora_init standard.")
+        if self.load_in_4bit and not self.lora:
+            raise UserError("A 4-bit base cannot change, so --load_in_4bit needs --lora.")
+
+    def read_adapter_defaults(self, folder: str) -> dict[str, Any]:
+        """Return the options that --init_adapter goes on with, unless they are given."""
+        values = read_adapter_record(folder)
+        if Path(folder, "tokenizer_config.json").exists():  # with the template and the tokens that it was trained on
+            values["tokenizer_path"] = folder
+        return values
 
     def check_with_torch(self) -> None:
         from shardtune.kernels.quantize import import_bitsandbytes

@@ -47,10 +47,9 @@ def accept_quantization(config: Any, options: Any) -> None:
 
 
 def _default_to_4bit(options: Any) -> None:
-    """Take the checkpoint as it is, unless the user has asked for something that needs a whole base."""
-    changes_base = "lora_init" in options.given and options.lora_init != "standard"
-    if options.lora and not (options.load_in_4bit or "load_in_4bit" in options.given or changes_base):
-        options.load_in_4bit, options.lora_init = True, "standard"
+    """Take the checkpoint as it is, unless the user says otherwise."""
+    if options.lora and not options.load_in_4bit and "load_in_4bit" not in options.given:
+        options.load_in_4bit = True
         options.quantize_experts &= "quantize_experts" in options.given
 
 

@@ -14,6 +14,7 @@ from shardtune.kernels.quantize import round_weights
 from shardtune.lora.adapter import Adapter
 from shardtune.lora.load import apply_adapter
 from shardtune.lora.merge import merge_adapter, require_mergeable
+from shardtune.models.adapter_record import write_adapter_record
 from shardtune.models.dtypes import DTYPES
 from shardtune.models.load import load_config, load_pretrained
 from shardtune.models.parts import find_layers, find_table, name_parameters
@@ -23,29 +24,30 @@ from shardtune.output.check import Contents, publish_checked
 from shardtune.output.companions import Companions, repair_generation_config
 from shardtune.output.disk import explain_write_failure
 from shardtune.output.model import ModelWriter
-from shardtune.sharding.fsdp import gather_to_main
+from shardtune.output.shipped import ShippedWeights
 from shardtune.world import World
 
 
 class Exporter:
     """Gathers `model` and publishes it. Create it before sharding, while the model still has the source's types."""
 
+    keeps_wide_weights = True  # such as a router's bias, which the source holds in fp32 beside 16-bit weights
+
     def __init__(
-        self, model: Any, adapter: Adapter | None, source_dtype: torch.dtype, save_dtype: str, world: World
+        self, model: Any, adapter: Adapter | None, source: Any, options: TrainingOptions, world: World
     ) -> None:
+        """`source` is the transformers model that was loaded, which `model` is or holds."""
         self.model, self.adapter, self.world = model, adapter, world
-        self.dtype, self.constants = DTYPES.get(save_dtype, source_dtype), dict[str, Tensor]()
+        source_dtype = find_table(source.get_input_embeddings()).weight.dtype
+        self.dtype, self.constants = DTYPES.get(options.save_dtype, source_dtype), dict[str, Tensor]()
+        self.shipped = source.shipped_weights = ShippedWeights(  # where `Objective.evaluating` finds them
+            self.name_weights, source_dtype, options.compute_dtype(world.device), self.dtype,
+            self.keeps_wide_weights and not adapter, world,
+        )  # fmt: skip
         weights = self.name_weights()
-        # Buffers, and weights that the source kept wider than the rest, such as a router's bias, keep their type.
-        self._dtypes = {
-            name: self.dtype
-            if isinstance(weight, torch.nn.Parameter) and weight.dtype == source_dtype
-            else weight.dtype
-            for name, weight in weights.items()
-        }
         written = weights.values() if adapter else set(weights.values())  # only a whole model keeps tied tables as one
         num_elements = sum(weight.numel() for weight in written)
-        self.num_bytes = num_elements * self.dtype.itemsize * (2 if adapter and adapter.start else 1)
+        self.num_bytes = num_elements * self.dtype.itemsize * (2 if adapter and adapter.has_start else 1)
 
     def name_weights(self) -> dict[str, Tensor]:
         return self.adapter.name_weights() if self.adapter else self.model.state_dict(keep_vars=True)
@@ -67,19 +69,12 @@ class Exporter:
                     f"{name} trains, but the adapter would be saved without it. "
                     "Name its module in LoraConfig's modules_to_save, or leave it frozen."
                 )
+        if self.shipped.is_dithered:
+            self.shipped.dither()
 
     def full_state_dict(self) -> dict[str, Tensor]:
-        """Return the whole weights on rank 0's CPU, only the adapter's under LoRA. Every rank must call this.
-
-        They are converted before they are gathered. torch's helper would gather fp32 copies, and tied weights twice.
-        """
-        weights = self.name_weights()
-        gathered: dict[int, Any] = {}
-        for name, weight in weights.items():
-            if id(weight) not in gathered:
-                dtype = None if self.adapter else self._dtypes.get(name)
-                gathered[id(weight)] = gather_to_main(weight, self.world, dtype)
-        return {name: gathered[id(weight)] for name, weight in weights.items()}
+        """Return the whole weights on rank 0's CPU, only the adapter's under LoRA. Every rank must call this."""
+        return self.shipped.gather()
 
     def write(self, weights: dict[str, Tensor], folder: Path) -> Contents:
         """Write a full state dict, and return what the files should hold.
@@ -103,8 +98,7 @@ class ModelExporter(Exporter):
     def __init__(
         self, model: Any, adapter: Adapter | None, row_format: RowFormat, options: TrainingOptions, world: World
     ) -> None:
-        source_dtype = find_table(model.get_input_embeddings()).weight.dtype
-        super().__init__(model, adapter, source_dtype, options.save_dtype, world)
+        super().__init__(model, adapter, model, options, world)
         self._loading = options
         tokenizer = copy.deepcopy(row_format.tokenizer)  # a stream's thread is using the original
         generation = repair_generation_config(model, row_format.stop_token_ids, world) if self.generates_text else None
@@ -116,10 +110,7 @@ class ModelExporter(Exporter):
             self.adapter_config = adapter.export_config(path, revision, self._whole)
             if options.save_merged:
                 require_mergeable(model, "Drop it, or --save_merged.")
-            if options.config_overrides:
-                world.say(
-                    "An adapter cannot hold --config_overrides. Give them again to load it, or use --save_merged."
-                )
+            self._record = _describe_training(adapter, options)
         companion_bytes = extra_bytes = 0
         with world.together(), explain_errors(f"Cannot read {path} for the export", "Check its files."):
             if world.is_main:
@@ -138,6 +129,7 @@ class ModelExporter(Exporter):
     def write(self, weights: dict[str, Tensor], folder: Path) -> Contents:
         self._companions.write(folder)
         if self.adapter:
+            write_adapter_record(self._record, folder)
             return {folder: self.adapter.write(weights, self.adapter_config, self.dtype, folder, self._whole)}
         return {folder: self._writer.write(weights, folder)}
 
@@ -161,3 +153,15 @@ class ModelExporter(Exporter):
     def _write_merged(self, merged: Any, folder: Path) -> Contents:
         self._companions.write(folder)
         return {folder: self._writer.write(merged.state_dict(), folder)}
+
+
+def _describe_training(adapter: Adapter, options: TrainingOptions) -> dict[str, Any]:
+    """Return the options that shaped an adapter, and that peft's config cannot hold."""
+    values: dict[str, Any] = {}
+    if options.load_in_4bit:
+        values |= {"load_in_4bit": True, "quantize_experts": options.quantize_experts}
+    if options.config_overrides:
+        values["config_overrides"] = options.config_overrides
+    if options.lora_dropout and len(adapter.linear_layers) < len(adapter.layers) and not adapter.config.lora_dropout:
+        values["lora_dropout"] = options.lora_dropout
+    return values

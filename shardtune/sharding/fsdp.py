@@ -24,14 +24,19 @@ def count_shards(tensor: Tensor) -> int:
     return tensor.device_mesh.size(-1) if isinstance(tensor, DTensor) else 1
 
 
+def find_local_rows(tensor: Tensor) -> slice:
+    """Return which rows of the whole tensor this rank holds."""
+    if not isinstance(tensor, DTensor):
+        return slice(0, None)
+    mesh = tensor.device_mesh
+    num_rows = -(-len(tensor) // mesh.size(-1))
+    start = mesh.get_local_rank(mesh.ndim - 1) * num_rows
+    return slice(start, start + num_rows)
+
+
 def take_local_rows(whole: Tensor, like: Tensor) -> Tensor:
     """Return the rows of `whole` that this rank holds of `like`."""
-    if not isinstance(like, DTensor):
-        return whole
-    mesh = like.device_mesh
-    num_rows = -(-len(whole) // mesh.size(-1))
-    start = mesh.get_local_rank(mesh.ndim - 1) * num_rows
-    return whole[start : start + num_rows]
+    return whole[find_local_rows(like)] if isinstance(like, DTensor) else whole
 
 
 @torch.no_grad()
