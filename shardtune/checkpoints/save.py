@@ -28,14 +28,12 @@ from shardtune.data.agreement import DataFailed
 from shardtune.errors import Stopped, UserError
 from shardtune.files.atomic import begin_folder, name_partial
 from shardtune.memory.plan import measure_free_host_bytes
-from shardtune.models.freezing import choose_frozen
 from shardtune.optim.loss_scale import Diverged
-from shardtune.optim.muon import Muon
 from shardtune.options import TrainingOptions
 from shardtune.output.disk import explain_write_failure, require_space
 from shardtune.output.export import Exporter
 from shardtune.output.folder import OutputFolder
-from shardtune.output.published import is_ours, publish, remove_folder
+from shardtune.output.published import publish, remove_folder
 from shardtune.sharding.fsdp import local_part
 from shardtune.world import World
 
@@ -58,7 +56,6 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         world: World,
     ) -> None:
         exporter.require_trained_weights()
-        _require_options_followed(exporter.model, optimizers, options)
         self._exporter, self._options, self._folder, self._world = exporter, options, folder, world
         self._tensors = TrainingTensors(exporter.model, optimizers, schedulers, world)
         self._writer = ThreadPoolExecutor(max_workers=1)
@@ -96,8 +93,11 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._tensors.load(checkpoint)
 
     def finish(self) -> None:
-        """Wait for the last checkpoint, then free the optimizers' state, which makes room for an export."""
+        """Wait for the last checkpoint, then free the optimizers' state and drop a merged/ that would be stale."""
         self.wait()
+        with self._world.together(), explain_write_failure(self._folder.path):
+            if self._world.is_main:
+                self._folder.remove_stale_merged()
         for optimizer in self._tensors.optimizers:
             optimizer.state.clear()
 
@@ -185,7 +185,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                     self._exporter.write(weights, partial)
                 if adapter and adapter.start:
                     save_file(adapter.start, partial / disk.LORA_START)
-                publish(target)
+                publish(target, self._folder.run_config["run_id"])
                 self._prune(best_step)
 
     @contextlib.contextmanager
@@ -201,17 +201,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def _prune(self, best_step: int | None) -> None:
         num_kept = 0
         for step, path in disk.list_checkpoints(self._folder.path).items():
-            if step != best_step and is_ours(path):
+            if step != best_step and self._folder.may_remove(path):
                 if num_kept < self._options.save_total_limit and is_resumable(path):
                     num_kept += 1
                 else:
                     remove_folder(path)
-
-
-def _require_options_followed(model: Any, optimizers: Sequence[Any], options: TrainingOptions) -> None:
-    """Refuse an option that an edited copy of a script would silently ignore."""
-    if options.optim == "muon" and not any(isinstance(each, Muon | torch.optim.Muon) for each in optimizers):
-        raise UserError("This script does not follow --optim muon. Build st.Muon, as sft.py does.")
-    if choose_frozen(model, options):
-        flag = "--freeze_parameters" if options.freeze_parameters else "--unfrozen_parameters"
-        raise UserError(f"This script does not follow {flag}. Call st.freeze_weights, as sft.py does.")

@@ -12,7 +12,7 @@ from shardtune.options import TrainingOptions
 from shardtune.output.disk import find_existing, require_space
 from shardtune.output.export import Exporter
 from shardtune.output.folder import OutputFolder
-from shardtune.output.published import is_ours, list_files
+from shardtune.output.published import list_files
 from shardtune.world import World
 
 _PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
@@ -44,8 +44,8 @@ def require_room(
     if options.save_strategy == "epoch":  # the last step may end none
         num_saves = plan.count_epochs(num_steps - 1) - plan.count_epochs(num_done) + 1
     num_saves = max(num_saves, options.keep_best) if num_steps > num_done else 0
-    earlier = [path for path in list_checkpoints(folder.path).values() if is_ours(path)]
-    replaced = folder.list_published() if options.overwrite_output_dir else earlier if num_saves else []
+    earlier = [path for path in list_checkpoints(folder.path).values() if folder.may_remove(path)]
+    replaced = folder.list_own() if options.overwrite_output_dir else earlier if num_saves else []
     num_saves += len(earlier) if num_saves and not options.overwrite_output_dir else 0
     freed_bytes = sum(map(_count_bytes, replaced))
 

@@ -49,9 +49,19 @@ def sync_folder(folder: Path) -> None:
 
 def finish_folder(target: Path) -> None:
     """Flush what `begin_folder` began to the disk, and rename it to `target`, which must be absent or empty."""
-    sync_folder(name_partial(target))
-    name_partial(target).rename(target)
+    partial = name_partial(target)
+    _follow_umask(partial)
+    sync_folder(partial)
+    partial.rename(target)
     _sync(target.parent)
+
+
+def _follow_umask(folder: Path) -> None:
+    """Give each file the mode of a new one, which the folder's own shows. safetensors makes its files private."""
+    mode = folder.stat().st_mode & 0o666
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            path.chmod(mode)
 
 
 def _sync(path: Path) -> None:

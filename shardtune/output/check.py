@@ -16,7 +16,11 @@ Contents = dict[Path, dict[str, Tensor]]  # the tensors that each folder of an e
 
 
 def publish_checked(
-    target: Path, write: Callable[[Path], Contents], num_bytes: int, fix: str = FREE_AND_RESUME
+    target: Path,
+    write: Callable[[Path], Contents],
+    num_bytes: int,
+    fix: str = FREE_AND_RESUME,
+    owner: str | None = None,
 ) -> None:
     """Have `write` fill a folder, which becomes `target` only if it passes the check. `fix` is for too small a disk."""
     require_space(target.parent, num_bytes, f"{target.name}/", fix)
@@ -28,7 +32,7 @@ def publish_checked(
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    publish(target)
+    publish(target, owner)
 
 
 def find_fault(folder: Path, expected: dict[str, Tensor]) -> str | None:

@@ -1,4 +1,8 @@
-"""The files beside an export's weights: the tokenizer, the generation config, and the source's that are still true."""
+"""The files beside an export's weights: the tokenizer, the generation config, and some of the source's.
+
+An export gets published, and a local source's folder may hold anything. So a file is copied only if it is known to
+belong to a model, is still true, and is none of the run's inputs.
+"""
 
 import contextlib
 import copy
@@ -9,28 +13,38 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.dynamic_module_utils import get_relative_imports
 
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError
 from shardtune.models.files import find_file, list_files
 from shardtune.models.options import LoadOptions
 from shardtune.models.parts import list_end_ids
+from shardtune.output.inputs import find_data_files
 from shardtune.output.model import write_json
+from shardtune.output.published import read_json_or_empty
+from shardtune.terminal import say
 from shardtune.world import World
 
 _TOKENIZER_ENTRY_BYTES = 72  # in tokenizer.json, with its merge
-_WEIGHTS = re.compile(
-    r"\.(safetensors|bin|pth?|ckpt|distcp|gguf|ggml|onnx(_data)?|h5|msgpack|ot|tflite|mlmodel|npz|nemo)(\.index\.json)?$"
+_NUM_NAMED = 8  # of the files that are left behind
+_LEGAL = re.compile(
+    r"((model|code|third.party)[_-])?(licen[cs]es?|notices?|copying|copyright|(acceptable_)?use_policy)"
+    r"([_.-](model|code|weights|agreement|apache|mit|deepseek|llama|gemma|qwen)[\d._-]*)?(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE,
 )
-_NEVER_COPIED = re.compile(
-    r"(^|/)(\.|__pycache__/)"
-    r"|^(config|generation_config|tokenizer|tokenizer_config)\.json$|^chat_template\.jinja$|^additional_chat_templates/"
-    # These describe the old weights, or the run that made them.
-    r"|^README|^(runs|wandb)/|(^|/)(events\.out|checklist\.chk|SHA256SUMS)"
-    r"|^(params|adapter_config|scorer|draft|trainer_state|\w+_results|\w*quant\w*_config)\.json$"
+_PROCESSORS = (
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)  # fmt: skip
+_VOCABULARY = re.compile(
+    r"vocab\.(json|txt)|merges\.txt|(tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?)\.model(\.v\w+)?|[^/]+\.tiktoken"
 )
-_DATA = re.compile(r"\.(jsonl|ndjson|csv|tsv|parquet|arrow|xlsx|age|enc|zip|gz|zst|bz2|xz|tar|log|lock)$")
-_VOCABULARY = re.compile(r"^(vocab\.(json|txt)|merges\.txt|tokenizer\.model.*|[^/]*\.(model|tiktoken))$")
+_NOT_MISSED = re.compile(  # an export has its own, or they describe the old weights or the run that made them
+    r"\..*|__pycache__/|README.*|(runs|wandb|state|onnx|original|additional_chat_templates)/|chat_template\.jinja"
+    r"|(\w+_)?config\.json|(tokenizer|params|scorer|draft|trainer_state|\w+_results)\.json"
+    r"|.*\.(safetensors|bin|pth?|gguf|onnx|h5|msgpack|ot|tflite)(\.index\.json)?"
+)
 _TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
 _TEMPLATE, _TEKKEN = "chat_template.json", "tekken.json"  # Mistral's holds both the tokens and the chat format
 
@@ -40,11 +54,14 @@ class Companions:
         """`tokenizer` is as it was trained with. `source` is the model's folder or Hub name, if it has one."""
         self._tokenizer, self._generation_config = tokenizer, generation_config
         origin, trust = str(tokenizer.name_or_path), options.trust_remote_code
-        self._files = _choose_files(source, options.revision, tokenizer, trust) if source else {}
         tokenizer_revision = options.revision if origin == source else options.tokenizer_revision
+        files = _choose_files(source, options.revision, tokenizer, trust) if source else {}
         if origin and origin != source:
-            files = _choose_files(origin, tokenizer_revision, tokenizer, trust)
-            self._files |= {name: file for name, file in files.items() if _is_tokenizers(name)}
+            files |= _choose_files(origin, tokenizer_revision, tokenizer, trust, is_model=False)
+        inputs = _find_inputs(options)
+        self._files = {name: file for name, file in files.items() if not any(map(file.samefile, inputs))}
+        if source:
+            _tell_left_behind(source, options.revision, set(self._files))
         declared = find_file(origin, "tokenizer_config.json", tokenizer_revision) if origin else None
         self._declared = json.loads(declared.read_bytes()) if declared else {}
         self.num_bytes = _TOKENIZER_ENTRY_BYTES * len(tokenizer) + sum(f.stat().st_size for f in self._files.values())
@@ -105,19 +122,56 @@ def repair_generation_config(model: Any, stop_token_ids: list[int], world: World
 
 
 def _is_tokenizers(name: str) -> bool:
-    return bool(_VOCABULARY.match(name)) or name in (*_TOKEN_LISTS, _TEMPLATE, _TEKKEN)
+    return bool(_VOCABULARY.fullmatch(name)) or name in (*_TOKEN_LISTS, _TEMPLATE, _TEKKEN)
 
 
-def _choose_files(path: str, revision: str | None, tokenizer: Any, trust_remote_code: bool) -> dict[str, Path]:
+def _choose_files(
+    path: str, revision: str | None, tokenizer: Any, trust_remote_code: bool, is_model: bool = True
+) -> dict[str, Path]:
     """Return the files of a model or tokenizer that hold for an export with `tokenizer`, and fetch them."""
-    names = list_files(path, revision)
-    # A subfolder with such files is another form of the model, such as original/ or onnx/, a dataset, or a run's.
-    stale = {name.partition("/")[0] for name in names if _WEIGHTS.search(name) or _DATA.search(name)}
-    names = [name for name in names if name.partition("/")[0] not in stale and not _NEVER_COPIED.search(name)]
-    if any(map(_is_tokenizers, names)):
+    present = list_files(path, revision)
+    declared = set(tokenizer.vocab_files_names.values()) - {"tokenizer.json", "tokenizer_config.json"}
+    names = [name for name in present if _is_tokenizers(name) or name in declared]
+    if names:
         untrue = _list_untrue(names, path, revision, tokenizer, trust_remote_code)
         names = [name for name in names if name not in untrue]
+    if is_model:
+        names += [name for name in present if name in _PROCESSORS or _LEGAL.fullmatch(name)]
+        names += _list_code(path, revision, present)
     return {name: file for name in names if (file := find_file(path, name, revision))}
+
+
+def _list_code(path: str, revision: str | None, present: list[str]) -> list[str]:
+    """Return the modules that the configs' auto_map names, and those that these import."""
+    pending, names = ["custom_generate/generate.py"], []
+    for config in {"config.json", "tokenizer_config.json", *_PROCESSORS}.intersection(present):
+        if file := find_file(path, config, revision):
+            auto_map = json.dumps(read_json_or_empty(file).get("auto_map"))  # whose values may be lists
+            pending += [f"{module}.py" for module in re.findall(r'([\w/-]+)\.\w+"', auto_map)]
+    while pending:
+        name = pending.pop()
+        if name in present and name not in names and (file := find_file(path, name, revision)):
+            names.append(name)
+            for module in get_relative_imports(file):
+                stem = Path(name).parent / module.replace(".", "/")
+                pending += [f"{stem}.py", f"{stem}/__init__.py"]
+    return names
+
+
+def _find_inputs(options: LoadOptions) -> list[Path]:
+    """Return the files that are the run's and no model's. To merge an adapter, those of the run that trained it."""
+    trained = read_json_or_empty(Path(options.model_name_or_path).parent / "run_config.json").get("options", {})
+    return list(filter(Path.exists, find_data_files(vars(options)) | find_data_files(trained)))
+
+
+def _tell_left_behind(source: str, revision: str | None, copied: set[str]) -> None:
+    names = [name for name in list_files(source, revision) if name not in copied]
+    if not Path(source).is_dir():  # offline, the list has guesses
+        names = [name for name in names if not (_is_tokenizers(name) or _LEGAL.fullmatch(name))]
+    entries = {"".join(name.partition("/")[:2]) for name in names}  # a subfolder counts once
+    if left := sorted(entry for entry in entries if not _NOT_MISSED.fullmatch(entry)):
+        more = f" and {len(left) - _NUM_NAMED:,} more" if len(left) > _NUM_NAMED else ""
+        say(f"Only a model's own files are copied from {source}. Left behind: {', '.join(left[:_NUM_NAMED])}{more}.")
 
 
 def _list_untrue(names: list[str], path: str, revision: str | None, tokenizer: Any, trust: bool) -> list[str]:
@@ -125,10 +179,10 @@ def _list_untrue(names: list[str], path: str, revision: str | None, tokenizer: A
     try:
         theirs = load_tokenizer(path, trust, revision)
     except UserError:
-        return list(filter(_is_tokenizers, names))
+        return names
     old, new = theirs.get_vocab(), tokenizer.get_vocab()
     if not old.items() <= new.items():
-        return list(filter(_is_tokenizers, names))
+        return names
     if theirs.chat_template != tokenizer.chat_template:
         return [_TEMPLATE, _TEKKEN]
     return [] if len(old) == len(new) else [_TEKKEN]

@@ -1,11 +1,13 @@
 """The output folder: its lock and its logs.
 
-One live run uses it at a time, and removes nothing that a run did not write. published.py has the folders within it.
+One live run uses it at a time. It removes only what this folder's own runs wrote, and nothing that it reads.
+published.py has the folders within it.
 """
 
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import threading
@@ -17,10 +19,19 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from shardtune.errors import BAD_JSON, UserError
-from shardtune.files.atomic import write_atomically
-from shardtune.models.options import MODEL_PATHS
+from shardtune.files.atomic import name_partial, write_atomically
 from shardtune.options import TrainingOptions
-from shardtune.output.published import MANIFEST, is_ours, read_json_or_empty, remove_folder
+from shardtune.output.inputs import find_data_files, find_model_files
+from shardtune.output.published import (
+    MANIFEST,
+    is_ours,
+    list_files,
+    read_json_or_empty,
+    read_manifest,
+    recover,
+    remove_folder,
+    set_owner,
+)
 from shardtune.world import World
 
 _LOCK = ".lock"
@@ -29,15 +40,21 @@ _FILES = (
     "metrics.jsonl", "progress.json", "curves.png", "trace.json", "memory_snapshot.pickle", "run_config.json",
     "generations.jsonl", "generations.jsonl.age",
 )  # fmt: skip
+_STATE = "state/state.json"
+_NUMBERED = re.compile(r"(step|epoch)_\d+")
 
 
 class OutputFolder:
     """Only rank 0 writes here, apart from checkpoint shards when every rank sees the same folder."""
 
     def __init__(self, options: TrainingOptions, world: World) -> None:
-        """Lock the folder and check it, changing nothing in it yet. Every rank must call this."""
+        """Lock the folder, repair what a kill left half replaced, and check it. Every rank must call this."""
         self.path = Path(options.output_dir).expanduser()
         self.final = self.path / options.save_path  # an absolute one lies elsewhere
+        self._exports = _name_exports(self.path, vars(options))
+        self._earlier_exports: list[Path] = []
+        self._run_ids: list[str] = []  # the folder's own: a run that starts afresh in it has a new one
+        self._inputs: dict[Path, str] = {}
         self._progress: dict[str, Any] | None = None
         self.run_config: dict[str, Any] = {}  # on rank 0, once the run has begun
         self.data: dict[str, Any] = {"is_protected": False, "sets": {}}  # `find_resume` describes it, for run_config
@@ -54,7 +71,9 @@ class OutputFolder:
                     self.path.mkdir(parents=True, exist_ok=True)
                     (self.path / _LOCK).touch()
                     self._acquire_lock(world)
+                    self._read_earlier_run()
                     self._check_contents(options)
+                    self._refuse_removing_inputs(options)
                     probe.touch()
                 except OSError as error:
                     raise UserError(f"Cannot write to --output_dir {self.path}: {error.strerror}.") from None
@@ -70,6 +89,10 @@ class OutputFolder:
             )
 
     def close(self) -> None:
+        """Mark the exports as this run's, and unlock the folder."""
+        with contextlib.suppress(OSError):  # an unmarked one is known by its name
+            for path in self.list_results():
+                set_owner(path, self.run_config["run_id"])
         self._lock.release()
 
     def _acquire_lock(self, world: World) -> None:
@@ -79,6 +102,19 @@ class OutputFolder:
             raise UserError(f"A live run is using {self.path}. Stop it, or choose another --output_dir.") from None
         except (OSError, NotImplementedError):
             world.say(f"{self.path} takes no locks, so a second run there would go unnoticed.")
+
+    def _read_earlier_run(self) -> None:
+        """Learn which run the folder holds: from run_config.json or, if that is lost, from the newest checkpoint."""
+        recover(self.path)
+        earlier = read_json_or_empty(self.path / "run_config.json")
+        if not self.read_run_id():
+            states = [read_json_or_empty(path / _STATE) for path in self.path.glob("step_*") if is_ours(path)]
+            earlier = max(states, key=lambda state: state.get("started", 0), default={})
+        if "run_id" in earlier:
+            self._run_ids = [*earlier.get("earlier_run_ids", []), earlier["run_id"]]
+            self._earlier_exports = _name_exports(self.path, earlier.get("options", {}))
+        for folder in {path.parent for path in (self.final, *self._earlier_exports)} - {self.path}:
+            recover(folder)
 
     def _check_contents(self, options: TrainingOptions) -> None:
         final, status = self.final, read_json_or_empty(self.path / "progress.json").get("status")
@@ -94,9 +130,7 @@ class OutputFolder:
                 f"{self.path if names else final} is not empty. Add --resume to go on with the run in it, "
                 "--overwrite_output_dir to replace it, or choose another folder."
             )
-        foreign = [] if self.read_run_id() or self.list_published() else sorted(names.intersection(_FILES))
-        targets = [final, *([self.path / "merged"] if options.save_merged else [])]
-        foreign += [path.name for path in targets if path.exists() and not is_ours(path)]
+        foreign = [] if self._run_ids or self.list_own() else sorted(names.intersection(_FILES))
         if "run_config.json" in foreign:
             raise UserError(
                 f"{self.path / 'run_config.json'} is damaged or was not written by shardtune, and there is no "
@@ -104,14 +138,53 @@ class OutputFolder:
             )
         if foreign:
             raise UserError(f"{self.path / foreign[0]} was not written by shardtune. Move it, or change --output_dir.")
-        doomed = [path.resolve() for path in (self.list_published() if options.overwrite_output_dir else targets)]
-        for name in (*MODEL_PATHS, "resume"):
-            value = getattr(options, name, None)
-            if isinstance(value, str) and any(map(Path(value).expanduser().resolve().is_relative_to, doomed)):
-                raise UserError(f"This run would remove --{name} {value}. Choose another --output_dir.")
+        for path in self._list_targets(options):
+            if os.path.lexists(path) and not self.is_own(path):
+                writer = "this folder's run" if is_ours(path) else "shardtune"
+                raise UserError(f"{path} was not written by {writer}. Move it, or change --output_dir.")
 
-    def list_published(self) -> list[Path]:
-        return list(filter(is_ours, {*self.path.iterdir(), self.final}))
+    def _list_targets(self, options: TrainingOptions) -> list[Path]:
+        """Return the folders that this run may replace. A resumed run sets checkpoints that are in its way aside."""
+        numbered = [path for path in sorted(self.path.iterdir()) if _NUMBERED.fullmatch(path.name) and is_ours(path)]
+        epochs = [path for path in numbered if options.save_epochs and path.name.startswith("epoch")]
+        steps = [path for path in numbered if options.overwrite_output_dir and path.name.startswith("step")]
+        return [*self._exports, *epochs, *steps]
+
+    def _refuse_removing_inputs(self, options: TrainingOptions) -> None:
+        data_files = find_data_files(vars(options))
+        self._inputs = find_model_files(vars(options)) | data_files
+        doomed = self.list_own() if options.overwrite_output_dir else self._list_targets(options)
+        if self.is_own(self.path / "merged"):  # it is either written again or stale
+            doomed.append(self.path / "merged")
+        readers = [*map(self._find_reader, doomed), *(data_files.get(self.path.resolve() / name) for name in _FILES)]
+        if reader := next(filter(None, readers), None):
+            raise UserError(f"This run would remove {reader}. Choose another --output_dir.")
+
+    def _find_reader(self, published: Path) -> str | None:
+        """Return the option, if any, through which this run reads one of the folder's published files."""
+        root, names = published.resolve(), [MANIFEST, *list_files(published)]
+        return next(filter(None, (self._inputs.get(root / name) for name in names)), None)
+
+    def is_own(self, path: Path) -> bool:
+        """Return whether a run of this folder published `path`, and not another run or a command. On rank 0."""
+        if not is_ours(path):
+            return False
+        if owner := read_manifest(path).get("owner") or read_json_or_empty(path / _STATE).get("run_id"):
+            return owner in self._run_ids
+        return bool(self._run_ids) and (path in self._earlier_exports or bool(_NUMBERED.fullmatch(path.name)))
+
+    def list_own(self) -> list[Path]:
+        return sorted(filter(self.is_own, {*self.path.iterdir(), *self._exports, *self._earlier_exports}))
+
+    def may_remove(self, path: Path) -> bool:
+        return self.is_own(path) and not self._find_reader(path)
+
+    def remove_stale_merged(self) -> None:
+        """Before final/ is replaced, remove a merged/ of the earlier one that this run will not write again."""
+        merged = self.path / "merged"
+        if merged not in self._exports and self.may_remove(merged) and any(merged.glob("*.safetensors")):
+            remove_folder(merged)
+            self._world.say(f"Removed the model in {merged}, which would not match {self.final}. See --save_merged.")
 
     def holds_result(self) -> bool:
         return read_json_or_empty(self.path / "progress.json").get("status") == "finished" and is_ours(self.final)
@@ -124,22 +197,25 @@ class OutputFolder:
 
     def begin(self, run_config: dict[str, Any], earlier_metrics: bytes, overwrite: bool) -> None:
         """Take the folder over, on rank 0. This comes last, so that a run which cannot start removes nothing."""
-        for path in self.path.glob(".*.partial"):
+        unfinished = [*self.path.glob(".step_*.partial"), *self.path.glob(".epoch_*.partial")]
+        for path in [*unfinished, *map(name_partial, self._earlier_exports)]:
             shutil.rmtree(path, ignore_errors=True)
+        for path in filter(self.is_own, self._earlier_exports):
+            set_owner(path, self._run_ids[-1])  # the options that name it are about to be replaced
         if overwrite:
-            for path in self.list_published():
+            for path in self.list_own():
                 remove_folder(path)
             for name in _FILES:
                 (self.path / name).unlink(missing_ok=True)
-        self.run_config, self._exported_before = run_config | {"data": self.data}, self._time_exports()
+        earlier_run_ids = [each for each in self._run_ids if each != run_config["run_id"]]
+        self.run_config = run_config | {"data": self.data, "earlier_run_ids": earlier_run_ids}
+        self._run_ids, self._exported_before = [*earlier_run_ids, run_config["run_id"]], self._time_exports()
         write_atomically(self.path / "run_config.json", json.dumps(self.run_config, indent=2).encode() + b"\n")
         write_atomically(self.path / "metrics.jsonl", earlier_metrics)
         self._progress, self.metrics, self._num_metrics_written = {}, bytearray(earlier_metrics), len(earlier_metrics)
 
     def _time_exports(self) -> dict[Path, int]:
-        return {
-            path: (path / MANIFEST).stat().st_mtime_ns for path in (self.final, self.path / "merged") if is_ours(path)
-        }
+        return {path: (path / MANIFEST).stat().st_mtime_ns for path in self._exports if is_ours(path)}
 
     def list_results(self) -> list[Path]:
         """Return those of final/ and merged/ that this run has published, on rank 0."""
@@ -191,3 +267,10 @@ class OutputFolder:
             error=message,
             eta_seconds=None,
         )
+
+
+def _name_exports(folder: Path, values: dict[str, Any]) -> list[Path]:
+    """Return what a run with these options publishes at its end. draft.py merges a target that it trains."""
+    final = folder / values.get("save_path", "final")
+    trains_target = values.get("lora") and values.get("method") not in (None, "dflash_lora")
+    return [final, folder / "merged"] if values.get("save_merged") or trains_target else [final]

@@ -41,20 +41,26 @@ def check_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> N
 def push_to_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> None:
     """Upload the files that the result was published with, on rank 0. Whatever else lies among them stays here."""
     name = _name_repository(options, folder)
+    patterns = [glob.escape(file) for file in sorted({*list_files(folder.final), "README.md"})]
     try:
         name = _claim(name, options.hub_private_repo)
         commit = huggingface_hub.upload_folder(
             repo_id=name,
             folder_path=folder.final,
-            allow_patterns=[glob.escape(file) for file in (*list_files(folder.final), "README.md")],
+            allow_patterns=patterns,
             delete_patterns=_REPLACED,
             commit_message=f"Upload run {folder.run_config['run_id']} of shardtune",
         )
     except UserError as error:
         raise UserError(f"{folder.final} is saved, but was not uploaded. {error}") from None
     except Exception as error:
-        retry = shlex.join(["hf", "upload", name, str(folder.final), ".", *["--private"] * options.hub_private_repo])
-        raise UserError(f"{folder.final} is saved, but its upload failed ({summarise(error)}). Try: {retry}") from None
+        retry = ["hf", "upload", name, str(folder.final), "."]
+        if options.hub_private_repo:
+            retry.append("--private")
+        retry += [f"--include={pattern}" for pattern in patterns] + [f"--delete={pattern}" for pattern in _REPLACED]
+        raise UserError(
+            f"{folder.final} is saved, but its upload failed ({summarise(error)}). Try: {shlex.join(retry)}"
+        ) from None
     world.say(f"Uploaded {folder.final}: {commit.commit_url}")
 
 

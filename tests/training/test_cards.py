@@ -99,6 +99,7 @@ def test_an_upload_is_private_and_a_failed_one_loses_nothing(train, hub, tmp_pat
     hub.failures = {"/api/": 503}
     run = train(2, fails=f"hf upload tuned {final} . --private", **settings)
     assert "the Hub does not answer" in run.output and run.progress["status"] == "finished"
+    assert "--include=model.safetensors" in shlex.split(run.error.partition("Try: ")[2]), "and not the whole folder"
     weights, hub.failures = run.weights(), {}
     hub.files["me/tuned"] = {"adapter_config.json": b"of an earlier run", "notes.md": b"kept"}
     (final / "rows.jsonl").write_text("the user's own")

@@ -219,9 +219,10 @@ def test_a_scorers_adapter_applies_on_the_whole_classifier(train, qwen, tmp_path
     torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-4)
 
 
-KEPT = ["LICENSE", "preprocessor_config.json", "modeling_mine.py", "code/tools.py", "mine.tiktoken"]
+KEPT = ["LICENSE", "NOTICE.txt", "preprocessor_config.json", "processing_mine.py", "code/tools.py", "mine.tiktoken"]
 DROPPED = ["README.md", "old.gguf", "original/params.json", "original/consolidated.pth", "rows.jsonl", ".git/HEAD",
-           "trainer_state.json"]  # fmt: skip
+           "trainer_state.json", "pw.txt", "train.json", "my_script.py", "code/secret.py", "license_key.txt",
+           "customers.model", "private/LICENSE"]  # fmt: skip
 
 
 @pytest.mark.parametrize("options", [{}, MARKERS | {"lora": True, "save_merged": True}])
@@ -230,6 +231,8 @@ def test_a_hub_revisions_other_files_are_kept_while_they_are_true(train, models,
     for name in KEPT + DROPPED:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text("{}")
+    (source / "preprocessor_config.json").write_text('{"auto_map": {"AutoImageProcessor": "processing_mine.Mine"}}')
+    (source / "processing_mine.py").write_text("from .code.tools import tool")
     (source / "chat_template.jinja").unlink()
     (source / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHATML}))
     (source / "added_tokens.json").write_text("{}")
@@ -245,6 +248,24 @@ def test_a_hub_revisions_other_files_are_kept_while_they_are_true(train, models,
         assert (folder / "chat_template.json").exists() == (not options)
         assert ((folder / "chat_template.jinja").read_text() == tiny.CHATML) == (not options)
         assert read_json(folder / "added_tokens.json").get("<|end|>") == (261 if options else None)
+
+
+def test_a_runs_inputs_are_never_copied_whatever_their_names(train, models, data, tmp_path, capsys):
+    base = shutil.copytree(models(), tmp_path / "base")
+    inputs = {"train_dataset": base / "processor_config.json", "sample_format": base / "NOTICE"}
+    inputs["train_dataset"].write_text(json.dumps(tiny.make_rows(3)))
+    inputs["sample_format"].write_text(tiny.CHATML)
+    (tmp_path / "password").write_text("secret")
+    (base / "LICENSE.txt").symlink_to(tmp_path / "password")
+    (base / "LICENSE").write_text("terms")
+    (base / "notes.txt").write_text("mine")
+    run = train(model_name_or_path=base, password_file=tmp_path / "password", lora=True, max_steps=1, **inputs)
+    infer.main(["merge", "--model_name_or_path", str(run.folder / "final"), "--output_dir", str(run.folder / "mine")])
+    left = {"processor_config.json", "NOTICE", "LICENSE.txt", "notes.txt"}
+    assert not left & {path.name for path in run.folder.rglob("*")}
+    assert {path.parent.name for path in run.folder.rglob("LICENSE")} == {"final", "step_1", "mine"}
+    for output in (run.output, capsys.readouterr().err):
+        assert output.count("Left behind: LICENSE.txt, NOTICE, notes.txt.") == 1
 
 
 def test_a_template_in_chat_template_json_is_found(tmp_path):
