@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardtune.checkpoints import disk
 from shardtune.checkpoints.disk import Checkpoint
+from shardtune.checkpoints.marks import clear_marks, mark_checkpoint, require_newest
 from shardtune.checkpoints.state import FORMAT_VERSION, RunState
 from shardtune.checkpoints.verify import is_resumable, read_verified_json
 from shardtune.cli import declared_fields
@@ -26,6 +27,7 @@ from shardtune.files.paths import suggest_path
 from shardtune.files.sources import hash_file
 from shardtune.memory.footprint import MemoryPlan
 from shardtune.models.files import find_adapter_weights
+from shardtune.models.fingerprint import fits
 from shardtune.options import TrainingOptions
 from shardtune.output.disk import explain_write_failure
 from shardtune.output.folder import OutputFolder
@@ -43,7 +45,6 @@ _BATCH_OPTIONS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _MEMORY_OPTIONS = (
     "micro_batch_tokens", "cpu_offload", "activation_checkpointing", "reshard", "shard_size", "cp_size", "dtype",
 )  # fmt: skip
-_LATER_FINGERPRINTS = ("the model", "the adapter", "the teacher")  # which `Resume.require_same` adds
 _FAST_PATH_OPTIONS = ("batching", "attn_impl", "liger", "dtype")
 
 
@@ -59,8 +60,8 @@ class Resume:
     def require_same(self, name: str, value: str) -> None:
         """Refuse a fingerprint that differs between nodes, or from the checkpoint's. Every rank must call this."""
         self._world.require_same({name: value})
-        self.state.fingerprint[name] = value
-        if self.checkpoint and self.checkpoint.state.fingerprint.get(name, value) != value:
+        self.state.required[name] = value = str(value)
+        if self.checkpoint and not fits(self.checkpoint.state.required.get(name, value), value):
             raise self.checkpoint.refuse([f"{name} changed"])
 
     def read_lora_start(self) -> dict[str, Tensor]:
@@ -106,6 +107,10 @@ class Resume:
         choices = {"memory": memory.list_choices(), "path": dataclasses.asdict(fast_path)} | choices
         state.choices = json.loads(json.dumps(choices, default=lambda dtype: str(dtype).removeprefix("torch.")))
         metrics = (checkpoint.read(disk.METRICS) if checkpoint else None) or b""
+        if checkpoint is None or folder.is_shared:
+            clear_marks(folder.path)
+        else:
+            mark_checkpoint(folder.path, state.step, checkpoint.reader or 0, world)  # for nodes that have just joined
         with world.together(), explain_write_failure(folder.path):
             if world.is_main:
                 folder.begin(state.describe(), metrics, options.overwrite_output_dir)
@@ -165,8 +170,9 @@ def find_resume(
     in_folder = list(disk.list_checkpoints(folder.path).values())
     if options.resume is True:
         checkpoint = disk.locate(in_folder, world)
+        require_newest(folder.path, checkpoint.state if checkpoint else None, world)
         if checkpoint is None:
-            if world.broadcast(folder.holds_result()):
+            if any(world.gather(folder.holds_result())):
                 raise UserError(
                     f"{folder.path} holds a finished run, but no checkpoint to resume. "
                     "Use --overwrite_output_dir to replace it, or choose another folder."
@@ -179,6 +185,8 @@ def find_resume(
             own = disk.locate(in_folder, world)
             if own and (checkpoint is None or own.state.run_id == checkpoint.state.run_id):
                 checkpoint, options.overwrite_output_dir = own, False  # the first start has overwritten already
+            if checkpoint and (own is None or own is checkpoint):  # else the folder is still another run's
+                require_newest(folder.path, checkpoint.state, world)
         if checkpoint is None:
             hint = suggest_path(os.path.expanduser(options.resume)) or " Name a step_N folder of a run."
             raise UserError(f"--resume {options.resume} is not a complete checkpoint.{hint}")
@@ -203,6 +211,7 @@ def find_resume(
         options=fresh.options | {name: saved.options[name] for name in _BATCH_OPTIONS},
         hardware=fresh.hardware,
         fingerprint=fresh.fingerprint,
+        required=dict(saved.required),
         loss_scale=saved.loss_scale if saved.loss_scale.is_dynamic == fresh.loss_scale.is_dynamic else fresh.loss_scale,
         best=best,
         choices={},
@@ -237,7 +246,8 @@ def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) ->
     ]
     if options.global_batch_size not in (None, saved.global_batch_size):
         changes.append(f"--global_batch_size was {saved.global_batch_size} and is now {options.global_batch_size}")
-    earlier = {name: value for name, value in saved.fingerprint.items() if name not in _LATER_FINGERPRINTS}
+    # Version 2 does not tell a name of a subclass's `describe_method` from one that the script has required.
+    earlier = {name: value for name, value in saved.required.items() if name in fresh.fingerprint} | saved.fingerprint
     eval_sets = {value for name, value in fresh.fingerprint.items() if name.startswith("eval set")}
     return changes + [
         f"{name} changed"

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import platform
+import re
 import secrets
 import time
 from typing import Any
@@ -28,11 +29,12 @@ class RunState:
     started: float  # seconds since 1970; tells the newer of two runs that used one folder on different nodes
     options: dict[str, Any]
     hardware: dict[str, Any]
-    fingerprint: dict[str, str]  # of the data, the tokenizer and the model
+    fingerprint: dict[str, str]  # of the data, the tokenizer and the method
     global_batch_size: int
     loss_scale: LossScale
     best: Best
     choices: dict[str, Any] = dataclasses.field(default_factory=dict)  # what each `auto` chose
+    required: dict[str, str] = dataclasses.field(default_factory=dict)  # by the script, such as the model's weights
     step: int = 0
     stream: dict[str, Any] | None = None
     optimizers: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # see optimizers.py
@@ -77,7 +79,7 @@ class RunState:
             "choices": {"global_batch_size": self.global_batch_size, **self.choices},
             "versions": {"shardtune": __version__, "python": platform.python_version(), **versions},
             "hardware": self.hardware,
-            "fingerprint": self.fingerprint,
+            "fingerprint": self.required | self.fingerprint,
         }
 
 
@@ -106,12 +108,16 @@ def _migrate_version_1(values: dict[str, Any]) -> dict[str, Any]:
 def _migrate_version_2(values: dict[str, Any]) -> dict[str, Any]:
     """Return a state of version 2 as one of version 3, with what its defaults meant spelt out.
 
-    In version 2, --eval_fraction holds out single rows, and a routed expert has the dense layers' rank.
+    In version 2, --eval_fraction holds out single rows, and a routed expert has the dense layers' rank. Its
+    fingerprint also holds what the script has required.
     """
     options = values["options"] | {"eval_split": "rows"}
     if options["lora"]:
         options["lora_expert_r"] = options["lora_expert_r"] or options["lora_r"]
-    return values | {"format_version": 3, "options": options}
+    own = r"--.*|eval set \d+|tokenizer|chat template|rows|list of labels"
+    fingerprint = {name: value for name, value in values["fingerprint"].items() if re.fullmatch(own, name)}
+    required = {name: value for name, value in values["fingerprint"].items() if name not in fingerprint}
+    return values | {"format_version": 3, "options": options, "fingerprint": fingerprint, "required": required}
 
 
 def describe_hardware(world: World) -> dict[str, Any]:

@@ -16,7 +16,9 @@ class DistillOptions(TrainingOptions):
     teacher_model_name_or_path: str = option(
         dataclasses.MISSING, "the model to learn from: a Hub name, a folder, or an output of sft.py"
     )
-    teacher_revision: str | None = option(None, "the teacher's branch, tag or commit on the Hub (default: main)")
+    teacher_revision: str | None = option(
+        None, "its branch, tag or commit on the Hub (default: main; a resumed run or an adapter keeps its own)"
+    )
     kl_weight: float = option(
         0.5, "the KL divergence's share of the loss; the rest is the plain loss", at_least=0, at_most=1
     )

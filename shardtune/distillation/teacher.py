@@ -94,12 +94,15 @@ class Teacher(TokenLosses):
     ) -> None:
         with world.together():
             target = make_target(base, options, tokenizer=None)  # frozen, with its adapter merged in
+        fingerprint = target.fingerprint(world)
+        with world.together():
             if options.dumps:
                 options.dumps.connect(target, taps=())
                 for name, rows in {"--train_dataset": datasets[0], **datasets[1]}.items():
                     options.dumps.check_samples(list_samples(rows), name)
         super().__init__(target.model, liger, options.compute_dtype(world.device), world)
         self.target, self.dumps, self.balancing_weight, self.training = target, options.dumps, 0.0, False
+        self.fingerprint = fingerprint
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

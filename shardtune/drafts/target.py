@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardtune.data.encode import Counts, Encoder, RowEncoder
 from shardtune.data.options import DataOptions
 from shardtune.data.text import TextEncoder
-from shardtune.data.tokenizer import ChatFormat, load_chat_format
+from shardtune.data.tokenizer import ChatFormat, hash_json, load_chat_format
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow
 from shardtune.files.layouts import Conversation
@@ -22,10 +22,11 @@ from shardtune.files.sources import Source
 from shardtune.kernels.loss import Squash, measure_squash
 from shardtune.lora.load import apply_adapter
 from shardtune.lora.merge import merge_adapter
-from shardtune.models.files import hash_weight_files
+from shardtune.models.files import hash_weight_files, sample_weight_files
 from shardtune.models.load import load_config, load_pretrained, quieten_transformers
-from shardtune.models.parts import find_layer_list
+from shardtune.models.parts import find_layer_list, sample_weights
 from shardtune.serving.load import ServingOptions, choose_device, load_served_tokenizer
+from shardtune.world import World
 
 # Each is [tokens, ...]. `taps` joins the inputs of some layers, and `final` is the head's input, already normed.
 # A dump also has `top`, the likeliest next token wherever that is supervised.
@@ -44,6 +45,8 @@ class Target:
     revision: str | None = None
     adapter_is_draft: bool = False
     squash: Squash = dataclasses.field(default_factory=Squash)
+    sources: tuple[str, ...] = ()  # the base, and any adapter that has been merged into it
+    _whole_hash: str | None = dataclasses.field(default=None, init=False)
 
     @property
     def num_layers(self) -> int:
@@ -60,7 +63,18 @@ class Target:
 
     @functools.cached_property
     def files_hash(self) -> str | None:
-        return self.path and hash_weight_files(self.path, self.revision)
+        """Of each tensor's first values, which tell the target from itself with an adapter merged in."""
+        return self.path and sample_weight_files(self.path, self.revision)
+
+    def hash_files(self, world: World) -> str:
+        """Hash every stored value, of layers that are not loaded too. Every rank must make the first call."""
+        if self._whole_hash is None:
+            self._whole_hash = hash_json([hash_weight_files(path, self.revision, world) for path in self.sources])
+        return self._whole_hash
+
+    def fingerprint(self, world: World) -> str:
+        """Like `fingerprint_weights`, but by the files, since a merge may round otherwise on another machine."""
+        return f"{sample_weights(self.model)}:{self.hash_files(world)}"
 
     def finish_logits(self, products: Tensor, vocabulary: Tensor | None = None) -> Tensor:
         """Turn products with the head's weight, or with some of its rows, into what the model makes of them."""
@@ -151,7 +165,8 @@ def make_target(model: Any, options: ServingOptions, tokenizer: Any) -> Target:
         model = merge_adapter(apply_adapter(model, path))
     config = load_config(locate_base(options)).get_text_config()
     files = None if base else options.model_name_or_path
-    return Target(model.requires_grad_(False).eval(), config, tokenizer, files, options.revision)
+    sources = (base, options.model_name_or_path) if base else (options.model_name_or_path,)
+    return Target(model.requires_grad_(False).eval(), config, tokenizer, files, options.revision, sources=sources)
 
 
 def load_served_target(options: ServingOptions) -> Target:

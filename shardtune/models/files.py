@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from shardtune.files.paths import find_file
+from shardtune.models.fingerprint import hash_tensors
+from shardtune.world import World
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -91,8 +93,16 @@ def read_weight(path: str, name: str, revision: str | None = None) -> Tensor | N
     return None
 
 
-def hash_weight_files(path: str, revision: str | None = None) -> str:
-    """Hash each tensor's name and first values, which tell a model from its fine-tunes."""
+def hash_weight_files(path: str, revision: str | None, world: World) -> str:
+    """Hash every stored value of a model, or of an adapter. Every rank must call this, and reads only a share."""
+    with world.together():
+        is_adapter = Path(path, "adapter_config.json").exists()
+        weights = map_file(find_adapter_weights(path)) if is_adapter else read_weights(path, revision)
+    return hash_tensors(weights, os.path.realpath(path), world)
+
+
+def sample_weight_files(path: str, revision: str | None = None) -> str:
+    """Hash each tensor's name and first values."""
     weights = read_weights(path, revision)
     heads = (name.encode() + weights[name].flatten()[:256].float().numpy().tobytes() for name in sorted(weights))
     return hashlib.sha256(b"".join(heads)).hexdigest()[:32]

@@ -2,11 +2,15 @@
 
 import collections
 import hashlib
+import os
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from shardtune.errors import UserError
+from shardtune.models.fingerprint import hash_tensors
+from shardtune.world import World
 
 
 def find_text_model(model: Any) -> nn.Module:
@@ -100,7 +104,21 @@ def check_positions(model: Any, longest: int) -> None:
 
 
 def fingerprint_weights(model: Any) -> str:
-    """Hash the names, shapes and first values of the weights: enough to tell two checkpoints apart."""
+    """Hash every weight and stored buffer of a model on the CPU. Every rank must call this, and reads only a share."""
+    tensors, state = dict(model.named_parameters()), model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name in state:
+            tensors[name] = buffer.float() if buffer.is_floating_point() else buffer  # whatever the compute type
+    for name, module in model.named_modules():
+        if hasattr(module, "stored"):  # a 4-bit checkpoint's, whose weight only gives the shape
+            tensors[f"{name}.weight"], tensors[f"{name}.scales"] = module.stored[0], module.stored[1].scales
+    world = World(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World()
+    source = os.path.realpath(getattr(model, "name_or_path", ""))
+    return f"{sample_weights(model)}:{hash_tensors(tensors, source, world)}"
+
+
+def sample_weights(model: Any) -> str:
+    """Hash the names, shapes and first values of the weights."""
     digest = hashlib.sha256()
     for name, parameter in sorted(model.named_parameters(), key=lambda pair: pair[0]):
         digest.update(f"{name}{list(parameter.shape)}".encode())

@@ -1,7 +1,9 @@
 """The reference model's log-probability of each reply: computed once before step 1, and kept with the checkpoints.
 
 A reply is found by a hash of its tokens, so the table serves any epoch, number of ranks, eval set or stream.
-It is stored as NumPy's .npz, encrypted if the data is: `keys` (sorted), `logps`, and JSON with the `version`.
+It is stored as NumPy's .npz, encrypted if the data is: `keys` (sorted), `logps`, and JSON with the `version`, the
+fingerprint of the `model`, the `dtype`, a hash of the `settings`, and how far each of the `plans` has been read.
+Version 1 has neither `dtype` nor `settings`, and only the sample of a fingerprint.
 """
 
 import contextlib
@@ -13,12 +15,13 @@ import math
 import sys
 import time
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from tqdm import tqdm
 
@@ -33,6 +36,7 @@ from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.files.age import Damaged, open_payload, write_payload
 from shardtune.files.atomic import write_atomically
 from shardtune.files.encryption import derive_secret
+from shardtune.models.fingerprint import fits
 from shardtune.output.disk import explain_write_failure
 from shardtune.output.folder import OutputFolder
 from shardtune.preferences.options import PreferenceOptions
@@ -41,9 +45,10 @@ from shardtune.preferences.plan import KtoPlan, PairPlan
 from shardtune.run.start import defer_signals
 from shardtune.world import World
 
-VERSION = 1
+VERSION = 2
 _SECONDS_BETWEEN_SAVES = 30
 _UNSEEN = {"step": 0, "stream": None, "has_all_rows": False}
+_Table = tuple[np.ndarray, np.ndarray, dict[str, Any]]  # keys, log-probabilities and progress
 
 
 class Reference(contextlib.AbstractContextManager["Reference"]):
@@ -56,15 +61,21 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         self._plans = {_identify(number, plan): plan for number, plan in enumerate(plans) if options.uses_reference}
         self._path, self._options, self._world = folder.path / "reference.partial", options, world
         self._keys, self._logps = np.zeros(0, np.int64), np.zeros(0)
-        self._progress: dict[str, Any] = {"version": VERSION, "model": None, "plans": {}}
+        dtype = str(options.compute_dtype(world.device)).removeprefix("torch.")
+        self._progress: dict[str, Any] = {"version": VERSION, "model": None, "dtype": dtype, "plans": {}}
         self._cipher_key, protected = None, [source.path for source in list_sources(options) if source.protected]
         with world.together():
             if world.is_main and protected and self._plans:
                 self._cipher_key = hmac.digest(derive_secret(protected[0], password), b"reference", "sha256")
-        if (saved := resume.read_constants().get("reference")) is not None:
-            self._load(saved.numpy().tobytes(), None)
+        saved = resume.read_constants().get("reference")
+        if resume.checkpoint and saved is not None and (table := self._read(saved.numpy().tobytes())):
+            self._keys, self._logps, progress = table
+            self._progress |= progress | {"version": VERSION, "dtype": dtype}
+            if (before := progress.get("dtype") or resume.checkpoint.state.choices["dtype"]) != dtype:
+                self._forget(f"were computed in {before}")
         earlier = resume.checkpoint.state.options if resume.checkpoint else resume.state.options
-        self._has_moved = world.broadcast(earlier["ref_model_name_or_path"] != options.ref_model_name_or_path)
+        source = {name: value for name, value in resume.state.options.items() if name.startswith("ref_")}
+        self._has_moved = world.broadcast(any(earlier.get(name, value) != value for name, value in source.items()))
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
         if self._world.is_main and not self._options.dry_run and (error is None or isinstance(error, Stopped)):
@@ -72,7 +83,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
 
     @property
     def needs_model(self) -> bool:
-        """Whether the table lacks anything, or a named reference has a new path and must prove to be the same."""
+        """Whether the table lacks anything, or a named reference has a new path or commit to check."""
         return self._has_moved or any(map(self._count_steps_left, self._plans))
 
     def look_up(self, pairs: Pairs) -> Tensor:
@@ -105,17 +116,19 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
     def compute(self, model: TokenLosses, packing: Packing, fingerprint: str) -> None:
         """Run `model`, whose weights have this `fingerprint`, over the planned steps that the table lacks."""
         options, world = self._options, self._world
-        if not self.needs_model:
+        if not self._plans:
             return
-        fingerprint = hash_json([fingerprint, options.config_overrides, options.load_in_4bit, options.seed])
-        world.require_same({"the reference": fingerprint})
-        if self._progress["model"] not in (None, fingerprint):
+        identity = _identify_model(model.model, fingerprint, options)
+        world.require_same({"the reference": identity})
+        if self._progress["model"] and not fits(self._progress["model"], identity["model"]):
             raise UserError("The reference is not the one that this run began with. Restore it, or start a new run.")
-        self._progress["model"] = fingerprint
+        if self._progress.get("settings", identity["settings"]) != identity["settings"]:
+            self._forget("belong to another config of the model")
+        self._progress |= identity
         if options.dry_run or not any(map(self._count_steps_left, self._plans)):
             return
-        if world.broadcast(self._path.exists()):
-            self._load(self._path.read_bytes() if world.is_main else b"", fingerprint)
+        if world.broadcast(self._path.exists()) and not options.overwrite_output_dir:
+            self._take_partial(model, packing)
         num_left = sum(map(self._count_steps_left, self._plans))
         pause = 0.1 if sys.stderr.isatty() else 30  # spares a log file
         bar = tqdm(desc="reference", total=num_left, unit="step", disable=not world.is_main, mininterval=pause)
@@ -129,33 +142,68 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
                     self._save(found)
                     found, last_save = [], time.monotonic()
                 if signal:
-                    raise Stopped(signal, self._path, "Run the same command to go on.")
+                    again = "start the pass again" if options.overwrite_output_dir else "go on"
+                    raise Stopped(signal, self._path, f"Run the same command to {again}.")
             self._save(found)
+
+    def _forget(self, reason: str) -> None:
+        self._world.say(f"The reference's stored log-probabilities {reason}, so they are computed again.")
+        self._keys, self._logps, self._progress["plans"] = self._keys[:0], self._logps[:0], {}
+
+    def _take_partial(self, model: TokenLosses, packing: Packing) -> None:
+        """Go on from reference.partial, if it is further along, and of the same model, settings and training set."""
+        table = self._read(self._path.read_bytes() if self._world.is_main else b"")
+        if table is None:
+            return
+        (keys, logps, stored), ours = table, self._progress
+        is_same = fits(stored["model"], ours["model"]) and next(iter(self._plans)) in stored["plans"]
+        is_same &= all(stored.get(name, ours[name]) == ours[name] for name in ("dtype", "settings"))
+        if is_same and len(keys) >= len(self._keys) and (stored["version"] > 1 or self._agrees(model, packing, table)):
+            self._keys, self._logps, ours["plans"] = keys, logps, stored["plans"]
+            self._world.say(f"Going on from the reference's log-probabilities in {self._path}.")
+
+    def _agrees(self, model: TokenLosses, packing: Packing, table: _Table) -> bool:
+        """Return whether the model gives the table's values for step 1. Version 1 says too little of its origin."""
+        plan, (keys, logps, _) = next(iter(self._plans.values())), table
+        with self._open_steps(plan, _UNSEEN, packing) as steps, model.evaluating():
+            entries = self._list_entries(model, next(steps).micro_batches)
+        entries = [(key, logp) for key, logp in entries if key]
+        places = np.searchsorted(keys[:-1], [key for key, _ in entries])
+        return all(self._world.gather(np.allclose(logps[places], [logp for _, logp in entries], rtol=1e-5, atol=0)))
+
+    @contextlib.contextmanager
+    def _open_steps(self, plan: PairPlan, seen: dict[str, Any], packing: Packing) -> Iterator[Any]:
+        """Yield the steps after those `seen`, and then put a stream back where it stood."""
+        start = plan.rows.state() if isinstance(plan.rows, RowStream) else None
+        with contextlib.closing(plan.steps(seen["step"], seen["stream"], packing, self._world)) as steps:
+            yield steps
+        if isinstance(plan.rows, RowStream) and start:
+            plan.rows.restore(start)
+
+    def _list_entries(self, model: TokenLosses, batches: Sequence[Batch]) -> list[tuple[int, float]]:
+        scored = [self._score(model, batch) for batch in batches]
+        return [
+            entry
+            for pairs, logps in scored
+            for entry in zip(pairs.keys.ravel().tolist(), logps.flatten().tolist(), strict=True)
+        ]
 
     def _run_steps(self, model: TokenLosses, packing: Packing) -> Iterable[list[tuple[int, float]]]:
         """Yield the new entries of each step, from all ranks. Training has the same batches, and so rounds alike."""
         for name, plan in self._plans.items():
             if not self._count_steps_left(name):
                 continue
-            start = plan.rows.state() if isinstance(plan.rows, RowStream) else None
             seen = self._progress["plans"].get(name, _UNSEEN)
-            with contextlib.closing(plan.steps(seen["step"], seen["stream"], packing, self._world)) as steps:
+            with self._open_steps(plan, seen, packing) as steps:
                 for step in steps:
                     batches = [*step.mismatched, *([] if seen["has_all_rows"] else step.micro_batches)]
-                    scored = [self._score(model, batch) for batch in batches]
-                    entries = [
-                        entry
-                        for pairs, logps in scored
-                        for entry in zip(pairs.keys.ravel().tolist(), logps.flatten().tolist(), strict=True)
-                    ]
+                    entries = self._list_entries(model, batches)
                     has_all_rows = seen["has_all_rows"] or step.finished_epoch is not None
                     seen = {"step": step.number, "stream": step.stream_state, "has_all_rows": has_all_rows}
                     self._progress["plans"][name] = seen
                     yield [entry for own in self._world.gather(entries) for entry in own]
                     if not self._count_steps_left(name):
                         break
-            if isinstance(plan.rows, RowStream) and start:
-                plan.rows.restore(start)
 
     def _count_steps_left(self, name: str) -> int:
         """One epoch shows every reply. Only KTO, which mismatches them anew in each, needs the later ones."""
@@ -189,8 +237,8 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         write_payload(plain.getvalue(), self._cipher_key, encrypted)
         return encrypted.getvalue()
 
-    def _load(self, content: bytes, fingerprint: str | None) -> None:
-        """Take rank 0's stored table, if it is whole and of the model with this `fingerprint`."""
+    def _read(self, content: bytes) -> _Table | None:
+        """Return rank 0's stored table on every rank, if it is whole."""
         table, world = None, self._world
         if world.is_main:
             try:
@@ -199,14 +247,20 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
                     table = arrays["keys"], arrays["logps"], json.loads(arrays["progress"].item())
             except (Damaged, zipfile.BadZipFile, OSError, ValueError, KeyError, EOFError, NotImplementedError):
                 world.say("The reference's stored log-probabilities cannot be read, so they are computed again.")
-        if (table := world.broadcast(table)) is None or fingerprint not in (None, table[2]["model"]):
-            return
-        if table[2]["version"] > VERSION:
+        if (table := world.broadcast(table)) and table[2]["version"] > VERSION:
             raise UserError(f"The reference's table has format version {table[2]['version']}. Upgrade shardtune.")
-        if len(table[0]) >= len(self._keys):
-            self._keys, self._logps, self._progress = table
-            if fingerprint:
-                world.say(f"Going on from the reference's log-probabilities in {self._path}.")
+        return table
+
+
+def _identify_model(model: Any, fingerprint: str, options: PreferenceOptions) -> dict[str, str]:
+    """Hash what decides the table's values, besides the compute type: the `model` itself, and lesser `settings`."""
+    sample, _, whole = fingerprint.partition(":")
+    sample = hash_json([sample, options.config_overrides, options.load_in_4bit, options.seed])
+    scales = [layer.scaling for layer in model.modules() if isinstance(layer, LoraLayer)]
+    config = json.loads(model.config.to_json_string())
+    config.pop("transformers_version", None)
+    settings = [config, scales, options.quantize_experts, options.lora and options.lora_init]
+    return {"model": f"{sample}:{hash_json(whole)}", "settings": hash_json(settings)}
 
 
 def _identify(number: int, plan: PairPlan) -> str:

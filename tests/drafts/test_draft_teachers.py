@@ -12,6 +12,7 @@ import torch
 from files.file_kit import make_age
 from support import faults, plain, tiny
 from support.commands import finish, fork_python
+from support.copies import copy_with_a_change
 from support.ranks import ROOT
 
 from shardtune.drafts.loss import Mix
@@ -107,13 +108,27 @@ def test_states_from_before_the_final_norm_are_refused(draft, dump):
     draft("medusa", train_dataset=manifest.parent, fails="before the final norm")
 
 
-def test_a_dump_of_format_1_still_teaches(draft):
+@pytest.mark.parametrize("name", ["drafts_v1/dump", "dump_v2"])
+def test_a_dump_of_each_format_teaches(draft, name):
     fixtures = Path(__file__).with_name("drafts_v1")
     settings = {"model_name_or_path": fixtures / "target", "draft_model_path": fixtures / "eagle3", "max_length": 2048}
     online = draft("eagle3", train_dataset=fixtures / "rows.jsonl", **settings)
-    assert draft("eagle3", train_dataset=fixtures / "dump", **settings).column("loss") == pytest.approx(
+    assert draft("eagle3", train_dataset=fixtures.parent / name, **settings).column("loss") == pytest.approx(
         online.column("loss")
     )
+
+
+def test_a_dump_of_format_1_goes_on_and_then_knows_all_of_its_target(command, draft, tmp_path):
+    fixtures = Path(__file__).with_name("drafts_v1")
+    folder = shutil.copytree(fixtures / "dump", tmp_path / "dump")
+    (folder / "shard_000000.safetensors").unlink()
+    settings = {"train_dataset": fixtures / "rows.jsonl", "output_dir": folder, "taps": "1,2,3", "eval_fraction": 0}
+    command("dump", model_name_or_path=shutil.copytree(fixtures / "target", tmp_path / "moved"), **settings)
+    assert (folder / "shard_000000.safetensors").exists()
+    other = copy_with_a_change(fixtures / "target", tmp_path / "other")
+    with pytest.raises(UserError, match="begun with another target"):
+        command("dump", model_name_or_path=other, **settings)
+    draft("medusa", train_dataset=folder, model_name_or_path=other, fails="from another target")
 
 
 def test_a_sparse_dump_gives_the_online_filtered_loss(draft, dump, data):

@@ -15,6 +15,7 @@ import transformers
 from files.file_kit import PASSWORD, make_age
 from safetensors.torch import load_file
 from support import faults, pairs, plain, tiny
+from support.copies import copy_with_a_change
 
 import infer
 import mydataset
@@ -193,15 +194,31 @@ def test_protected_data_has_an_encrypted_reference_that_extending_completes(dpo,
     assert extended.column("loss") == dpo(2, global_batch_size=2, lora=True).column("loss")
 
 
-def test_the_stored_table_of_version_1_is_taken_and_a_damaged_one_is_not(dpo, models, tmp_path):
-    content = (Path(__file__).parent / "reference_v1.npz").read_bytes()
-    assert json.loads(np.load(io.BytesIO(content))["progress"].item())["version"] == 1
-    for name, stored, num_steps in (("whole", content, None), ("cut", content[:-40], 1)):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_table_is_taken_only_if_whole_and_of_this_model(dpo, models, tmp_path, version):
+    content = (Path(__file__).parent / f"reference_v{version}.npz").read_bytes()
+    assert json.loads(np.load(io.BytesIO(content))["progress"].item())["version"] == version
+    stretched = shutil.copytree(models(), tmp_path / "stretched")
+    config = json.loads((stretched / "config.json").read_text())
+    (stretched / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    cases = {
+        "whole": {}, "cut": {}, "overwritten": {"overwrite_output_dir": True}, "dtype": {"dtype": "bf16"},
+        "weights": {"model_name_or_path": copy_with_a_change(models(), tmp_path / "tuned")},
+        "config": {"model_name_or_path": stretched},
+    }  # fmt: skip
+    for name, settings in cases.items():
         (tmp_path / name).mkdir()
-        (tmp_path / name / "reference.partial").write_bytes(stored)
-        run = dpo(output_dir=tmp_path / name, faults=COUNTED)
-        assert run.notes.get("reference_steps") == num_steps
-        assert run.column("loss") == [pytest.approx(math.log(2), abs=1e-4)]
+        (tmp_path / name / "reference.partial").write_bytes(content[:-40] if name == "cut" else content)
+        run = dpo(output_dir=tmp_path / name, faults=COUNTED, max_length=1024, **settings)
+        assert run.notes.get("reference_steps") == (None if name == "whole" else 1), name
+        assert run.column("loss") == [pytest.approx(math.log(2), abs=1e-4)], name
+
+
+def test_a_resume_in_another_type_computes_the_table_again(dpo):
+    settings = {"learning_rate": 0, "global_batch_size": 3}
+    checkpoint = dpo(dtype="bf16", save_steps=1, **settings).folder / "step_1"
+    run = dpo(resume=checkpoint, dtype="fp32", **settings)
+    assert "computed in bfloat16" in run.output and run.column("loss")[1] == pytest.approx(math.log(2), abs=1e-6)
 
 
 def test_a_dry_run_keeps_an_interrupted_pass(dpo, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import faults, plain, tiny
+from support.ranks import ROOT
 
 from shardtune.checkpoints.recall import recall_options
 from shardtune.checkpoints.state import RunState
@@ -225,6 +226,27 @@ def test_a_checkpoint_of_each_format_version_resumes(train, name, num_ranks):
     paths = {"model_name_or_path": FIXTURE / "model", "train_dataset": FIXTURE / "train.jsonl", "resume": checkpoint}
     run = train(num_ranks, **paths, **recorded["options"])
     assert run.column("loss") == pytest.approx(recorded["losses"], rel=1e-4) and "after step 2" in run.output
+    sample = json.loads((checkpoint / "state/state.json").read_text())["fingerprint"]["the model"]
+    assert run.config["fingerprint"]["the model"].startswith(f"{sample}:")
+
+
+def test_an_earlier_release_s_checkpoint_is_still_checked(train, models):
+    options = json.loads((FIXTURE / "full.json").read_text())["options"]
+    paths = {"tokenizer_path": FIXTURE / "model", "train_dataset": FIXTURE / "train.jsonl", "resume": FIXTURE / "full"}
+    train(model_name_or_path=models(), fails="the model changed", **paths, **options)
+
+
+@pytest.mark.parametrize("name", ["my loss", "tokenizer"])
+def test_a_script_may_require_anything_to_stay_the_same(train, tmp_path, name):
+    def edit(value):
+        line = "    state, loss_scale = resume.state"
+        source = (ROOT / "sft.py").read_text().replace(line, f"    resume.require_same({name!r}, {value!r})\n{line}")
+        (tmp_path / f"{value}.py").write_text(source)
+        return {"script": tmp_path / f"{value}.py", "max_steps": 1}
+
+    checkpoint = train(**edit("v1")).folder / "step_1"
+    assert "after step 1" in train(resume=checkpoint, **edit("v1")).output
+    train(resume=checkpoint, fails=f"{name} changed", **edit("v2"))
 
 
 def recall(saved, **given):

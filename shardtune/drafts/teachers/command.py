@@ -25,6 +25,7 @@ from shardtune.drafts.teachers.served import produce
 from shardtune.errors import UserError
 from shardtune.files.atomic import write_atomically
 from shardtune.files.sources import hash_source
+from shardtune.models.fingerprint import fits
 from shardtune.output.disk import require_space
 from shardtune.places import name_program
 from shardtune.world import World
@@ -59,7 +60,10 @@ def run_dump(argv: Sequence[str]) -> None:
         "dtype": str(target.head.dtype), "shard_tokens": options.shard_tokens, "num_shards": len(shards),
     }  # fmt: skip
     if (folder / dump.MANIFEST).exists():
-        for key in (key for key, value in dump.read_manifest(folder).items() if manifest.get(key) != value):
+        begun = dump.read_manifest(folder) | {"format_version": dump.FORMAT_VERSION}
+        if fits(begun["target_hash"], manifest["target_hash"]):
+            begun |= {"target": manifest["target"], "target_hash": manifest["target_hash"]}  # it may have moved
+        if key := next((key for key, value in begun.items() if manifest.get(key) != value), None):
             raise UserError(
                 f"{folder} was begun with another {key}. Repeat that command, or choose another --output_dir."
             )

@@ -25,7 +25,7 @@ from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.files.atomic import write_atomically
 from shardtune.output.disk import explain_write_failure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in version 1, `target_hash` is only the sample of a fingerprint
 MANIFEST = "dump.json"
 _AGAIN = "Run the same dump command again."
 

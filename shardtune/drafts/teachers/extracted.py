@@ -5,6 +5,7 @@ and the rank reads and removes the file. The file does not say which layers it h
 """
 
 import copy
+import dataclasses
 import fcntl
 import json
 import os
@@ -27,7 +28,6 @@ from shardtune.data.sample import Sample
 from shardtune.drafts.target import States, Target
 from shardtune.drafts.teachers.provider import StateProvider, hash_target, require_same_target
 from shardtune.errors import BAD_JSON, UserError, explain_errors
-from shardtune.models.files import hash_weight_files
 from shardtune.models.parts import find_text_model
 from shardtune.world import World
 
@@ -74,7 +74,8 @@ class Extractor(StateProvider):
         if (root := roots.get(name := _name_model(self._layers))) is None:
             raise UserError(f"{self.url} serves {', '.join(roots)}, and this draft reads {name}. {self._fix}")
         if root != target.path:
-            require_same_target(hash_weight_files(root) if Path(root).is_dir() else "", own_hash, f"vLLM's {root}")
+            served = dataclasses.replace(target, path=root, sources=(root,))
+            require_same_target(hash_target(served) if Path(root).is_dir() else "", own_hash, f"vLLM's {root}")
 
         # vLLM's last state is not yet normed. The copy stays on the CPU, and out of FSDP's hands.
         modules = find_text_model(target.model).named_modules()

@@ -16,6 +16,7 @@ from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
 from shardtune.fastpath.choose import prove_for_inference
 from shardtune.fastpath.token_losses import TokenLosses
+from shardtune.models.fingerprint import fits
 from shardtune.world import World
 
 NO_ADAPTER = "Without its layers, a target cannot be an adapter. Give its merged/ as --model_name_or_path."
@@ -47,11 +48,11 @@ class StateProvider(contextlib.AbstractContextManager["StateProvider"]):
 def hash_target(target: Target) -> str:
     if target.files_hash is None:
         raise UserError(NO_ADAPTER)
-    return target.files_hash
+    return f"{target.files_hash}:{target.hash_files(World())}"
 
 
 def require_same_target(theirs: str, ours: str, where: str) -> None:
-    if theirs != ours:
+    if not fits(theirs, ours):
         raise UserError(f"{where} comes from another target than --model_name_or_path. Give both the same.")
 
 
