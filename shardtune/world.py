@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from shardtune.errors import UserError
+from shardtune.gpus import has_gpu, require_kernels
 from shardtune.terminal import say
 
 T = TypeVar("T")
@@ -204,9 +205,9 @@ def set_gpu_defaults() -> None:
 
 
 def claim_device() -> torch.device:
-    """Return this rank's GPU, which becomes the current one, or the CPU if there is none."""
+    """Return this rank's GPU, which becomes the current one, or the CPU if the machine has none."""
     set_gpu_defaults()
-    if not torch.cuda.is_available():
+    if not has_gpu():
         return torch.device("cpu")
     local_rank, local_size = _read_local_place()
     if local_size > torch.cuda.device_count():
@@ -215,7 +216,8 @@ def claim_device() -> torch.device:
             "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    require_kernels(device := torch.device("cuda", local_rank))
+    return device
 
 
 def rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:

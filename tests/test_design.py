@@ -12,7 +12,7 @@ from support.ranks import ROOT
 from shardtune.cli import Options, declared_fields
 
 LAYERS = [
-    {"terminal"}, {"errors", "places"}, {"config_file"}, {"migrating"},
+    {"terminal"}, {"errors", "places"}, {"config_file", "gpus"}, {"migrating"},
     {"cli", "world"}, {"files"}, {"data"}, {"batching"}, {"kernels"}, {"models"},
     {"sharding"}, {"lora", "optim"}, {"options"}, {"memory"}, {"fastpath", "output"}, {"estimate", "evaluation"},
     {"checkpoints"}, {"tracking"}, {"run", "serving"}, {"decisions", "drafts", "preferences"}, {"distillation"},

@@ -10,6 +10,7 @@ import transformers
 
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError
+from shardtune.gpus import has_gpu, require_kernels
 from shardtune.lora.load import apply_adapter
 from shardtune.models.load import load_config, load_pretrained, quieten_transformers
 from shardtune.places import name_program
@@ -19,7 +20,10 @@ from shardtune.world import set_gpu_defaults
 
 def choose_device() -> torch.device:
     set_gpu_defaults()
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not has_gpu():
+        return torch.device("cpu")
+    require_kernels(device := torch.device("cuda"))
+    return device
 
 
 def _require_language_model(path: Path) -> None:

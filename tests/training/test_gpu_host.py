@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
@@ -14,7 +15,8 @@ import torch.distributed as dist
 from support import faults
 from support.ranks import ROOT
 
-from shardtune import world
+from shardtune import gpus, world
+from shardtune.errors import UserError
 from shardtune.estimate import build_weightless
 from shardtune.kernels.quantize import import_bitsandbytes
 from shardtune.models.load import load_pretrained
@@ -32,6 +34,50 @@ def test_whatever_starts_cuda_sets_its_defaults(start, own):
         start()
         assert os.environ["PYTORCH_ALLOC_CONF"] == (own or "expandable_segments:True")
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12080)."
+
+
+@pytest.mark.parametrize("start", [world.claim_device, choose_device])
+def test_an_old_driver_is_refused_unless_the_cpu_is_asked_for(monkeypatch, start):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn(OLD_DRIVER, stacklevel=1))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert start().type == "cpu"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    with pytest.raises(UserError, match=r"too old \(found version 12080.*upgrade it.*CUDA_VISIBLE_DEVICES"):
+        start()
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("sign", ["dev/nvidia3", "usr/lib/wsl/lib/libcuda.so.1", "sys/bus/pci/devices/1/vendor"])
+def test_a_card_that_torch_is_silent_about_is_refused(monkeypatch, tmp_path, is_built, sign):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(OLD_DRIVER)))
+    write("sys/bus/pci/devices/1/vendor", "0x1a03")  # a server's own display
+    write("sys/bus/pci/devices/1/class", "0x030000")
+    assert not gpus.has_gpu(tmp_path)
+    write(sign, "0x10de")
+    with pytest.raises(UserError, match="too old" if is_built else "built for the CPU alone"):
+        gpus.has_gpu(tmp_path)
+
+
+@pytest.mark.parametrize("start", [world.claim_device, choose_device])
+def test_a_card_that_torch_has_no_kernels_for_is_refused(start):
+    failure = torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
+    with (
+        mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: 1, set_device=mock.DEFAULT),
+        mock.patch.object(torch, "ones", side_effect=failure),
+        pytest.raises(UserError, match=r"no kernel image is available.*built for this card"),
+    ):
+        start()
 
 
 @pytest.mark.parametrize("build", [build_weightless, load_pretrained])
