@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from shardtune.kernels.liger import Liger
 from shardtune.kernels.loss import count_chunk_rows
 from shardtune.memory.footprint import Footprint
 from shardtune.models.options import ModelOptions
+from shardtune.models.parts import count_vocabulary
 from shardtune.world import World
 
 _LOGIT_COPIES = 9  # in fp32: both models' logits, their log-softmaxes, and the student's gradients
@@ -56,6 +58,10 @@ class Student(TokenLosses):
     def measure(self, batch: Batch) -> dict[str, Tensor]:
         plain, kl = self.compare(batch).T
         return {"loss": plain, "token_accuracy": self.token_hits, "kl_loss": kl}
+
+    def draw_tokens(self, count: int, random: np.random.RandomState) -> np.ndarray:
+        """The teacher reads them too, and its table may be padded to a smaller size."""
+        return super().draw_tokens(count, random) % count_vocabulary(self.teacher.model)
 
     def run_for_rehearsal(self, batch: Batch) -> Tensor:
         return self.compare(batch, is_made_up=True).sum()

@@ -67,8 +67,8 @@ def _fits(objective: Objective, footprint: Footprint, memory: MemoryPlan, world:
     except Mismatch as mismatch:
         if str(mismatch) != _NO_ROOM:
             raise UserError(
-                f"A micro-batch of {memory.fullest:,} tokens fails: {mismatch}. Lower --micro_batch_tokens or "
-                "--max_length, or try --batching padded."
+                f"A trial step on {memory.fullest:,} made-up tokens fails: {str(mismatch).rstrip('.')}. Check any edit "
+                "to the model or the loss, or try --batching padded --liger off, which runs the model's own code."
             ) from None
         return False
     objective.zero_grad()

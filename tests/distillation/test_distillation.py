@@ -43,7 +43,8 @@ def compute_losses(student, teacher, rows, kl_direction="forward", temperature=1
             model(input_ids=torch.tensor([ids])).logits[0, :-1][targets >= 0] for model in (student, teacher)
         )
         plains.append(F.cross_entropy(own, targets[targets >= 0], reduction="none"))
-        q, p = (torch.distributions.Categorical(logits=x[:, : tiny.VOCABULARY] / temperature) for x in (own, theirs))
+        shared = min(own.size(1), theirs.size(1))
+        q, p = (torch.distributions.Categorical(logits=x[:, :shared] / temperature) for x in (own, theirs))
         kls.append(torch.distributions.kl_divergence(*((p, q) if kl_direction == "forward" else (q, p))))
     return torch.cat(plains).mean(), torch.cat(kls).mean()
 
@@ -109,6 +110,23 @@ def test_both_step_down_if_one_cannot_run_a_tree(run, models, student, teacher, 
     done = run(record_gradients=True, kl_weight=1, temperature=0.5, **paths)
     assert_follows_formula(done, *paths.values(), kl_weight=1, temperature=0.5)
     assert f"the {who} takes padded rows too" in done.output
+
+
+def test_the_students_table_may_be_the_larger(run, models):
+    student, teacher = models("llama", vocab_size=320), models("gemma2", vocab_size=272)
+    done = run(record_gradients=True, model_name_or_path=student, teacher_model_name_or_path=teacher)
+    assert_follows_formula(done, student, teacher)
+
+
+@contextlib.contextmanager
+def break_the_loss(world, run):
+    with mock.patch.object(Teacher, "compute_logits", side_effect=IndexError("no such row")):
+        yield
+
+
+def test_an_error_in_the_trial_step_is_not_blamed_on_memory(run):
+    failed = run(faults=[(break_the_loss,)], fails="made-up tokens fails: IndexError: no such row.")
+    assert "--micro_batch_tokens" not in failed.output
 
 
 def test_a_teacher_may_be_an_adapter(run, models, teacher, tmp_path):

@@ -54,6 +54,7 @@ class Standalone(Method):
         else:
             config = transformers.LlamaConfig(**complete_config(target.describe_shape()))
             config.num_hidden_layers = settings.draft_layers
+        config.get_text_config().pad_token_id = None  # it may lie beyond the target's table
         config = override_config(config, settings.draft_config | {"vocab_size": len(target.head)})
         model = choose_auto_class(config).from_config(config, dtype=torch.float32)
         _take_special_ids(model, target)
@@ -75,6 +76,8 @@ class Standalone(Method):
             model.config.vocabulary_swapped_from = path
         elif len(model.get_input_embeddings().weight) != len(target.head):  # tables are padded to different sizes
             model.resize_token_embeddings(len(target.head))
+            if (getattr(model.config, "pad_token_id", None) or 0) >= len(target.head):  # its row is gone
+                _take_special_ids(model, target)
         return cls(model, settings, target)
 
     def list_layers(self) -> list[nn.Module]:
