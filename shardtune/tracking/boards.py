@@ -16,6 +16,7 @@ from shardtune.output.markdown import spell_table
 from shardtune.world import World
 
 _MLFLOW_BATCH = 1000  # the most metrics that its server takes at once
+_MLFLOW_KEY_LENGTH = 240  # of the 250 that it allows
 
 
 class Board(Protocol):
@@ -54,7 +55,8 @@ class Wandb:
             mode, reason = "offline", f" because it cannot connect ({summarise(error)})"
             run = init(mode)
         if mode == "offline":
-            world.say(f"wandb is offline{reason}. Upload later with: wandb sync {Path(run.dir).parent.parent}")
+            command = shlex.join(["wandb", "sync", str(Path(run.dir).parent.parent)])
+            world.say(f"wandb is offline{reason}. Upload later with: {command}")
         elif mode == "online":
             world.say(f"wandb: {run.url}")
         # wandb's own counter only moves forward, and would drop the steps that a resumed run repeats.
@@ -104,6 +106,7 @@ class MLflow:
         import mlflow
 
         self._mlflow, self._name, self._state, self._unsent = mlflow, name, state, list[Any]()
+        self._keys = dict[str, str]()  # by a metric's name
         self._uri = None if mlflow.is_tracking_uri_set() else folder.resolve().as_uri()
         if self._uri:  # its other local store is SQLite, which a cluster's shared disk cannot be trusted with
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
@@ -130,24 +133,30 @@ class MLflow:
 
     def log(self, row: dict[str, Any]) -> None:
         now, step = int(time.time() * 1000), row.get("step", 0)
-        self._unsent += [self._mlflow.entities.Metric(_name_key(key), x, now, step) for key, x in _list_numbers(row)]
+        self._unsent += [
+            self._mlflow.entities.Metric(self._find_key(key), x, now, step) for key, x in _list_numbers(row)
+        ]
         while self._unsent:
             self._client.log_batch(self._run_id, self._unsent[:_MLFLOW_BATCH])
             del self._unsent[:_MLFLOW_BATCH]
 
     def log_table(self, name: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
         """The client's own `log_table` needs pandas, and downloads all earlier rows to add new ones."""
-        self._client.log_dict(self._run_id, {"columns": columns, "data": rows}, f"{_name_key(name)}/step_{step}.json")
+        self._client.log_dict(
+            self._run_id, {"columns": columns, "data": rows}, f"{self._find_key(name)}/step_{step}.json"
+        )
 
     def finish(self, status: str) -> None:
         self.log({})
         self._client.set_terminated(self._run_id, status)
 
+    def _find_key(self, name: str) -> str:
+        """MLflow refuses most punctuation, which a metric may have from an eval file's name. Two stay apart."""
+        if name not in self._keys:
+            key = re.sub(r"[^\w.: -]", "_", name)[:_MLFLOW_KEY_LENGTH]
+            self._keys[name] = f"{key}_{len(self._keys)}" if key in self._keys.values() else key
+        return self._keys[name]
+
 
 def _list_numbers(row: dict[str, Any]) -> list[tuple[str, float]]:
     return [(name, value) for name, value in row.items() if isinstance(value, int | float) and name != "step"]
-
-
-def _name_key(name: str) -> str:
-    """MLflow refuses most punctuation, which a metric may have from an eval file's name."""
-    return re.sub(r"[^\w.: -]", "_", name)

@@ -8,6 +8,7 @@ import math
 import resource
 import sys
 import time
+import warnings
 from types import TracebackType
 from typing import Any
 
@@ -19,12 +20,13 @@ from tqdm import tqdm
 
 from shardtune.batching.dealing import Step
 from shardtune.checkpoints.state import RunState
-from shardtune.errors import Stopped
+from shardtune.errors import Stopped, summarise
 from shardtune.evaluation import has_suffix
 from shardtune.kernels.matmul import measure_flops_per_second
 from shardtune.memory.footprint import Footprint
 from shardtune.options import WARM_UP_STEPS, TrainingOptions
 from shardtune.output.folder import OutputFolder
+from shardtune.terminal import escape_controls
 from shardtune.world import World
 
 _ETA_WINDOW_STEPS = 50
@@ -137,7 +139,11 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
     def _draw(self) -> None:
         if self._folder.metrics:  # on rank 0
             self._folder.add_metrics(b"")
-            self._folder.write_log("curves.png", draw_curves(bytes(self._folder.metrics)))
+            try:
+                with warnings.catch_warnings(action="ignore"):  # of a name's letters that the font lacks
+                    self._folder.write_log("curves.png", draw_curves(bytes(self._folder.metrics)))
+            except Exception as error:
+                self._world.say(f"curves.png cannot be drawn ({summarise(error)}). metrics.jsonl has every step.")
         self._last_curves = time.monotonic()
 
 
@@ -215,7 +221,10 @@ def draw_curves(metrics_jsonl: bytes) -> bytes:
         axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
         axes.grid(alpha=0.3)
         if len(series) > 1:
-            axes.legend(fontsize="small")
+            legend = axes.legend(axes.lines, list(map(escape_controls, series)), fontsize="small")
+            legend.set_in_layout(False)  # a long name would squeeze the panel away
+            for text in legend.get_texts():
+                text.set(parse_math=False, usetex=False)  # a file's name may hold dollar signs
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110)
     return image.getvalue()

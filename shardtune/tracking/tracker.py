@@ -13,6 +13,7 @@ from shardtune.checkpoints.state import RunState
 from shardtune.errors import Stopped, summarise
 from shardtune.options import TrainingOptions
 from shardtune.output.folder import OutputFolder
+from shardtune.terminal import escape_controls
 from shardtune.tracking.boards import Board, MLflow, TensorBoard, Wandb
 from shardtune.world import World
 
@@ -53,7 +54,7 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
                 self._world.say(f"{feed.name} does not answer, so it lacks the last steps. metrics.jsonl has them.")
 
     def log(self, row: dict[str, Any]) -> None:
-        self._send("log", dict(row))
+        self._send("log", {escape_controls(name): value for name, value in row.items()})
 
     def log_table(self, name: str, columns: list[str], rows: list[list[Any]], step: int) -> None:
         """Show text, such as generated replies. A run that reads protected data sends none."""

@@ -1,6 +1,7 @@
 """--report_to, with the real clients, on local folders and local servers."""
 
 import json
+import shlex
 import shutil
 import threading
 from unittest import mock
@@ -29,8 +30,8 @@ def parse(**settings):
 def open_tracker(tmp_path):
     """As sft.py opens it."""
 
-    def open_(report_to, is_protected=False):
-        options, world = parse(report_to=report_to, output_dir=tmp_path), World()
+    def open_(report_to, is_protected=False, output_dir=tmp_path):
+        options, world = parse(report_to=report_to, output_dir=output_dir), World()
         folder = OutputFolder(options, world)
         folder.data["is_protected"] = is_protected
         folder.close()
@@ -120,6 +121,18 @@ def test_a_table_stays_text_and_protected_data_sends_none(open_tracker, tmp_path
         for pattern in ("mlflow/*/*/artifacts/replies/step_7.json", "wandb/offline-run-*/files/media/table/replies_*"):
             (file,) = tmp_path.glob(pattern)
             assert json.loads(file.read_text()) == {"columns": ["prompt", "reply"], "data": [["hi", text]]}
+
+
+def test_odd_names_stay_apart_and_the_printed_commands_keep_their_folder(open_tracker, tmp_path, capsys):
+    folder, names = tmp_path / "my runs; $(id)", ["eval_$5_loss", "eval_#5_loss", "eval_\udcff_loss", "x" * 300]
+    with open_tracker("wandb,tensorboard,mlflow", output_dir=folder) as opened:
+        opened.log({"step": 1} | {name: value for value, name in enumerate(names)})
+    lines = capsys.readouterr().err.splitlines()
+    assert [shlex.split(line.rpartition(": ")[2])[-1] for line in lines] == [
+        str(folder / name) for name in ("wandb", "tensorboard", "mlflow")
+    ]
+    assert sorted(read_mlflow(folder)[1].data.metrics.values()) == [0, 1, 2, 3]
+    assert len(read_events(folder).Tags()["scalars"]) == 4
 
 
 def test_trackers_that_hang_refuse_or_cannot_start_hold_nothing_up(open_tracker, tmp_path, monkeypatch, capsys):

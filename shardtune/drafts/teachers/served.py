@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import secrets
+import shlex
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -110,7 +111,8 @@ class Producers(StateProvider):
             if not alive:
                 raise UserError(
                     f"No producer in {self.folder} has been alive for {self.timeout_seconds:g} s. Start one with "
-                    f"`{name_program('infer')} dump --model_name_or_path TARGET --teacher_dir {self.folder}`, "
+                    f"`{name_program('infer')} dump --model_name_or_path TARGET "
+                    f"--teacher_dir {shlex.quote(str(self.folder))}`, "
                     "then --resume."
                 )
             for claim in self.folder.glob(f"{name}.busy-*"):
