@@ -11,13 +11,19 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixi
 
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
+from shardtune.models.rope import forget_rope_length
 
 _RECORDING = inspect.signature(LinearAttentionCacheLayerMixin.activate_past_recording)
 ROLLS_BACK_RECURRENCES = "recurrent_states_to_keep" in _RECORDING.parameters  # not in transformers 5.17
 
 
 def require_rollback(model: Any) -> None:
-    """Older transformers would keep a rejected token in a recurrent layer's state, and decode wrongly."""
+    """Refuse a model that would ignore the cache, or keep a rejected token in a recurrent layer's state."""
+    if not {"cache", "past_key_values"} & inspect.signature(type(model).forward).parameters.keys():
+        raise UserError(
+            f"A {model.config.model_type} model has no cache that rejected tokens can be taken out of, so it cannot "
+            "decode speculatively. Choose another, or in training give --acceptance_steps 0."
+        )
     layers = transformers.DynamicCache(config=model.config).layers
     if not ROLLS_BACK_RECURRENCES and any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
         raise UserError(
@@ -42,13 +48,15 @@ class CachedModel:
         self.target, self.taps, self.most_dropped, self.length = target, taps, most_dropped, 0
         self.cache = transformers.DynamicCache(config=target.model.config)
         self._is_all_full = all(type(layer) is DynamicLayer for layer in self.cache.layers)
-        if most_dropped and not ROLLS_BACK_RECURRENCES:
+        if most_dropped:
             require_rollback(target.model)
+        if most_dropped and not ROLLS_BACK_RECURRENCES:
             self.cache = transformers.DynamicCache()  # its windows fail to roll back too, so keep every key
 
     def feed(self, tokens: Sequence[int], num_logits: int = 1, parents: Sequence[int] = ()) -> tuple[Tensor, States]:
         """Return the last tokens' logits and all their states. With `parents` they are a tree, whose root has -1."""
         model, device = self.target.model, self.target.head.device
+        forget_rope_length(model, self.length + len(tokens))
         inputs = {"input_ids": torch.tensor([tokens], device=device)} | (
             self._describe_tree(parents) if parents else {}
         )

@@ -1,18 +1,14 @@
-"""Generate replies, in the context that training used."""
+"""The prompt and the stop tokens of a reply, as training had them."""
 
-import sys
 from typing import Any
-
-import torch
 
 from shardtune.data.options import DataOptions
 from shardtune.data.template import Message, TemplateFailure, Tools
 from shardtune.data.tokenizer import ChatFormat, load_chat_format
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.models.parts import count_positions, list_end_ids
-from shardtune.serving.options import SamplingOptions, ServingOptions
+from shardtune.models.parts import list_end_ids
+from shardtune.serving.options import ServingOptions
 
 
 def encode_prompt(
@@ -34,25 +30,3 @@ def load_served_format(options: ServingOptions, data_options: DataOptions) -> Ch
     if chat_format.added_token_ids:
         raise UserError(f"{options.model_name_or_path} was not trained with this chat format. Fine-tune it first.")
     return chat_format
-
-
-def generate(
-    model: Any, prompts: list[list[int]], stop_ids: list[int], options: SamplingOptions, streamer: Any = None
-) -> list[list[int]]:
-    """Return each prompt's reply, padded with a stop token. The options replace the model's own sampling settings."""
-    width, pad = max(map(len, prompts)), stop_ids[0]
-    inner, device = (model.model, model.world.device) if isinstance(model, TokenLosses) else (model, model.device)
-    input_ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-    sampling = {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0} if options.temperature else {}
-    return model.generate(
-        input_ids=input_ids,
-        attention_mask=input_ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
-        max_new_tokens=min(options.max_new_tokens, (count_positions(inner) or sys.maxsize) - width),
-        eos_token_id=stop_ids,
-        pad_token_id=pad,
-        use_cache=True,
-        streamer=streamer,
-        do_sample=bool(sampling),
-        repetition_penalty=1.0,
-        **sampling,
-    )[:, width:].tolist()

@@ -67,7 +67,9 @@ def tabulate(report: dict[str, Any], names: list[str]) -> Iterator[str]:
     yield f"\n{'':<21}{'model':>9}" + f"{'against':>9}{'difference':>12}   95% interval" * bool(other)
     for name in names:
         line = f"{name:<21}{report[name]:>9.4f}"
-        if other and name in other:
+        if other and name in other and name not in report["difference"]:
+            line += f"{other[name]:>9.4f}{'':>12}   of other tokens"
+        elif other and name in other:
             value, low, high = report["difference"][name].values()
             line += f"{other[name]:>9.4f}{value:>+12.4f}   "
             if low is None:
@@ -77,7 +79,7 @@ def tabulate(report: dict[str, Any], names: list[str]) -> Iterator[str]:
                 is_clear = (low > 0 or high < 0) and abs(value) > _ROUNDING
                 line += f"{low:+.4f} to {high:+.4f}   {verdict if is_clear else 'no clear change'}"
         yield line
-    if other:
+    if other and "loss" in report["difference"]:
         yield "\nRows whose loss rose most:" if report["worse_rows"] else "\nNo row's loss rose."
         for row in report["worse_rows"]:
             yield f"  {row['against']['loss']:.4f} -> {row['loss']:.4f}  {row['where']}"

@@ -40,6 +40,7 @@ from shardtune.serving.load import choose_device, load_on_cpu, load_served_confi
 from shardtune.serving.options import EvaluateOptions
 from shardtune.serving.regenerate import check_output
 from shardtune.serving.replies import Reply, generate_replies, list_exchanges
+from shardtune.terminal import escape_controls
 from shardtune.world import World
 
 _NUM_WORSE_ROWS = 5
@@ -80,8 +81,9 @@ def run_evaluate(argv: Sequence[str]) -> None:
     numbers = rows.choose()[: options.max_rows]
     if options.list_rows:
         places = rows.find_places(numbers.tolist())
-        listed = [{"row": number, "where": places[number]} for number in numbers.tolist()]
-        return print_lines([json.dumps({"rows": listed})] if options.json else (row["where"] for row in listed))
+        wheres = [places[number] for number in numbers.tolist()]
+        listed = [{"row": number, "where": where} for number, where in zip(numbers.tolist(), wheres, strict=True)]
+        return print_lines([json.dumps({"rows": listed})] if options.json else map(escape_controls, wheres))
 
     sides = [(options, rows)]
     was_quantised = selection.run and selection.run["options"].get("load_in_4bit")
@@ -96,7 +98,8 @@ def run_evaluate(argv: Sequence[str]) -> None:
         numbers = numbers[is_shared]
     results = [_measure(own, its_rows, numbers, world) for own, its_rows in sides]
 
-    worse = find_most_worse(results[0].sums, results[1].sums, _NUM_WORSE_ROWS) if options.against else []
+    shares_tokens = other is not None and sides[1][1] is rows
+    worse = find_most_worse(results[0].sums, results[1].sums, _NUM_WORSE_ROWS) if shares_tokens else []
     places = rows.find_places((numbers if output else numbers[worse]).tolist())
 
     def describe_row(place: int, with_text: bool) -> dict[str, Any]:
@@ -106,11 +109,14 @@ def run_evaluate(argv: Sequence[str]) -> None:
 
     report = results[0].summarise() | {"data": selection.describe(), "num_rows": len(numbers)}
     if options.against:
-        report |= {"against": results[1].summarise(), "difference": compare_all(results[0].sums, results[1].sums)}
+        comparable = {name: sums for name, sums in results[0].sums.items() if shares_tokens or name in _MATCHES}
+        report |= {"against": results[1].summarise(), "difference": compare_all(comparable, results[1].sums)}
         report["worse_rows"] = [describe_row(place, False) for place in worse]
-    print_lines([_dump(report)] if options.json else tabulate(report, list(average(results[0].sums))))
+    lines = map(escape_controls, tabulate(report, list(average(results[0].sums))))
+    print_lines([_dump(report, is_printed=True)] if options.json else lines)
     if output:
-        content = "".join(_dump(describe_row(place, True)) + "\n" for place in range(len(numbers))).encode()
+        text = "".join(_dump(describe_row(place, True)) + "\n" for place in range(len(numbers)))
+        content = text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
         with explain_os_errors(str(output), "write"):
             write_atomically(output, encrypt_bytes(content, password or "") if is_protected else content)
         world.say(f"Wrote each row's results to {output}.")
@@ -142,8 +148,9 @@ def _describe_other(options: EvaluateOptions, run: dict[str, Any] | None) -> Eva
     )
 
 
-def _dump(value: dict[str, Any]) -> str:
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), ensure_ascii=False)  # without NaN
+def _dump(value: dict[str, Any], is_printed: bool = False) -> str:
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)  # JSON has no NaN
+    return json.dumps(finite, ensure_ascii=is_printed)  # some control codes lie beyond ASCII
 
 
 def _fit_rows(rows: Rows, other: EvaluateOptions, password: str | None, world: World) -> Rows:
@@ -154,7 +161,7 @@ def _fit_rows(rows: Rows, other: EvaluateOptions, password: str | None, world: W
         if theirs.chat_template != ours.chat_template:
             world.say(f"Both models get the first one's chat template, which is not that of {name}.")
         return rows
-    world.say(f"{name} has other tokens, so only the generated replies compare fairly: loss and accuracy are by token.")
+    world.say(f"{name} has other tokens, so only the replies of --max_new_tokens are compared.")
     return Rows(rows.selection, make_chat_format(theirs, rows.selection.options, takes_weights=True), password)
 
 

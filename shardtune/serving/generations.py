@@ -8,7 +8,7 @@ from shardtune.batching.dealing import Packing
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import reads_protected
 from shardtune.data.tokenizer import ChatFormat
-from shardtune.errors import BAD_JSON, UserError
+from shardtune.errors import BAD_JSON, UserError, explain_os_errors
 from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.files.encryption import decrypt_bytes, encrypt_bytes
 from shardtune.options import TrainingOptions
@@ -61,7 +61,8 @@ class Generations:
             for (name, (row, ids, reference)), (text, whole) in zip(self._prompts, replies, strict=True)
         ]
         lines = "".join(json.dumps(dict(zip(_COLUMNS, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)
-        self._content = (self._read_earlier(step) if self._content is None else self._content) + lines.encode()
+        earlier = self._read_earlier(step) if self._content is None else self._content
+        self._content = earlier + lines.encode(errors="backslashreplace")  # a file's name need not be UTF-8
         if self._password is None:
             self._folder.write_log(self._name, self._content)
             tracker.log_table("eval_generations", _COLUMNS, rows, step)
@@ -78,7 +79,9 @@ class Generations:
         except FileNotFoundError:
             return b""
         except (*BAD_JSON, UserError):
-            self._world.say(f"{path} cannot be read, so it begins anew at step {step}.")
+            with explain_os_errors(str(path), "rename"):
+                kept = path.rename(path.with_name(f"before_step_{step}_{path.name}"))
+            self._world.say(f"{path} cannot be read, so it begins anew at step {step}. It is kept as {kept.name}.")
             return b""
 
 

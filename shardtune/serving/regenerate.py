@@ -7,9 +7,9 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from tqdm import tqdm
 
 from shardtune.cli import option_values, parse_command
@@ -25,16 +25,19 @@ from shardtune.files.password import obtain_password
 from shardtune.files.rows import read_rows
 from shardtune.files.sources import Source, find_sources, hash_source
 from shardtune.models.parts import count_positions
-from shardtune.serving.chat import encode_prompt, generate, list_stop_ids, load_served_format
+from shardtune.serving.chat import encode_prompt, list_stop_ids, load_served_format
+from shardtune.serving.decoding import can_batch, generate, group_prompts, make_sampler
 from shardtune.serving.load import load_trained
 from shardtune.serving.options import RegenerateOptions
-from shardtune.serving.replies import decode_reply
+from shardtune.serving.replies import Reply, decode_reply
+from shardtune.terminal import say
 from shardtune.world import World
 
 _NOTES = {
     "rewritten": "replies rewritten",
     "cut": "of them cut at --max_new_tokens",
     "kept": "kept as they were: tool calls, untrained turns, and those beyond the model's positions",
+    "unended": "kept as they were, since the model's own did not end within --max_new_tokens",
     "bad": "rows skipped as bad",
 }
 _MAY_CHANGE = ("batch_size", "askpass", "password_file", "dataset", "output")
@@ -57,8 +60,8 @@ def run_regenerate(argv: Sequence[str]) -> None:
         for number, path in enumerate(tqdm(parts, unit=" parts", mininterval=5)):
             own = list(itertools.islice(chats, options.part_rows))
             if not path.exists():
-                torch.manual_seed((torch.seed() if options.seed is None else options.seed * 2**32 + number) % 2**63)
-                content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in writer.rewrite(own)).encode()
+                rows = writer.rewrite(own, number * options.part_rows)
+                content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
                 write_atomically(path, content if key is None else encrypt_bytes(content, key))
         with open_atomically(output) as whole:
             if key is None:
@@ -67,7 +70,7 @@ def run_regenerate(argv: Sequence[str]) -> None:
                 whole.write(encrypt_bytes(b"".join(decrypt_bytes(p.read_bytes(), key, str(p)) for p in parts), key))
         shutil.rmtree(folder)
     notes = "; ".join(f"{counts[name]:,} {note}" for name, note in _NOTES.items() if counts[name])
-    print(f"Wrote {num_rows:,} rows to {output}. {f'In this pass: {notes}.' * bool(notes)}".strip(), file=sys.stderr)
+    say(f"Wrote {num_rows:,} rows to {output}." + (f" In this pass: {notes}." if notes else ""))
 
 
 def check_output(name: str, is_protected: bool) -> Path:
@@ -119,31 +122,43 @@ def _read_chats(
             yield record
 
 
+class _Job(NamedTuple):
+    chat: Conversation
+    turn: int
+    prompt_ids: list[int]
+    random: np.random.Generator
+
+
 class _Writer:
     def __init__(self, chat_format: ChatFormat, options: RegenerateOptions, counts: collections.Counter[str]) -> None:
         self.chat_format, self.options, self.counts = chat_format, options, counts
         self.encoder = RowEncoder(chat_format.text, chat_format.template, options, protected=True)
         self.model = load_trained(options)
         self.stop_ids, self.limit = list_stop_ids(self.model, chat_format), count_positions(self.model) or sys.maxsize
+        self.batch_size = options.batch_size if options.batch_size > 1 and can_batch(self.model, self.stop_ids) else 1
 
-    def rewrite(self, chats: list[Conversation]) -> list[dict[str, Any]]:
+    def rewrite(self, chats: list[Conversation], first_row: int) -> list[dict[str, Any]]:
         """Each turn is answered in the light of the replies that were rewritten before it."""
         for turns in itertools.zip_longest(*(self._list_turns(chat) for chat in chats)):
             jobs = [
-                (encode_prompt(self.chat_format, self._find_cutter(chat), chat.messages[:turn], chat.tools), chat, turn)
-                for chat, turn in zip(chats, turns, strict=True)
+                self._make_job(chat, row, turn)
+                for row, (chat, turn) in enumerate(zip(chats, turns, strict=True), first_row)
                 if turn is not None
             ]
-            fitting = sorted((job for job in jobs if len(job[0]) < self.limit), key=lambda job: len(job[0]))
+            fitting = [job for job in jobs if len(job.prompt_ids) < self.limit]
             self.counts["kept"] += len(jobs) - len(fitting)
-            for start in range(0, len(fitting), self.options.batch_size):
-                batch = fitting[start : start + self.options.batch_size]
-                for (_, chat, turn), text in zip(batch, self._generate([job[0] for job in batch]), strict=True):
-                    weight = {key: value for key, value in chat.messages[turn].items() if key == "weight"}
-                    opening = self._find_cutter(chat).opened_reasoning
-                    chat.messages[turn] = {"role": "assistant", "content": opening + text, **weight}
+            lengths = [len(job.prompt_ids) for job in fitting]
+            for numbers in group_prompts(self.model, lengths, self.options.max_new_tokens, self.batch_size):
+                batch = [fitting[number] for number in numbers]
+                for job, reply in zip(batch, self._generate(batch), strict=True):
+                    self._replace(job.chat, job.turn, reply)
         keys = ("messages", "tools", "chat_template_kwargs", "weight")
         return [{key: value for key, value in zip(keys, chat, strict=True) if value not in (None, 1)} for chat in chats]
+
+    def _make_job(self, chat: Conversation, row: int, turn: int) -> _Job:
+        prompt_ids = encode_prompt(self.chat_format, self._find_cutter(chat), chat.messages[:turn], chat.tools)
+        seed = np.random.SeedSequence(self.options.seed, spawn_key=(row, turn))
+        return _Job(chat, turn, prompt_ids, np.random.default_rng(seed))
 
     def _find_cutter(self, chat: Conversation) -> TurnCutter:
         try:
@@ -163,8 +178,18 @@ class _Writer:
         self.counts["kept"] += len(replies) - len(turns)
         return turns
 
-    def _generate(self, prompts: list[list[int]]) -> Iterator[str]:
-        for reply in generate(self.model, prompts, self.stop_ids, self.options):
-            text, is_whole = decode_reply(reply, self.stop_ids, self.chat_format)
-            self.counts.update(rewritten=1, cut=int(not is_whole))
-            yield text
+    def _generate(self, jobs: list[_Job]) -> list[Reply]:
+        options, prompts = self.options, [job.prompt_ids for job in jobs]
+        sampler = make_sampler(options.temperature, options.top_p, [job.random for job in jobs])
+        generated = generate(self.model, prompts, self.stop_ids, options.max_new_tokens, sampler)
+        return [decode_reply(ids, self.stop_ids, self.chat_format) for ids in generated]
+
+    def _replace(self, chat: Conversation, turn: int, reply: Reply) -> None:
+        """Training ends every reply, so a cut one would teach stopping midway. Only a user's own limit may cut."""
+        if not reply.is_whole and "max_new_tokens" not in self.options.given:
+            self.counts["unended"] += 1
+            return
+        self.counts.update(rewritten=1, cut=int(not reply.is_whole))
+        weight = {key: value for key, value in chat.messages[turn].items() if key == "weight"}
+        content = self._find_cutter(chat).opened_reasoning + reply.text
+        chat.messages[turn] = {"role": "assistant", "content": content, **weight}

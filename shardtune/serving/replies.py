@@ -1,7 +1,6 @@
 """Take prompts and their reference replies out of tokenised rows, and generate the model's own in batches."""
 
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,9 +11,8 @@ from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import LABEL, REPLY, unpack
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.models.parts import count_positions
-from shardtune.serving.chat import generate, list_stop_ids
-from shardtune.serving.options import SamplingOptions
+from shardtune.serving.chat import list_stop_ids
+from shardtune.serving.decoding import can_batch, generate, group_prompts
 
 
 class Reply(NamedTuple):
@@ -50,15 +48,15 @@ def generate_replies(
 ) -> list[Reply]:
     """Answer each prompt greedily, `batch_size` at a time on each rank. Every rank must call this, and gets all."""
     world, stop_ids, replies = model.world, list_stop_ids(model.model, chat_format), dict[int, Reply]()
-    prompts, size = [exchange.prompt_ids for exchange in exchanges], batch_size * world.size
-    order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))  # like lengths need little padding
-    is_shown = world.is_main and len(prompts) > size
+    prompts = [exchange.prompt_ids for exchange in exchanges]
+    if batch_size > 1 and len(prompts) > world.size and not all(world.gather(can_batch(model, stop_ids))):
+        batch_size = 1
+    batches = group_prompts(model, list(map(len, prompts)), max_new_tokens, batch_size * world.size)
+    is_shown = world.is_main and len(batches) > 1
     with tqdm(desc="generating", total=len(prompts), unit=" replies", leave=False, disable=not is_shown or None) as bar:
-        for numbers in (order[start : start + size] for start in range(0, len(order), size)):
+        for numbers in batches:
             own = numbers[world.rank :: world.size] or numbers[-1:]  # a rank without a prompt must lend its shards
-            room = (count_positions(model.model) or sys.maxsize) - len(prompts[numbers[0]])
-            greedy = SamplingOptions(max_new_tokens=min(max_new_tokens, room))
-            generated = generate(model, [prompts[number].tolist() for number in own], stop_ids, greedy)
+            generated = generate(model, [prompts[number].tolist() for number in own], stop_ids, max_new_tokens)
             replies |= zip(own, (decode_reply(ids, stop_ids, chat_format) for ids in generated), strict=True)
             bar.update(len(numbers))
     replies = {number: reply for theirs in world.gather(replies) for number, reply in theirs.items()}

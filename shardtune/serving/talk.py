@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -25,9 +26,11 @@ from shardtune.files.sources import Source, find_sources
 from shardtune.files.tools import normalise_tools
 from shardtune.models.parts import count_positions
 from shardtune.serving.calls import choose_reader
-from shardtune.serving.chat import encode_prompt, generate, list_stop_ids, load_served_format
+from shardtune.serving.chat import encode_prompt, list_stop_ids, load_served_format
+from shardtune.serving.decoding import generate, make_sampler
 from shardtune.serving.load import load_trained
 from shardtune.serving.options import ChatOptions
+from shardtune.terminal import escape_controls
 from shardtune.world import World
 
 
@@ -130,13 +133,16 @@ def _require_shown(cutter: TurnCutter, messages: list[Message], tools: Tools) ->
 
 
 class _Streamer(transformers.TextStreamer):
-    """Prints a reply without the token that ends it."""
+    """Prints a reply as text, without the token that ends it."""
 
     stop_ids: list[int]
 
     def put(self, value: torch.Tensor) -> None:
         if self.next_tokens_are_prompt or int(value.flatten()[-1]) not in self.stop_ids:
             super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(escape_controls(text), stream_end)
 
 
 def _stream_reply(
@@ -146,11 +152,10 @@ def _stream_reply(
     tokenizer, prompt_ids = chat_format.tokenizer, encode_prompt(chat_format, cutter, messages, tools)
     if len(prompt_ids) >= (count_positions(model) or sys.maxsize):
         raise UserError(f"The conversation fills the model's {count_positions(model)} positions. Start a shorter one.")
-    if options.seed is not None:
-        torch.manual_seed(options.seed)
+    sampler = make_sampler(options.temperature, options.top_p, [np.random.default_rng(options.seed)])
     streamer = _Streamer(tokenizer, skip_prompt=True, skip_special_tokens=not tools)
     streamer.stop_ids = stop_ids = list_stop_ids(model, chat_format)
-    (reply_ids,) = generate(model, [prompt_ids], stop_ids, options, streamer)
+    (reply_ids,) = generate(model, [prompt_ids], stop_ids, options.max_new_tokens, sampler, streamer)
     if reply_ids[-1] not in stop_ids:
         print(f"(cut after {len(reply_ids)} tokens; see --max_new_tokens)", file=sys.stderr)
     reader = choose_reader(cutter) if tools else None

@@ -15,7 +15,8 @@ from support.ranks import ROOT
 from support.toy import load
 
 import infer
-from shardtune.drafts.cached import ROLLS_BACK_RECURRENCES, CachedModel
+from benchmarks.tiny_configs import build_tiny
+from shardtune.drafts.cached import ROLLS_BACK_RECURRENCES, CachedModel, require_rollback
 from shardtune.drafts.decode import Decoder, Sampler, summarise_rounds
 from shardtune.errors import UserError
 from shardtune.files.encryption import decrypt_bytes
@@ -307,3 +308,17 @@ def test_regenerate_passes_weights_and_template_arguments_on(command, models, tm
     assert written["messages"][1]["content"] != "old"
     written["messages"][1]["content"] = "old"
     assert written == row
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_drafts_table_may_be_larger_than_the_targets(draft, command, models, target, data, is_random):
+    larger = models("llama", vocab_size=320, pad_token_id=300)
+    run = draft("standalone", draft_model_path=larger, draft_random_init=is_random, max_steps=1, save_steps=0)
+    settings = {"model_name_or_path": target, "dataset": data / "val.jsonl", "max_new_tokens": 4, "json": True}
+    for path in (larger, run.folder / "final"):
+        assert command("speculate", draft_model_path=path, num_prompts=1, **settings)["identical"]
+
+
+def test_a_model_that_ignores_the_cache_is_refused():
+    with pytest.raises(UserError, match="rwkv model has no cache"):
+        require_rollback(build_tiny("rwkv"))

@@ -1,10 +1,12 @@
 """Token accuracy, generations during a run, its last lines, and infer.py's evaluate and chat."""
 
+import contextlib
 import io
 import json
 import re
 import shlex
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -130,6 +132,39 @@ def test_a_set_has_one_colour_in_every_panel(monkeypatch):
     draw_curves("\n".join(map(json.dumps, rows)).encode())
     colours = {line.get_label(): line.get_color() for axes in figures[0].axes for line in axes.lines}
     assert colours["loss"] == colours["token_accuracy"] != colours["eval_a_loss"] == colours["eval_a_token_accuracy"]
+
+
+def test_a_name_in_a_plot_is_text():
+    def draw(name):
+        return draw_curves(json.dumps({"step": 1, "loss": 2, f"eval_{name}_loss": 1}).encode())
+
+    assert draw("orders_$5_to_$10 \udcff").startswith(b"\x89PNG")
+    assert draw("$x$") != draw("${x}$")  # as formulas, they would look the same
+
+
+@contextlib.contextmanager
+def break_plots(world, run):
+    with mock.patch("shardtune.tracking.log.draw_curves", side_effect=ValueError("no ink")):
+        yield
+
+
+def test_neither_a_plot_nor_a_files_name_ends_a_run_or_steers_the_terminal(train, data, tmp_path):
+    path = shutil.copy(data / "val.jsonl", tmp_path / "$5_\x1b[2J_$10.jsonl")
+    run = train(eval_dataset=path, max_steps=1, save_steps=0, faults=[(break_plots,)])
+    assert "curves.png cannot be drawn (ValueError: no ink)" in run.output and (run.folder / "final").exists()
+    assert "eval_$5_\\x1b[2J_$10_loss" in run.output and "\x1b[2J" not in run.output
+
+
+def test_a_reply_and_a_rows_place_are_printed_as_text(run_infer, models, tmp_path):
+    model, tokenizer = tiny.build_model("head_bias"), tiny.make_tokenizer()
+    model.lm_head.bias.data[tokenizer.encode("\x1b")] = 1000
+    for each in (model, tokenizer):
+        each.save_pretrained(tmp_path / "model")
+    assert run_infer("chat", model_name_or_path=tmp_path / "model", prompt="a", max_new_tokens=2) == "\\x1b\\x1b\n"
+    path = tiny.write_rows(tmp_path / "\x1b[2J\x9b.jsonl", ROWS[:1])
+    for form in ({}, {"list_rows": True}, {"json": True}):
+        printed = run_infer("evaluate", model_name_or_path=models(), dataset=path, **form)
+        assert "[2J\\" in printed and not {"\x1b", "\x9b"} & set(printed)
 
 
 ROWS = tiny.make_rows(12)
@@ -315,3 +350,28 @@ def test_chat_takes_tools_and_earlier_turns(caller, run_infer, models, tmp_path,
     chat("", messages=write("two.json", [row, row]), fails="it holds 2 conversations")
     chat("", tools=write("bad.json", [{"title": "f"}]), fails="a tool has no name")
     chat("go\n", models(), tools=tools, fails="ignores the list of tools")
+
+
+def test_losses_in_other_tokens_get_no_verdict(run_infer, models, rows_file, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["ab"])
+    for each in (tiny.build_model("llama", vocab_size=260), tokenizer):
+        each.save_pretrained(tmp_path)
+    settings = {"model_name_or_path": models(), "against": tmp_path, "dataset": rows_file, "max_rows": 3}
+    lines = run_infer("evaluate", max_new_tokens=1, **settings).splitlines()
+    assert [line.endswith("of other tokens") for line in lines[-3:]] == [True, True, False]
+
+
+def test_a_long_prompt_on_one_rank_cuts_no_reply_and_unreadable_replies_are_kept(train, models, tmp_path):
+    rows = [{"messages": [say("user", question), say("assistant", "b")]} for question in ("a" * 232, "b", "cc", "ddd")]
+    settings = {"model_name_or_path": models("gpt2"), "eval_dataset": tiny.write_rows(tmp_path / "val.jsonl", rows)}
+    settings |= {"eval_generations": 4, "eval_generation_tokens": 9, "max_steps": 1, "global_batch_size": 2}
+    folder = train(2, save_steps=1, resume=True, **settings).folder
+    (folder / "generations.jsonl").write_text("damaged")
+    train(2, output_dir=folder, save_steps=1, resume=True, **settings | {"max_steps": 2, "extend": True})
+    assert (folder / "before_step_2_generations.jsonl").read_text() == "damaged"
+    model, tokenizer = plain.load(folder / "final"), tiny.make_tokenizer()
+    for line in read_lines((folder / "generations.jsonl").read_text()):
+        prompt = tokenizer(line["prompt"], return_tensors="pt")["input_ids"]
+        reply = model.generate(input_ids=prompt, max_new_tokens=min(9, 256 - prompt.size(1)))[0, prompt.size(1) :]
+        assert line["reply"] == tokenizer.decode(reply).removesuffix("<|im_end|>")
