@@ -92,6 +92,9 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
     resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
     world.say(plan.describe("group"))
 
+    def evaluate() -> dict[str, float]:
+        return evaluation.evaluate(model, packing, options.max_eval_samples, state.fitted)
+
     with (
         st.defer_signals() as signals,
         st.Tracker(sft.init_wandb, options, state, folder, world) as tracker,
@@ -99,7 +102,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
         checkpoints,
     ):
         if options.eval_on_start and state.step == 0:
-            tracker.log(log.write(0, evaluation.evaluate(model, packing, options.max_eval_samples, state.fitted)))
+            tracker.log(log.write(0, evaluate()))
         is_done = options.dry_run or early_stopping.should_stop
         steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
         for step in st.profile_steps(steps, options.profile_step, options.memory_snapshot_step, folder.path, world):
@@ -136,7 +139,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
 
             should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
             if should_evaluate:
-                metrics |= evaluation.evaluate(model, packing, options.max_eval_samples, state.fitted)
+                metrics |= evaluate()
                 cost = early_stopping.update(metrics, step.number)
                 if st.follows_metric(scheduler):
                     scheduler.step(cost)
@@ -156,7 +159,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
         plan.report_stream(world)
         if options.timed_steps:
             return
-        saved = sft.save_model(exporter, checkpoints, state, options, folder)
+        saved = sft.save_model(exporter, checkpoints, state, options, folder, evaluate)
     st.say_how_to_serve(folder, options.save_merged, world)
     world.say(f"Saved {saved}. Use it: {st.spell_command('score', folder.final)} --dataset FILE")
 

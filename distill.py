@@ -108,6 +108,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
     resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
     world.say(plan.describe())
     generations = st.Generations(eval_sets, chat_format, options, folder, world)  # for --eval_generations
+    evaluate = functools.partial(st.evaluate, model, eval_sets, packing, options.max_eval_samples, world)
 
     with (
         st.defer_signals() as signals,
@@ -116,7 +117,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
         checkpoints,
     ):
         if options.eval_on_start and state.step == 0:
-            tracker.log(log.write(0, st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)))
+            tracker.log(log.write(0, evaluate()))
             generations.write(model, packing, 0, tracker)
         is_done = options.dry_run or early_stopping.should_stop
         steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
@@ -157,7 +158,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
 
             should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
             if should_evaluate:
-                metrics |= st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)
+                metrics |= evaluate()
                 generations.write(model, packing, step.number, tracker)
                 cost = early_stopping.update(metrics, step.number)
                 if st.follows_metric(scheduler):
@@ -178,7 +179,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
         plan.report_stream(world)
         if options.timed_steps:
             return
-        saved = sft.save_model(exporter, checkpoints, state, options, folder)
+        saved = sft.save_model(exporter, checkpoints, state, options, folder, evaluate)
     st.say_how_to_serve(folder, options.save_merged, world)
     world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
     world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")

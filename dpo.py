@@ -154,8 +154,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
         losses, rewards = compute_losses(logps, reference.look_up(pairs), pairs, kl, options)
         return losses, pairs.tally(losses, rewards, logps)
 
-    def evaluate(step_number: int) -> dict[str, float]:
-        generations.write(model, packing, step_number, tracker)
+    def evaluate() -> dict[str, float]:
         metrics: dict[str, float] = {}
         with model.evaluating():
             for name, eval_plan in eval_plans.items():
@@ -175,7 +174,8 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
         checkpoints,
     ):
         if options.eval_on_start and state.step == 0 and not options.dry_run:
-            tracker.log(log.write(0, evaluate(0)))
+            tracker.log(log.write(0, evaluate()))
+            generations.write(model, packing, 0, tracker)
         is_done = options.dry_run or early_stopping.should_stop
         steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
         for step in st.profile_steps(steps, options.profile_step, options.memory_snapshot_step, folder.path, world):
@@ -209,7 +209,8 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
 
             should_evaluate = eval_plans and options.evaluates_after(step, eval_steps)
             if should_evaluate:
-                metrics |= evaluate(step.number)
+                metrics |= evaluate()
+                generations.write(model, packing, step.number, tracker)
                 cost = early_stopping.update(metrics, step.number)
                 if st.follows_metric(scheduler):
                     scheduler.step(cost)
@@ -229,7 +230,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
         plan.report_stream(world)
         if options.timed_steps:
             return
-        saved = sft.save_model(exporter, checkpoints, state, options, folder)
+        saved = sft.save_model(exporter, checkpoints, state, options, folder, evaluate)
     st.say_how_to_serve(folder, options.save_merged, world)
     world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 

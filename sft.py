@@ -7,11 +7,12 @@ Copy this file and edit it. Its functions stand in the order in which they run, 
 The repository's docs/recipes.md has tested edits, and docs/options.md explains the options.
 """
 
+import functools
 import math
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -235,6 +236,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
     resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
     world.say(plan.describe())
     generations = st.Generations(eval_sets, chat_format, options, folder, world)  # for --eval_generations
+    evaluate = functools.partial(st.evaluate, model, eval_sets, packing, options.max_eval_samples, world)
 
     with (
         st.defer_signals() as signals,
@@ -243,7 +245,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
         checkpoints,
     ):
         if options.eval_on_start and state.step == 0:
-            tracker.log(log.write(0, st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)))
+            tracker.log(log.write(0, evaluate()))
             generations.write(model, packing, 0, tracker)
         is_done = options.dry_run or early_stopping.should_stop
         steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
@@ -280,7 +282,7 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
 
             should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
             if should_evaluate:
-                metrics |= st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)
+                metrics |= evaluate()
                 generations.write(model, packing, step.number, tracker)
                 cost = early_stopping.update(metrics, step.number)
                 if st.follows_metric(scheduler):
@@ -301,14 +303,19 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
         plan.report_stream(world)
         if options.timed_steps:
             return
-        saved = save_model(exporter, checkpoints, state, options, folder)
+        saved = save_model(exporter, checkpoints, state, options, folder, evaluate)
     st.say_how_to_serve(folder, options.save_merged, world)
     world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
     world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 
 
 def save_model(
-    exporter: Any, checkpoints: st.Checkpoints, state: st.RunState, options: st.TrainingOptions, folder: st.OutputFolder
+    exporter: Any,
+    checkpoints: st.Checkpoints,
+    state: st.RunState,
+    options: st.TrainingOptions,
+    folder: st.OutputFolder,
+    evaluate: Callable[[], dict[str, float]] | None = None,
 ) -> str:
     """Export the result, and return where it is."""
     checkpoints.finish()  # waits for the last one, and frees the optimizers' state
@@ -318,7 +325,9 @@ def save_model(
     exporter.save_pretrained(folder.final, state_dict)  # in transformers' or peft's format, with the tokenizer
     if not options.save_merged:
         return str(folder.final)
-    exporter.save_merged(folder.final, folder.path / "merged")
+    folder.report(
+        merged=exporter.save_merged(folder.final, folder.path / "merged", evaluate if state.best.step else None)
+    )
     return f"{folder.final} and {folder.path / 'merged'}"
 
 

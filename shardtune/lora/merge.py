@@ -1,17 +1,24 @@
 """Merge an adapter into its base, so that the plain model computes what the adapted one did."""
 
+import collections
+import re
 import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from peft.tuners import lora as peft_lora
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import nn
+from peft.utils.other import ModulesToSaveWrapper
+from torch import Tensor, nn
 
 from shardtune.errors import UserError, explain_errors
 from shardtune.lora.tables import unwrap_token_rows
-from shardtune.models.parts import declare_tying, says_tied
+from shardtune.models.parts import declare_tying, name_parameters, says_tied
 from shardtune.models.rounding import round_stochastically
+from shardtune.models.vocabulary import TokenRows
+from shardtune.sharding.fsdp import local_part, take_local_rows
+from shardtune.world import World
 
 
 def require_mergeable(model: nn.Module, fix: str) -> None:
@@ -70,3 +77,41 @@ def _copy_shared_weights(model: nn.Module) -> None:
             if weight in seen:
                 setattr(module, name, nn.Parameter(weight.clone(), requires_grad=False))
             seen.add(weight)
+
+
+def switch_adapter(model: nn.Module, on: bool) -> None:
+    """Switch every part of an adapter on or off. peft's own switch also freezes weights, which sharding must not see."""
+    for module in model.modules():
+        if isinstance(module, BaseTunerLayer | ModulesToSaveWrapper):
+            module._disable_adapters = not on
+        elif isinstance(module, TokenRows):
+            module.is_enabled = on
+
+
+@torch.no_grad()
+def replace_by_merged(model: nn.Module, merged: dict[str, Tensor], world: World) -> bool:
+    """Turn a sharded model with an adapter into the merged one, whose weights rank 0 has. Every rank must call this.
+
+    Return False, and change nothing, if it cannot hold them: its base is in 4 bits, or merging has untied its tables.
+    """
+    names = collections.defaultdict[Tensor, list[str]](list)
+    for name, weight in name_parameters(model, with_aliases=True).items():
+        if not re.search(r"lora_|modules_to_save\.|token_rows\.", name):
+            names[weight].append(re.sub(r"\.(base_layer|original_module)", "", name))
+    fits = all(
+        name in merged
+        and merged[name].shape == weight.shape
+        and merged[name].data_ptr() == merged[aliases[0]].data_ptr()
+        for weight, aliases in names.items()
+        for name in aliases
+    )
+    if not world.broadcast(fits):
+        return False
+    for weight, (name, *_) in names.items():
+        whole = torch.empty(weight.shape, dtype=weight.dtype, device=world.device)
+        if world.is_main:
+            whole.copy_(merged[name])
+        dist.broadcast(whole, 0)
+        local_part(weight).copy_(take_local_rows(whole, weight))
+    switch_adapter(model, on=False)
+    return True

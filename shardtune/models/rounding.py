@@ -42,10 +42,11 @@ def dither(values: Tensor, dtype: torch.dtype, name: str, offset: int = 0, sign:
     so a forward pass in `dtype` sees small updates, at no cost in a step.
     """
     flat = values.view(-1)
+    furthest = 0.5 - torch.finfo(torch.float32).eps / torch.finfo(dtype).eps  # a tie might go to the neighbour
     for part, draws in _draw(name, offset, flat):
         nearest = flat[part].to(dtype)
         gap = _step(nearest, away_from_zero=draws >= 0.5).float() - nearest
-        shift = 0.999 * (draws - 0.5).abs() * gap  # short of the midpoint, where a tie might go to the neighbour
+        shift = (draws - 0.5).abs().clamp(max=furthest) * gap
         flat[part] += sign * torch.where((nearest != 0) & shift.isfinite(), shift, 0)
 
 

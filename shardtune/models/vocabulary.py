@@ -97,6 +97,7 @@ class TokenRows(nn.Module):
     token_ids: Tensor
     slots: Tensor
     input_rows: Any
+    is_enabled = True
 
     def __init__(self, token_ids: list[int], embedding: Any, head: Any, is_shared: bool) -> None:
         """A table that is None gets no rows. If they are shared, the head gets the embedding's."""
@@ -114,13 +115,19 @@ class TokenRows(nn.Module):
 
     @property
     def head_rows(self) -> Any:
+        if not self.is_enabled:
+            return None
         return self.input_rows if self.is_shared else self.output_rows
 
     def _replace_embeddings(self, embedding: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not self.is_enabled:
+            return output
         slots = self.slots[inputs[0]]
         rows = F.embedding(slots.clamp(min=0), self.input_rows) * getattr(embedding, "embed_scale", 1.0)
         return torch.where(slots[..., None] >= 0, rows.to(output.dtype), output)
 
     def _replace_logits(self, head: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not self.is_enabled:
+            return output
         bias = None if head.bias is None else head.bias[self.token_ids]
         return output.index_copy(-1, self.token_ids, F.linear(inputs[0], self.head_rows, bias))

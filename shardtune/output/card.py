@@ -113,7 +113,7 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
     if is_protected:
         yield "Encrypted data has the hash of its ciphertext. Its names, and options that are text, are left out."
 
-    yield from _describe_metrics(options, folder, aliases)
+    yield from _describe_metrics(export, options, folder, aliases)
 
     hardware, choices = config["hardware"], config["choices"]
     versions = ", ".join(
@@ -181,7 +181,9 @@ def _describe_use(export: Path, kind: str, options: TrainingOptions, is_protecte
         yield "Give the chat template the `template_kwargs` that it was trained with."
 
 
-def _describe_metrics(options: TrainingOptions, folder: OutputFolder, aliases: dict[str, str]) -> Iterator[str]:
+def _describe_metrics(
+    export: Path, options: TrainingOptions, folder: OutputFolder, aliases: dict[str, str]
+) -> Iterator[str]:
     """Give each metric's first value, and its latest at the exported step. `aliases` rename eval sets."""
     progress = folder.progress
     step = (options.keep_best and progress.get("best_step")) or progress.get("step", 0)
@@ -202,6 +204,10 @@ def _describe_metrics(options: TrainingOptions, folder: OutputFolder, aliases: d
         yield "These weights are not trained: no step was taken."
         return
     yield f"These are the weights after step {step:,}, of {progress['step']:,} that were taken."
+    if export != folder.final and (merged := progress.get("merged")):
+        last |= {name: f"{merged[name]:.4f} at step {step:,}" for name in last if name in merged}
+    elif export != folder.final:
+        yield "The figures were measured before the adapter was merged."
     yield spell_table(["metric", "first", "last"], [[rename(name), first[name], last[name]] for name in last])
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from shardtune.errors import UserError, explain_errors
 from shardtune.kernels.quantize import round_weights
 from shardtune.lora.adapter import Adapter
 from shardtune.lora.load import apply_adapter
-from shardtune.lora.merge import merge_adapter, require_mergeable
+from shardtune.lora.merge import merge_adapter, replace_by_merged, require_mergeable
 from shardtune.models.adapter_record import write_adapter_record
 from shardtune.models.dtypes import DTYPES
 from shardtune.models.load import load_config, load_pretrained
@@ -26,6 +27,8 @@ from shardtune.output.disk import explain_write_failure
 from shardtune.output.model import ModelWriter
 from shardtune.output.shipped import ShippedWeights
 from shardtune.world import World
+
+Metrics = dict[str, float]
 
 
 class Exporter:
@@ -133,8 +136,13 @@ class ModelExporter(Exporter):
             return {folder: self.adapter.write(weights, self.adapter_config, self.dtype, folder, self._whole)}
         return {folder: self._writer.write(weights, folder)}
 
-    def save_merged(self, adapter: Path, target: Path) -> None:
-        """Merge the exported adapter into a fresh copy of its base. Every rank must call this."""
+    def save_merged(self, adapter: Path, target: Path, evaluate: Callable[[], Metrics] | None = None) -> Metrics:
+        """Merge the exported adapter into a fresh copy of its base. Every rank must call this.
+
+        Rounding to 16 bits moves the result a little. So, given `evaluate`, the live model becomes the merged one if it
+        can, and this returns its metrics.
+        """
+        weights = {}
         with self.world.together(), explain_write_failure(target):
             if self.world.is_main:
                 merged = self._load_merged(adapter)
@@ -143,6 +151,10 @@ class ModelExporter(Exporter):
                     merged.get_memory_footprint() + self._writer.count_extra_bytes() + self._companions.num_bytes
                 )
                 publish_checked(target, functools.partial(self._write_merged, merged), num_bytes)
+                weights = merged.state_dict()
+        if evaluate and self.dtype != torch.float32 and replace_by_merged(self.model, weights, self.world):
+            return evaluate()
+        return {}
 
     def _load_merged(self, adapter: Path) -> Any:
         base = load_pretrained(self._loading, self.dtype, adapter=adapter)

@@ -13,6 +13,7 @@ from shardtune.models.dtypes import DTYPES
 from shardtune.output.check import Contents, publish_checked
 from shardtune.output.companions import Companions, repair_generation_config
 from shardtune.output.model import ModelWriter
+from shardtune.output.published import NO_RUN
 from shardtune.places import spell_command
 from shardtune.serving.load import load_on_cpu, load_served_tokenizer
 from shardtune.serving.options import MergeOptions
@@ -48,5 +49,5 @@ def run_merge(argv: Sequence[str]) -> None:
     with explain_errors(f"Cannot write {target}", fix):
         if target.exists():
             target.rmdir()
-        publish_checked(target, write, num_bytes, fix)
+        publish_checked(target, write, num_bytes, fix, owner=NO_RUN)
     print(f"Saved {target}. Talk to it: {spell_command('chat', target)}", file=sys.stderr)
