@@ -80,7 +80,7 @@ def _copy_shared_weights(model: nn.Module) -> None:
 
 
 def switch_adapter(model: nn.Module, on: bool) -> None:
-    """Switch every part of an adapter on or off. peft's own switch also freezes weights, which sharding must not see."""
+    """Switch every part of an adapter on or off. peft's own switch also freezes weights, which FSDP must not see."""
     for module in model.modules():
         if isinstance(module, BaseTunerLayer | ModulesToSaveWrapper):
             module._disable_adapters = not on
