@@ -26,6 +26,7 @@ from shardtune.checkpoints.state import RunState
 from shardtune.checkpoints.verify import is_resumable
 from shardtune.data.agreement import DataFailed
 from shardtune.errors import Stopped, UserError
+from shardtune.evaluation import Best
 from shardtune.files.atomic import begin_folder, name_partial
 from shardtune.memory.plan import measure_free_host_bytes
 from shardtune.optim.loss_scale import Diverged
@@ -33,7 +34,7 @@ from shardtune.options import TrainingOptions
 from shardtune.output.disk import explain_write_failure, require_space
 from shardtune.output.export import Exporter
 from shardtune.output.folder import OutputFolder
-from shardtune.output.published import publish, remove_folder
+from shardtune.output.published import publish, remove_folder, set_aside
 from shardtune.sharding.fsdp import local_part
 from shardtune.world import World
 
@@ -62,6 +63,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._pending: Future[None] | None = None
         self._unsaved: RunState | None = None
         self._saved: Path | None = None
+        self._earlier_best: Best | None = None  # of the checkpoint that was loaded
         self._last_save, self._has_tried_state = time.monotonic(), False
         self._export_bytes = 0 if options.save_state_only else exporter.num_bytes
         self._num_bytes = count_state_bytes(exporter, optimizers, options.adam_bytes, world.size) + self._export_bytes
@@ -91,6 +93,16 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore the weights, the optimizers and the schedulers."""
         self._tensors.load(checkpoint)
+        self._earlier_best = checkpoint.state.best if self._options.keep_best else None
+
+    def _spare_better_export(self, best: Best) -> None:
+        """A resumed run that lacks its best step's checkpoint seeks the best anew. Then final/ is the only copy."""
+        earlier, self._earlier_best, final = self._earlier_best, None, self._folder.final
+        if earlier is None or earlier.cost is None or earlier.metric != best.metric:
+            return
+        with self._world.together(), explain_write_failure(final):
+            if self._world.is_main and (best.cost is None or best.cost > earlier.cost) and self._folder.is_own(final):
+                self._world.say(f"{final} may be better than what follows, so it is now {set_aside(final, 'earlier')}.")
 
     def finish(self) -> None:
         """Wait for the last checkpoint, then free the optimizers' state and drop a merged/ that would be stale."""
@@ -103,6 +115,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     def load_best(self, state: RunState) -> None:
         """Put the weights of the best step back in the model."""
+        self._spare_better_export(state.best)
         if (best := state.best).step is None or best.cost is None:
             return
         self._world.say(f"Exporting step {best.step}, whose {best.metric} of {best.sign * best.cost:.4f} is the best.")
@@ -134,6 +147,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def save(self, state: RunState) -> Path:
         """Start writing the checkpoint, and return where it will be. Leaving the `with` block waits for it."""
         self.wait()
+        self._spare_better_export(state.best)
         world, target = self._world, self._folder.path / f"step_{state.step}"
         partial, shards = name_partial(target), None
         tensors, state.optimizers, state.schedulers = self._tensors.collect()

@@ -4,11 +4,9 @@ An export gets published, and a local source's folder may hold anything. So a fi
 belong to a model, is still true, and is none of the run's inputs.
 """
 
-import contextlib
 import copy
 import json
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +40,7 @@ _VOCABULARY = re.compile(
 )
 _NOT_MISSED = re.compile(  # an export has its own, or they describe the old weights or the run that made them
     r"\..*|__pycache__/|README.*|(runs|wandb|state|onnx|original|additional_chat_templates)/|chat_template\.jinja"
-    r"|(\w+_)?config\.json|(tokenizer|params|scorer|draft|trainer_state|\w+_results)\.json"
+    r"|((generation_|tokenizer_|adapter_)?config|tokenizer|params|scorer|draft|trainer_state|\w+_results)\.json"
     r"|.*\.(safetensors|bin|pth?|gguf|onnx|h5|msgpack|ot|tflite)(\.index\.json)?"
 )
 _TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
@@ -59,18 +57,18 @@ class Companions:
         if origin and origin != source:
             files |= _choose_files(origin, tokenizer_revision, tokenizer, trust, is_model=False)
         inputs = _find_inputs(options)
-        self._files = {name: file for name, file in files.items() if not any(map(file.samefile, inputs))}
+        files = {name: file for name, file in files.items() if not any(map(file.samefile, inputs))}
+        self._files = {name: file.read_bytes() for name, file in files.items()}  # the source may go while the run lasts
         if source:
             _tell_left_behind(source, options.revision, set(self._files))
         declared = find_file(origin, "tokenizer_config.json", tokenizer_revision) if origin else None
         self._declared = json.loads(declared.read_bytes()) if declared else {}
-        self.num_bytes = _TOKENIZER_ENTRY_BYTES * len(tokenizer) + sum(f.stat().st_size for f in self._files.values())
+        self.num_bytes = _TOKENIZER_ENTRY_BYTES * len(tokenizer) + sum(map(len, self._files.values()))
 
     def write(self, folder: Path) -> None:
-        for name, file in self._files.items():
+        for name, content in self._files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):  # a source that was removed meanwhile must not cost the run
-                shutil.copyfile(file, folder / name)
+            (folder / name).write_bytes(content)
         if self._generation_config is not None:
             self._generation_config.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)

@@ -36,10 +36,13 @@ from shardtune.world import World
 
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 3  # the ranks of a launcher that was just killed take a moment to notice
-_FILES = (
-    "metrics.jsonl", "progress.json", "curves.png", "trace.json", "memory_snapshot.pickle", "run_config.json",
-    "generations.jsonl", "generations.jsonl.age",
-)  # fmt: skip
+_LOGS = ("metrics.jsonl", "progress.json", "curves.png", "run_config.json")
+_OPTIONAL_LOGS = {
+    "trace.json": "profile_step",
+    "memory_snapshot.pickle": "memory_snapshot_step",
+    "generations.jsonl": "eval_generations",
+    "generations.jsonl.age": "eval_generations",
+}
 _STATE = "state/state.json"
 _NUMBERED = re.compile(r"(step|epoch)_\d+")
 
@@ -52,6 +55,7 @@ class OutputFolder:
         self.path = Path(options.output_dir).expanduser()
         self.final = self.path / options.save_path  # an absolute one lies elsewhere
         self._exports = _name_exports(self.path, vars(options))
+        self._logs = _name_logs(vars(options))  # and those of the earlier run
         self._earlier_exports: list[Path] = []
         self._run_ids: list[str] = []  # the folder's own: a run that starts afresh in it has a new one
         self._inputs: dict[Path, str] = {}
@@ -113,6 +117,7 @@ class OutputFolder:
         if "run_id" in earlier:
             self._run_ids = [*earlier.get("earlier_run_ids", []), earlier["run_id"]]
             self._earlier_exports = _name_exports(self.path, earlier.get("options", {}))
+            self._logs |= _name_logs(earlier.get("options", {}))
         for folder in {path.parent for path in (self.final, *self._earlier_exports)} - {self.path}:
             recover(folder)
 
@@ -130,7 +135,7 @@ class OutputFolder:
                 f"{self.path if names else final} is not empty. Add --resume to go on with the run in it, "
                 "--overwrite_output_dir to replace it, or choose another folder."
             )
-        foreign = [] if self._run_ids or self.list_own() else sorted(names.intersection(_FILES))
+        foreign = [] if self._run_ids or self.list_own() else sorted(names & self._logs)
         if "run_config.json" in foreign:
             raise UserError(
                 f"{self.path / 'run_config.json'} is damaged or was not written by shardtune, and there is no "
@@ -156,7 +161,10 @@ class OutputFolder:
         doomed = self.list_own() if options.overwrite_output_dir else self._list_targets(options)
         if self.is_own(self.path / "merged"):  # it is either written again or stale
             doomed.append(self.path / "merged")
-        readers = [*map(self._find_reader, doomed), *(data_files.get(self.path.resolve() / name) for name in _FILES)]
+        readers = [
+            *map(self._find_reader, doomed),
+            *(data_files.get(self.path.resolve() / name) for name in self._logs),
+        ]
         if reader := next(filter(None, readers), None):
             raise UserError(f"This run would remove {reader}. Choose another --output_dir.")
 
@@ -205,7 +213,7 @@ class OutputFolder:
         if overwrite:
             for path in self.list_own():
                 remove_folder(path)
-            for name in _FILES:
+            for name in self._logs:
                 (self.path / name).unlink(missing_ok=True)
         earlier_run_ids = [each for each in self._run_ids if each != run_config["run_id"]]
         self.run_config = run_config | {"data": self.data, "earlier_run_ids": earlier_run_ids}
@@ -267,6 +275,10 @@ class OutputFolder:
             error=message,
             eta_seconds=None,
         )
+
+
+def _name_logs(values: dict[str, Any]) -> set[str]:
+    return {*_LOGS, *(name for name, option in _OPTIONAL_LOGS.items() if values.get(option))}
 
 
 def _name_exports(folder: Path, values: dict[str, Any]) -> list[Path]:

@@ -12,8 +12,12 @@ from shardtune.output.folder import OutputFolder
 from shardtune.output.published import list_files
 from shardtune.world import World
 
-# An earlier upload's weights, which loaders would take in place of the new ones. The repository's history keeps them.
-_REPLACED = ["model.safetensors*", "model-*.safetensors", "adapter_model.safetensors", "adapter_config.json"]
+# An earlier upload's files, which loaders would take in place of the new ones. The repository's history keeps them.
+_REPLACED = [
+    "model.safetensors*", "model-*.safetensors", "adapter_model.safetensors", "adapter_config.json", "config.json",
+    "generation_config.json", "chat_template.j*", "added_tokens.json", "special_tokens_map.json", "tekken.json",
+    "scorer.json", "draft.json",
+]  # fmt: skip
 
 
 def check_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> None:

@@ -101,7 +101,7 @@ def test_an_upload_is_private_and_a_failed_one_loses_nothing(train, hub, tmp_pat
     assert "the Hub does not answer" in run.output and run.progress["status"] == "finished"
     assert "--include=model.safetensors" in shlex.split(run.error.partition("Try: ")[2]), "and not the whole folder"
     weights, hub.failures = run.weights(), {}
-    hub.files["me/tuned"] = {"adapter_config.json": b"of an earlier run", "notes.md": b"kept"}
+    hub.files["me/tuned"] = {"adapter_config.json": b"of an earlier run", "scorer.json": b"too", "notes.md": b"kept"}
     (final / "rows.jsonl").write_text("the user's own")
     assert f"Uploaded {final}" in train(2, **settings).output and hub.is_private == {"me/tuned": True}
     plain.assert_close(read_weights(final), weights, 0)

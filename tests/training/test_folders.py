@@ -135,13 +135,13 @@ def test_overwriting_removes_only_the_folders_own_run(tmp_path):
         export(folder.final)
     export(ours / "merged", owner=NO_RUN)
     export(ours / "runA_merged")  # as before version 3
-    write(ours, {".being_merged.partial/a": "theirs"})
+    write(ours, mine := {".being_merged.partial/a": "theirs", "generations.jsonl": "of infer.py regenerate"})
     for values in ({}, {"save_path": "new", "save_merged": True}):
         with pytest.raises(UserError, match="was not written by this folder's run"):
             start(ours, "c", overwrite_output_dir=True, **values).__enter__()
     with start(ours, "c", overwrite_output_dir=True, save_path="new"):
         left = {str(path.parent.relative_to(ours)) for path in ours.rglob("*.safetensors")}
-    assert left == {"final", "merged", "runA_merged"} and (ours / ".being_merged.partial/a").exists()
+    assert left == {"final", "merged", "runA_merged"} and all((ours / name).exists() for name in mine)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_overwriting_removes_only_the_folders_own_run(tmp_path):
 )
 def test_nothing_that_a_run_reads_is_removed(tmp_path, monkeypatch, values):
     monkeypatch.chdir(tmp_path)
-    with start("outputs", "a") as folder:
+    with start("outputs", "a", eval_generations=1) as folder:
         export(folder.final)
         folder.write_log("generations.jsonl", b"{}")
     write(tmp_path, {"adapter/adapter_config.json": json.dumps({"base_model_name_or_path": "outputs/final"})})
@@ -197,6 +197,11 @@ def test_a_finished_run_is_repeated_extended_and_overwritten(train, data, tmp_pa
     assert (tmp_path / "final/README.md.edited").read_text() == "my card"
     assert "after step 4" in (tmp_path / "final/README.md").read_text()
     assert len({path.stat().st_mode for path in tmp_path.glob("*/**/*") if path.is_file()}) == 1
+    best = run.weights()
+    go_on([1, 2, 3, 0.5, 4], resume=True, extend=True, max_steps=5)
+    shutil.rmtree(tmp_path / "step_4")
+    go_on([1, 2, 3, 0.5, 4, 5], resume=True, extend=True, max_steps=6)
+    plain.assert_close(run.weights("final.earlier"), best, tolerance=0)
     infer.main(["merge", "--model_name_or_path", str(tmp_path / "final"), "--output_dir", str(tmp_path / "by_hand")])
     train(model_name_or_path=tmp_path / "by_hand", output_dir=tmp_path, overwrite_output_dir=True, dry_run=True)
-    assert run.weights("by_hand") and not list(tmp_path.rglob("adapter_*"))
+    assert run.weights("by_hand") and {path.parent.name for path in tmp_path.rglob("adapter_*")} == {"final.earlier"}
