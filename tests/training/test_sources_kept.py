@@ -265,7 +265,7 @@ def test_a_runs_inputs_are_never_copied_whatever_their_names(train, models, data
     assert not left & {path.name for path in run.folder.rglob("*")}
     assert {path.parent.name for path in run.folder.rglob("LICENSE")} == {"final", "step_1", "mine"}
     for output in (run.output, capsys.readouterr().err):
-        assert output.count("Left behind: LICENSE.txt, NOTICE, notes.txt.") == 1
+        assert output.count("Left behind: LICENSE.txt, NOTICE, notes.txt, processor_config.json.") == 1
 
 
 def test_a_template_in_chat_template_json_is_found(tmp_path):
