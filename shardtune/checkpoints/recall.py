@@ -29,6 +29,8 @@ def recall_options(options: TrainingOptions, saved: dict[str, Any]) -> dict[str,
         names |= {name for name in now if name.startswith("early_stopping")}
     if Path(saved["save_path"]).is_absolute() and saved["output_dir"] != options.output_dir:
         names.remove("save_path")  # it holds the other folder's result
+    if saved["tokenizer_path"] is None:  # and so not that of --init_adapter
+        names.add("tokenizer_path")
     names -= options.given | {name for pair in options.rivals if options.given.intersection(pair) for name in pair}
     for name, model in COMMIT_OPTIONS.items():
         if now.get(model) and saved.get(name) and not re.fullmatch("[0-9a-f]{40}", now.get(name) or ""):

@@ -273,6 +273,11 @@ def test_a_recorded_value_yields_only_to_what_the_user_gives():
         recall(saved, eval_strategy="no")
 
 
+def test_a_run_that_began_with_the_base_s_tokenizer_keeps_it():
+    saved, adapter = read_saved_options("checkpoint_v2/full"), FIXTURE / "model"
+    assert recall(saved, init_adapter=adapter)["tokenizer_path"] is None
+
+
 def test_an_extended_run_keeps_its_best_step_and_its_exports_up_to_date(train, data):
     settings = {"lora": True, "eval_dataset": data / "val.jsonl", "learning_rate": 0.5, "warmup_steps": 0}
     kept = {"keep_best": True, "save_merged": True, "save_path": "best", "eval_steps": 1, "save_total_limit": 1}

@@ -67,6 +67,21 @@ def test_an_adapter_is_served_on_the_commit_that_it_was_trained_on(train, hub, m
         infer.main(["chat", "--model_name_or_path", NAME, "--revision", "v1", "--prompt", "Hi", "--max_new_tokens=1"])
 
 
+def test_a_starting_adapter_brings_the_commit_of_its_base(train, hub):
+    adapter = train(lora=True, max_steps=1, **hub(OLD)).folder / "final"
+    assert train(init_adapter=adapter, max_steps=1, **hub(NEW)).config["options"]["revision"] == OLD
+    train(init_adapter=adapter, revision="main", fails="adapter", **hub(NEW))
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_a_resumed_run_keeps_its_teacher_s_commit(train, hub, models, is_adapter):
+    teacher = train(lora=True, max_steps=1, **hub(OLD)).folder / "final" if is_adapter else NAME
+    settings = {"script": "distill", "model_name_or_path": models(), "teacher_model_name_or_path": teacher}
+    first = train(global_batch_size=5, **hub(OLD) | settings)
+    resumed = train(global_batch_size=5, resume=first.folder / "step_1", **hub(NEW) | settings)
+    assert resumed.config["options"]["teacher_revision"] == OLD and resumed.column("loss") == first.column("loss")
+
+
 @pytest.mark.parametrize("script", ["draft", "decide"])
 def test_the_other_scripts_read_nothing_of_main(train, hub, tmp_path, script):
     rows = tiny.write_rows(tmp_path / "groups.jsonl", groups.make_rows([2, 3]))
