@@ -14,15 +14,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from safetensors.torch import load
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from shardtune.checkpoints.disk import Checkpoint
+from shardtune.checkpoints.disk import LORA_START, Checkpoint
 from shardtune.errors import UserError
 from shardtune.models.parts import name_parameters
 from shardtune.optim.adam8bit import AdamW8bit
 from shardtune.optim.schedule import follows_metric
+from shardtune.sharding.fsdp import local_part, take_local_rows
 from shardtune.world import World, list_differences
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -97,6 +99,16 @@ class TrainingTensors:
             raise checkpoint.refuse([f"it trained {name}, which this model lacks"])
         checkpoint.read_tensors({f"weight.{name}": self._weights[name].detach() for name in sorted(names)})
         self._trained = names
+        if checkpoint.state.stored_version < 3 and (start := checkpoint.read(LORA_START)):
+            self._subtract_start(load(start), names)
+
+    def _subtract_start(self, start: dict[str, Tensor], loaded_names: set[str]) -> None:
+        """Before version 3, a checkpoint holds OLoRA's and PiSSA's whole factors, and not their change."""
+        for key, factor in start.items():
+            layer, _, letter = key.rpartition(".")
+            if (name := f"{layer}.lora_{letter}.default.weight") in loaded_names:
+                own = local_part(weight := self._weights[name].detach())
+                own -= take_local_rows(factor, weight).to(own.device)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore the weights, the optimizers and the schedulers."""

@@ -41,6 +41,7 @@ class RunState:
     schedulers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     fitted: dict[str, float] = dataclasses.field(default_factory=dict)  # by the latest evaluation, for the export
     ends_epoch = False  # of the step that has just run; not a dataclass field, so not stored
+    stored_version = FORMAT_VERSION  # of the checkpoint that it was read from; likewise
 
     @classmethod
     def fresh(
@@ -54,13 +55,16 @@ class RunState:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "RunState":
+        stored_version = values["format_version"]
         if values["format_version"] == 1:
             values = _migrate_version_1(values)
         if values["format_version"] == 2:
             values = _migrate_version_2(values)
         fields = {name: value for name, value in values.items() if name != "format_version"}
         fields.update(loss_scale=LossScale(**values["loss_scale"]), best=Best(**values["best"]))
-        return cls(**fields)
+        state = cls(**fields)
+        state.stored_version = stored_version
+        return state
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

@@ -68,7 +68,7 @@ def test_an_adapter_is_served_on_the_commit_that_it_was_trained_on(train, hub, m
 
 
 def test_a_starting_adapter_brings_the_commit_of_its_base(train, hub):
-    adapter = train(lora=True, max_steps=1, **hub(OLD)).folder / "final"
+    adapter = train(lora=True, lora_init="standard", max_steps=1, **hub(OLD)).folder / "final"
     assert train(init_adapter=adapter, max_steps=1, **hub(NEW)).config["options"]["revision"] == OLD
     train(init_adapter=adapter, revision="main", fails="adapter", **hub(NEW))
 
