@@ -168,9 +168,13 @@ class _Linears(torch.autograd.Function):
         narrow = None if down is None else multiply(branch, down.T)
         results = []
         for member, weight, bias, up in zip(members, weights, biases, ups, strict=True):
-            outputs = multiply(inputs, member.expand(weight, inputs.dtype).T)
-            if narrow is not None:
-                outputs.addmm_(narrow[:, member.ranks], up.T, alpha=member.scale)
+            weight = member.expand(weight, inputs.dtype)
+            if narrow is None:
+                outputs = multiply(inputs, weight.T)
+            elif inputs.itemsize == 2:  # the branch goes first: added to a rounded result, a small one would vanish
+                outputs = (narrow[:, member.ranks] @ up.T).addmm_(inputs, weight.T, beta=member.scale)
+            else:
+                outputs = multiply(inputs, weight.T).addmm_(narrow[:, member.ranks], up.T, alpha=member.scale)
             results.append(outputs if bias is None else outputs.add_(bias))
         ctx.save_for_backward(
             branch if weights[0].requires_grad or down is not None else None, narrow, down, *weights, *ups

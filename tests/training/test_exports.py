@@ -178,7 +178,7 @@ def test_init_adapter_starts_from_the_trained_weights(train, exports, models, da
     settings = {"init_adapter": earlier.folder / "final", "model_name_or_path": models("gemma2"), "lora_r": None}
     run = train(2, eval_dataset=data / "val.jsonl", eval_on_start=True, **settings, **MARKERS)
     assert run.metrics[0]["eval_val_loss"] == pytest.approx(earlier.column("eval_val_loss")[-1], rel=1e-5)
-    train(**settings, fails="has tokens that this run lacks")
+    train(**settings, tokenizer_path=models("gemma2"), fails="has tokens that this run lacks")
     train(**settings | {"lora_r": 5}, **MARKERS, fails="--lora_r 5 contradicts")
     train(model_name_or_path=earlier.folder / "final", fails="is an adapter")
 

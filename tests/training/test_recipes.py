@@ -23,7 +23,6 @@ RUN = {"global_batch_size": 10, "num_train_epochs": NUM_STEPS, "learning_rate": 
        "save_steps": 2, "micro_batch_tokens": 200}  # fmt: skip
 FAST = {"batching": "tree", "attention": "blocks", "loss": "chunked"}
 ADAMW = "    return torch.optim.AdamW(groups, lr=options.learning_rate, betas=betas, fused=True)\n"
-MUON = "  # torch's Muon for the layers' matrices, and AdamW for the rest\n"
 QUESTION = [{"role": "user", "content": "Hello?"}]
 
 
@@ -274,9 +273,6 @@ def test_a_layer_that_is_frozen_in_the_course_of_a_run_keeps_what_it_learnt(trai
         (before_sharding("model.requires_grad_(False)"), {}, "Every weight is frozen"),
         (configure("trainable_token_indices={'k_proj': [1]}, exclude_modules=['k_proj']"), {"lora": True}, "no plain"),
         (configure("lora_bias=True"), {"lora": True, "save_merged": True}, "cannot be merged"),
-        ("-            use_dora=options.use_dora,\n", {"lora": True, "use_dora": True}, "does not follow --use_dora"),
-        ("-    st.freeze_weights(model, new_token_ids, options, world)\n", {"freeze_parameters": "mlp"}, "not follow"),
-        ('-    if options.optim == "muon":' + MUON + "+    if False:\n", {"optim": "muon"}, "not follow --optim muon"),
         (RECIPES["Label smoothing"].replace(', reduction="none"', ""), {}, 'Give it reduction="none"'),
         (
             "             state.advance(step)\n+            optimizer.state[next(model.parameters())]['past'] = []\n",

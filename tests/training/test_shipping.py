@@ -111,6 +111,14 @@ def test_a_merged_model_keeps_the_gain_and_its_card_has_its_own_loss(train, sett
     plain.assert_close(read_weights(tmp_path / "merged"), run.weights("merged"), tolerance=0)
 
 
+def test_evaluation_in_16_bits_sees_an_adapters_small_change(train, settings):
+    rows, changes = tiny.make_rows(10), {"learning_rate": 3e-6, "dtype": "bf16", "eval_on_start": True}
+    run = train(lora=True, lora_r=16, **settings | changes)
+    gain = measure(settings["model_name_or_path"], rows) - measure(run.folder / "final", rows)
+    first, *_, last = run.column("eval_train_loss")
+    assert first - last == pytest.approx(gain, rel=0.25)
+
+
 def test_frozen_weights_are_exported_as_they_were_whatever_the_compute_type(train, models):
     run = train(2, dtype="bf16", freeze_parameters="mlp", max_steps=1, save_steps=0)
     for name, weight in read_weights(models()).items():
