@@ -80,7 +80,7 @@ def run_script(name: str, argv: Sequence[str]) -> None:
 def answer_early(script: Path, argv: Sequence[str]) -> None:
     """Exit with the help, or raise a mistake in the options, without the seconds that the script's imports take."""
     sys.argv[0] = str(script)  # which --help goes by
-    source, config = script.read_text(), Path(find_flag("config", argv) or "")
+    source, config = script.read_text("utf-8"), Path(find_flag("config", argv) or "")
     description = ast.get_docstring(ast.parse(source), clean=False)
     if config.is_fifo() or config.is_char_device():  # it can be read only once
         return
@@ -122,7 +122,7 @@ def launch(how: str, argv: Sequence[str]) -> None:
 
 
 def print_presets(argv: Sequence[str]) -> None:
-    texts = {name: adapt_commands(path.read_text()) for name, path in list_presets().items()}
+    texts = {name: adapt_commands(path.read_text("utf-8")) for name, path in list_presets().items()}
     if not argv or argv[0] in ("-h", "--help"):
         print("\n".join(f"{name:<14}{text.splitlines()[0].removeprefix('# ')}" for name, text in texts.items()))
     elif argv[0] in texts:

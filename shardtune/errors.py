@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import io
 import os
 import signal
 import sys
@@ -64,6 +65,9 @@ def exit_on_user_error() -> Iterator[None]:
     """Wrap a script's main function. Prints a UserError once per node, whichever ranks raise it, and exits."""
     global _num_mains
     _num_mains += 1
+    for stream in (sys.stdin, sys.stdout, sys.stderr):  # rows and replies are Unicode, whatever the locale
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         yield
     except UserError as error:

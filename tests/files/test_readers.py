@@ -7,6 +7,7 @@ import importlib
 import io
 import json
 import lzma
+import os
 import pickle
 import subprocess
 import sys
@@ -118,13 +119,20 @@ def test_any_text_survives_any_format_and_start_skips_exactly(tmp_path, rows, st
 
 @given(data=st.data(), name=st.sampled_from(list(FORMATS)), suffix=st.sampled_from(["", ".gz", ".zst", ".zip"]))
 @settings(quick, max_examples=400)
-def test_a_damaged_file_gives_rows_or_a_user_error(tmp_path, data, name, suffix):
+def test_damage_spoils_only_the_rows_that_it_touches_or_gives_a_user_error(tmp_path, data, name, suffix):
     content = bytearray(WRAPPERS[suffix](name, FORMATS[name](ROWS)))
-    at = data.draw(st.integers(0, len(content) - 1))
-    content[at : at + data.draw(st.sampled_from([0, 1, 5, 9999]))] = data.draw(st.binary(max_size=2))
+    assert read_fields(write(tmp_path / (name + suffix), bytes(content))) == ROWS
+    at, length = data.draw(st.integers(0, len(content) - 1)), data.draw(st.sampled_from([0, 1, 5, 9999]))
+    content[at : at + length] = data.draw(st.binary(max_size=2))
     path = write(tmp_path / (name + suffix), bytes(content))
     try:
-        assert all(row.error is None or row.fields == {} for row in read(path))
+        rows = read(path)
+        assert all(row.error is None or row.fields == {} for row in rows)
+        if suffix in (".gz", ".zip"):  # their checksums leave nothing between whole and refused
+            assert [row.fields for row in rows] == ROWS
+        elif name == "lines.jsonl" and not suffix:
+            lines = zip(ROWS, JSONL.splitlines(), strict=True)
+            assert all(row in [own.fields for own in rows] for row, line in lines if line in content.splitlines())
     except UserError as error:
         assert str(path) in str(error) and "gauche" not in str(error)
 
@@ -498,3 +506,16 @@ def test_importing_the_readers_loads_nothing_heavy():
         "print({'torch', 'transformers', 'pyarrow', 'datasets'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).strip() == "set()"
+
+
+def test_commands_read_and_print_any_text_under_an_ascii_locale():
+    program = (
+        "from shardtune.cli import run_command; from shardtune.errors import UserError\n"
+        "def echo(argv): print(text := input()); raise UserError(text.upper())\n"
+        "run_command({'echo': echo}, ['echo'], None)"
+    )
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    run = subprocess.run(
+        [sys.executable, "-c", program], input="café 漢", env=env, cwd=ROOT, capture_output=True, encoding="utf-8"
+    )
+    assert (run.stdout, run.stderr) == ("café 漢\n", "error: CAFÉ 漢\n")
