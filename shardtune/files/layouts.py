@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardtune.errors import suggest
+from shardtune.files.cells import find_role, gather_request, parse_chat
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.grouping import refuse_lone_message
 from shardtune.files.messages import Message, MessageReader
 from shardtune.files.names import FALLBACK_COLUMNS, PART_OF_ANY_COLUMN, PART_OF_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.plans import MAIN_PARTS, NoLayout, advise_on_pair, plan_layout
 from shardtune.files.segments import Segments, read_segments, refuse_marks_beside_text, take_token_ids
-from shardtune.files.spellings import TOKEN_MASKS
-from shardtune.files.tools import drop_merged_arguments, normalise_tools
+from shardtune.files.spellings import SERVICE_TOOLS, TOKEN_MASKS
+from shardtune.files.tools import SERVICE_TOOL, drop_merged_arguments, normalise_tools
 from shardtune.files.values import (
     dump_json,
     find_columns,
@@ -38,6 +39,12 @@ class Conversation(NamedTuple):
     weight: float = 1.0  # of the whole row
 
 
+class Exchange(Conversation):
+    """A chat whose prompt was given as a bare text, which a template may have rendered already."""
+
+    __slots__ = ()
+
+
 class WeightedText(NamedTuple):
     text: str
     weight: float
@@ -48,7 +55,10 @@ def to_record(
     roles: Mapping[str, str] | None = None,
 ) -> Conversation | str | WeightedText | Segments:  # fmt: skip
     """Convert a row, or raise BadRow. Errors and notes name a file's own columns and roles only if not `protected`."""
+    roles = roles or {}
     fields, mapped = find_columns(fields, columns)
+    if mapped.keys().isdisjoint(MAIN_PARTS):
+        fields = gather_request(fields)
     has_role, mapped = "role" in mapped, {part: key for part, key in mapped.items() if part not in ("role", "content")}
     missing = {part: column for part, column in columns.items() if part not in mapped}
     inner = {part: column for part, column in missing.items() if part in _MAY_BE_ABSENT or "messages" in mapped}
@@ -61,6 +71,10 @@ def to_record(
         if not any(PART_OF_COLUMN.get(spell_key(key)) in MAIN_PARTS[:3] for key in fields):
             refuse_lone_message(fields, has_role)
         raise
+    if "text" in keys and (row := parse_chat(fields[keys["text"]], roles)):
+        rest = {key: value for key, value in fields.items() if key != keys["text"] and value not in (None, "")}
+        others_mapped = {part: column for part, column in columns.items() if part != "text"}
+        return to_record(rest | row, others_mapped, protected, roles=roles)
     is_text = "text" in keys and ("prompt" not in keys or preformatted)
     is_guessed_text = is_text and "text" not in mapped and not preformatted
     chat = fields[keys["messages"]] if "messages" in keys else []  # a column such as `conversation` may hold an id
@@ -72,7 +86,7 @@ def to_record(
     if inner and "messages" in keys:  # a key of each message may be named by its whole path
         prefix = rf"^{re.escape(keys['messages'])}(\[\*?\]|\.\*)?\."
         inner = {part: re.sub(prefix, "", str(column)) for part, column in inner.items()}
-    reader = MessageReader(protected, inner, roles or {})
+    reader = MessageReader(protected, inner, roles)
     record: Conversation | str | WeightedText | Segments
     if is_text:
         if is_guessed_text:
@@ -85,6 +99,9 @@ def to_record(
     elif "input_ids" in parts:
         record = Segments(take_token_ids(parts["input_ids"], unused), _take_weight(parts, unused, False))
     else:
+        if any(spell_key(key) in SERVICE_TOOLS and value not in (None, "", []) for key, value in fields.items()):
+            raise BadRow(SERVICE_TOOL)
+        _open_cells(parts, unused, roles)
         record = _build_conversation(parts, keys, unused, reader)
     missing = {part: column for part, column in missing.items() if part not in reader.keys_found}
     _require_mapped(fields, missing, mapped, protected)
@@ -92,7 +109,8 @@ def to_record(
         notify(f"some rows have no {column}, which --columns names. They are read without it.")
     for key, value in unused.items():
         if spell_key(key) != "schema_version" and not _is_copy(key, value, record):
-            _mention_unused(key, list(fields).index(key) + 1, protected, isinstance(record, Conversation))
+            number = list(fields).index(key) + 1 if key in fields else None
+            _mention_unused(key, number, protected, isinstance(record, Conversation))
     return record
 
 
@@ -139,7 +157,7 @@ def _is_copy(key: str, value: Any, record: Any) -> bool:
     return is_text and all(m["content"].strip() in value for m in record.messages if m["role"] != "system")
 
 
-def _mention_unused(key: str, number: int, protected: bool, is_chat: bool) -> None:
+def _mention_unused(key: str, number: int | None, protected: bool, is_chat: bool) -> None:
     name = spell_key(key)
     if is_chat and (name in ("passage", "article", "document") or PART_OF_COLUMN.get(name) in ("input", "text")):
         notify(
@@ -152,11 +170,45 @@ def _mention_unused(key: str, number: int, protected: bool, is_chat: bool) -> No
         notify(f"the rows are preference pairs. To tune on both of their sides, use `{name_program('dpo')}`.")
 
 
+def _open_cells(parts: dict[str, Any], unused: dict[str, Any], roles: Mapping[str, str]) -> None:
+    """Replace each part that is a chat in JSON by its messages. An input after a prompt is the prompt's material."""
+    asked = "prompt" if "prompt" in parts else "input"
+    for part in (asked, "completion", "system"):
+        if not (row := parse_chat(parts.get(part), roles)):
+            continue
+        messages = row.pop("messages")
+        speakers = [find_role(message, roles) for message in messages]
+        if part == "system" and speakers != ["system"]:
+            continue
+        if part == "completion" and speakers[0] != "assistant":
+            prompt = parts.get(asked)
+            if speakers[-1] != "assistant":
+                continue
+            if isinstance(prompt, str):
+                at = next((at for at in reversed(range(len(messages))) if prompt in messages[at].values()), None)
+                if at is None:
+                    notify("a reply that is a chat in JSON, and does not repeat its prompt, is trained as that JSON.")
+                    continue
+                parts[asked], messages = messages[: at + 1], messages[at + 1 :] or messages
+        parts[part] = messages[0] if part == "system" else messages
+        for key, value in row.items():
+            own = PART_OF_ANY_COLUMN.get(spell_key(key))
+            if value and own in ("system", "tools", "template_kwargs") and own not in parts:
+                parts[own] = value
+            elif value or value == 0:
+                unused[key] = value
+
+
 def _build_conversation(
     parts: dict[str, Any], keys: dict[str, str], unused: dict[str, Any], reader: MessageReader
 ) -> Conversation:
     """Take what else counts out of `unused`, and put there the parts that find no place."""
     names = {spell_key(key): key for key in unused}
+    kind = (
+        Exchange
+        if "messages" not in parts and isinstance(parts.get("prompt", parts.get("input")), str)
+        else Conversation
+    )
     if "text" in parts:
         text = _require_text(parts["text"], "the text")
         parts["completion"] = _cut_off_prompt(text, to_text(parts["prompt"], "the prompt"))
@@ -193,7 +245,7 @@ def _build_conversation(
     weight = _take_weight(parts, unused, True)
     if len(messages) == 1:  # it is trained as plain text, which has one weight
         weight *= messages[0].pop("weight", 1)
-    return Conversation(messages, tools or None, kwargs, weight)
+    return kind(messages, tools or None, kwargs, weight)
 
 
 def _has_authors(messages: Any) -> bool:
@@ -231,7 +283,9 @@ def _cut_off_prompt(text: str, prompt: str) -> str:
 def _build_turns(value: Any, role: str, reader: MessageReader) -> list[Message]:
     """A prompt or a completion is a string, a message, or a list of messages."""
     items = value if isinstance(value, list) else [value]
-    if any(spell_key(key) in ("role", "from") for item in items if isinstance(item, dict) for key in item):
+    if any(spell_key(key) in ("role", "from") for item in items if isinstance(item, dict) for key in item) or find_role(
+        items[0], {}
+    ):
         return reader.read(items)
     if isinstance(value, list) and isinstance(value[0], dict):  # parts of one message
         return reader.read([{"role": role, "content": value}])

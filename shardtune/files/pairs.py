@@ -1,21 +1,19 @@
 """Turn a row of preference data into its chosen and its rejected side, each read as a row for fine-tuning would be."""
 
 import itertools
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from shardtune.files.cells import find_role, parse_chat
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.layouts import Conversation, to_record
 from shardtune.files.messages import Message, MessageReader
-from shardtune.files.names import PART_OF_ANY_COLUMN, PART_OF_COLUMN, PREFERENCE_COLUMNS, ROLE_KEYS, spell_key
+from shardtune.files.names import PART_OF_ANY_COLUMN, PART_OF_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.segments import Segments
-from shardtune.files.spellings import ROLES
 from shardtune.files.values import find_columns, is_switch, report_unused, to_structure, to_weight
 
 Side = Conversation | Segments | None  # a reply that is rated on its own has no other side
 
-_SPEAKER = re.compile(rf"""(?i)["'](?:{"|".join(ROLE_KEYS)})["']\s*:\s*["']([^"']+)""")
 _LAYOUTS = "Give it chosen and rejected, or completion and label, or name yours as in --columns chosen=A,rejected=B."
 
 
@@ -47,11 +45,13 @@ def to_sides(
     if "label" in filled:
         report_unused("column", filled["label"], protected)
     for key in [key for key in rest if spell_key(key) == "input"]:
-        if isinstance(request := _parse_messages(rest[key], roles, ("messages",)), dict):  # OpenAI's
+        is_alone = "prompt" not in (PART_OF_COLUMN.get(spell_key(name)) for name in rest if rest[name])
+        request = parse_chat(rest[key], roles) if is_alone else None
+        if isinstance(request := request or rest[key], dict):  # OpenAI's
             del rest[key]
             rest |= {name: value for name, value in request.items() if value is not None}
 
-    replies = {filled[part]: _parse_messages(fields[filled[part]], roles) for part in ("chosen", "rejected")}
+    replies = {filled[part]: _parse_reply(fields[filled[part]], roles) for part in ("chosen", "rejected")}
     reader = MessageReader(protected, {part: columns[part] for part in columns.keys() & {"role", "content"}}, roles)
     parts = {key: PART_OF_ANY_COLUMN.get(spell_key(key)) for key, value in rest.items() if value or value == 0}
     chat = columns.pop("messages", None) or next((key for key, part in parts.items() if part == "messages"), None)
@@ -77,7 +77,6 @@ def to_sides(
     elif chat:
         columns["prompt"] = chat
         rest |= {chat: to_structure(rest[chat], "the messages")} if chat in rest else {}
-    rest |= {key: _parse_messages(rest[key], roles) for key in rest if parts.get(key) == "prompt"}
     chosen, rejected = (read("completion", key) for key in replies)
     count = _find_last_user(chosen.messages[: _count_common_turns(chosen, rejected)])  # a history is no reply
     return _hide_replies(chosen, count), _hide_replies(rejected, count)
@@ -87,15 +86,14 @@ def _is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
-def _parse_messages(value: Any, roles: Mapping[str, str], keys: Collection[str] = ROLE_KEYS) -> Any:
-    """A table's cell holds messages as JSON, in objects with one of these `keys`. Other JSON is a reply's text."""
-    if not isinstance(value, str) or not re.match(r"\s*\[?\s*\{", value):
+def _parse_reply(value: Any, roles: Mapping[str, str]) -> Any:
+    """A table's cell may hold a side's messages as JSON. Other JSON is a reply's text."""
+    row = parse_chat(value, roles)
+    if row is None or "assistant" not in (find_role(message, roles) for message in row["messages"]):
         return value
-    if {*ROLES, *map(spell_key, roles)}.isdisjoint(map(spell_key, _SPEAKER.findall(value))):
-        return value
-    parsed = to_structure(value, "the messages")
-    first = parsed[0] if isinstance(parsed, list) else parsed
-    return parsed if any(spell_key(key) in keys for key in first) else value
+    if any(item for key, item in row.items() if key != "messages"):
+        raise BadRow("a side holds more than its messages. Give the rest columns of their own.")
+    return row["messages"]
 
 
 def _is_chat(value: Any) -> bool:
@@ -149,9 +147,11 @@ def _read_rated(
 ) -> tuple[Side, Side]:
     if isinstance(label, list) or not is_switch(label):
         raise BadRow("its label is not true or false. Give a desirable reply true, and an undesirable one false.")
-    fields = fields | {key: _parse_messages(fields[key], roles) for key in fields if spell_key(key) in PART_OF_COLUMN}
     chat = _require_chat(to_record(fields, columns, protected, roles=roles))
     parts = {*columns, *(PART_OF_ANY_COLUMN.get(spell_key(key)) for key in fields if not _is_blank(fields[key]))}
-    if parts & {"messages", "history"}:  # the rating is of what follows the user's last message
+    if "completion" not in parts or parts & {
+        "messages",
+        "history",
+    }:  # the rating is of what follows the user's last message
         chat = _hide_replies(chat, _find_last_user(chat.messages))
     return (chat, None) if to_weight(label, "label") else (None, chat)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from shardtune.files.faults import BadRow
 from shardtune.files.names import spell_key
-from shardtune.files.spellings import FILES, MARKS, MEDIA, PARTS, PLUMBING, PROMPT_MARKS
-from shardtune.files.tools import take_call
+from shardtune.files.spellings import BLOCKS, FILES, MARKS, MEDIA, PARTS, PLUMBING, PROMPT_MARKS
+from shardtune.files.tools import SERVICE_TOOL, take_call
 from shardtune.files.values import Fields, dump_json, refuse_media, report_unused, to_structure, to_text
 
 _BESIDE_TEXT = PLUMBING - {"id", "index"} | MARKS | {"annotations", "citations"}
@@ -28,6 +28,8 @@ def read_parts(content: Any, weight: float | None, is_reply: bool, protected: bo
         fields = Fields(item, "a part of its content")
         own = _multiply(weight, fields.take_weight(is_reply, MARKS if is_reply else PROMPT_MARKS))
         name = _name_kind(fields)
+        if name in ("server_tool_use", "mcp_tool_use"):
+            raise BadRow(SERVICE_TOOL)
         kind = "reasoning" if fields.left.get("thought") is True and fields.take("thought") else PARTS.get(name)
         if kind in ("text", "reasoning", "tools"):
             body = fields.left.pop(name) if name in fields.left else fields.take("body")
@@ -69,19 +71,42 @@ def read_result(content: Any, weight: float | None, is_block: bool, protected: b
     """A tool's result is often data, which becomes JSON text. In a block such as toolResult, parts need no type."""
     items = content if isinstance(content, list) else [content]
     is_block = is_block and isinstance(content, list)
-    if isinstance(content, list | dict) and not (items and all(_is_part(item, is_block) for item in items)):
+    if isinstance(content, list | dict) and not any(_is_part(item, is_block) for item in items):
+        if isinstance(content, dict) and isinstance(content.get("content"), list):  # MCP's result, if it has blocks
+            list(read_result(content["content"], weight, False, protected))
         yield Part("text", dump_json(content), weight)
         return
+    is_after_data = False
     for number, item in enumerate(items):
         fields = Fields(item if isinstance(item, dict) else {}, "a tool's result")
-        if PARTS.get(name := _name_kind(fields)) != "data":
+        is_data = PARTS.get(name := _name_kind(fields)) == "data"
+        if number and (is_data or is_after_data):
+            yield Part("text", "\n", weight)
+        if is_data:
+            yield Part("text", _take_data(fields, name, protected), weight)
+            fields.report("content key", protected)
+        else:
             yield from read_parts(item, weight, False, protected)
-            continue
-        if name == "document":
-            fields.unwrap(name)
-        data = fields.take("data" if name == "document" else name)
-        yield Part("text", "\n" * bool(number) + (data if isinstance(data, str) else dump_json(data)), weight)
-        fields.report("content key", protected)
+        is_after_data = is_data
+
+
+def _take_data(fields: Fields, name: str, protected: bool) -> str:
+    """Return the text of a block of JSON, a document, a search result or a resource."""
+    if name == "json":
+        data = fields.take(name)
+        return data if isinstance(data, str) else dump_json(data)
+    fields.unwrap(name)
+    if name == "document" and "data" in fields.left and "source_type" not in fields.left:  # Cohere's
+        data = fields.take("data")
+        return data if isinstance(data, str) else dump_json(data)
+    for key in ("source", "content"):
+        if isinstance(fields.left.get(key), dict):
+            fields.unwrap(key)
+    body = fields.take("data") if fields.left.get("type") == "text" else fields.take("text") or fields.take("content")
+    if not body:
+        raise BadRow(f"a tool's result has a {name} that is not text, and only text is trained. Remove it, or the row.")
+    fields.take("media_type")
+    return "\n".join(part.value for part in _require_texts(body, None, protected))
 
 
 def weigh_ranges(parts: list[Part], ranges: Any) -> list[Part]:
@@ -130,6 +155,7 @@ def _take_result(fields: Fields, name: str, protected: bool) -> tuple[str, dict[
     if isinstance(fields.left.get(name), dict):
         fields.unwrap(name)
     parts = list(read_result(fields.take("result"), None, name != "outputs", protected))
+    parts += read_parts(fields.take("parts"), None, False, protected)  # Google's files, beside its response
     if any(part.kind != "text" for part in parts):
         raise BadRow("a tool's result holds more than text or data. Remove the rest.")
     call = Fields(fields.take("call") or {}, "a result's call")  # Cohere's repeats the call that it answers
@@ -144,10 +170,19 @@ def _is_part(item: Any, is_block: bool) -> bool:
         return False
     keys, kind = {spell_key(key) for key, value in item.items() if value is not None} - _BESIDE_TEXT, item.get("type")
     if not isinstance(kind, str):
-        untyped = ({"function_response"}, {"tool_result"}, {"call", "outputs"})
-        return keys in untyped or (is_block and len(keys) == 1 and keys <= {"text", "json", "document", *MEDIA})
-    if kind == "document":
-        return isinstance(item.get(kind), dict) and "data" in item[kind]
+        if keys in ({"function_response"}, {"tool_result"}, {"call", "outputs"}, {"inline_data"}, {"file_data"}):
+            return True
+        has_source = any(isinstance(value, dict) and "source" in value for value in item.values())
+        if keys in ({"text"}, {"json"}):
+            return is_block
+        return len(keys) == 1 and keys <= {"document", "search_result", *MEDIA} and (is_block or has_source)
+    kind = spell_key(kind)
+    if is_block or PARTS.get(kind) == "result":
+        return True
     if kind.endswith("text"):
         return kind in PARTS and keys in ({"text"}, {"value"})
-    return PARTS.get(kind) == "result" or any(medium in kind for medium in MEDIA)
+    if any(medium in kind for medium in MEDIA):
+        return keys <= {"url", "path"} or not keys.isdisjoint(
+            (kind, "source", "data", "base64", "file_id", "image_url")
+        )
+    return not keys.isdisjoint(BLOCKS.get(kind, ()))

@@ -43,14 +43,30 @@ KEYS = {name: tuple(tuple(half.split()) for half in spellings.split("|")) for na
 PARTS = _invert({
     "text": "text input_text output_text refusal value content",
     "reasoning": "thinking reasoning reasoning_content reasoning_text summary_text",
-    "call": "tool_use tool_call tool_calls function_call function server_tool_use mcp_tool_use",
-    "result": "tool_result tool_response function_response function_call_output mcp_tool_result outputs",
-    "data": "json document",
+    "call": "tool_use tool_call tool_calls function_call function",
+    "result": "tool_result tool_response function_response function_call_output outputs",
+    "data": "json document search_result resource",
     "tools": "tools",
     "unreadable": "redacted_thinking redacted_content",
 })  # fmt: skip
 FILES = ("inline_data", "file_data", "file", "input_file")
 MEDIA = ("image", "audio", "video")
+# The blocks that a tool's result may hold, each with the keys that tell it from a tool's own data of that `type`.
+BLOCKS = {
+    "document": ("document", "source", "source_type"),
+    "document_url": ("document_url",),
+    "search_result": ("content",),
+    "web_search_result": ("encrypted_content",),
+    "resource": ("resource", "uri"),
+    "resource_link": ("uri",),
+    "reference": ("reference_ids",),
+    "tool_reference": ("tool_name",),
+    "browser_state": ("tabs",),
+    "container_upload": ("file_id",),
+    "thinking": ("thinking",),
+    "file": ("file", "file_id", "file_data", "base64", "source_type"),
+    "input_file": ("file_id", "file_data", "file_url"),
+}
 # What a service needs to carry a chat. It is no content, so no note lists it.
 PLUMBING = frozenset(("type", "id", "index", "signature", "thought_signature", "cache_control", "cache_point"))
 USUALLY_FALSE = frozenset(("is_error", "prefix", "thought"))  # so these are listed only if true
@@ -64,6 +80,7 @@ PROMPT_MARKS = frozenset(("train", "training", "trainable", "loss_weight"))  # t
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "attention_mask")  # beside input_ids
 
 TOOL_LISTS = ("function_declarations", "tools")
+SERVICE_TOOLS = ("connectors", "mcp_servers", "web_search_options")  # keys of a request that switch such tools on
 SCHEMAS = ("input_schema", "parameters_json_schema")  # other names for a tool's `parameters`
 
 # A table with a row for each message: its speakers, the chat that a row belongs to, and the order within that.

@@ -1,5 +1,6 @@
 """Bring tool schemas and tool calls into the chat format of transformers."""
 
+import ast
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,19 +9,28 @@ from shardtune.files.names import spell_key
 from shardtune.files.spellings import SCHEMAS, TOOL_LISTS
 from shardtune.files.values import Fields, dump_json, to_structure, to_text
 
-_PYTHON_TYPES = {
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "dict": "object",
+SERVICE_TOOL = (
+    "it has a tool that a service runs or defines itself, or a free-form one, and a chat template has no form for "
+    "those. Remove it, or write it as a function with parameters."
+)
+_PYTHON_NAMES = {
+    "string": ("str",),
+    "integer": ("int",),
+    "number": ("float",),
+    "boolean": ("bool",),
+    "array": ("list", "tuple", "set", "frozenset", "sequence", "iterable"),
+    "object": ("dict", "mapping"),
+    "null": ("none", "nonetype"),
 }
-_GOOGLE_TYPES = tuple(name.upper() for name in (*_PYTHON_TYPES.values(), "null"))
+_JSON_TYPES = {name: kind for kind, names in _PYTHON_NAMES.items() for name in (kind, *names)}
+_GOOGLE_TYPES = tuple(map(str.upper, _PYTHON_NAMES))
+_MAX_TYPE_CHARS = 2000
 
 
 def take_call(fields: Fields) -> dict[str, Any]:
     fields.unwrap("function")
+    if fields.left.get("type") == "server_tool_use":
+        raise BadRow(SERVICE_TOOL)
     name, arguments, identity = fields.take("name"), fields.take("arguments"), fields.take("call_id")
     if not isinstance(name, str) or not name:
         raise BadRow('a tool call has no name. Write it as {"name": ..., "arguments": {...}}.')
@@ -52,12 +62,25 @@ def _list_tools(raw: Any) -> Iterator[Any]:
     raw = to_structure(raw.strip() or [] if isinstance(raw, str) else raw, "the tools")
     for item in raw if isinstance(raw, list) else [raw] if raw else []:
         tool = _drop_nulls(to_structure(item, "a tool"))
+        if isinstance(tool, dict) and not _is_function(tool):
+            raise BadRow(SERVICE_TOOL)
         is_wrapper = isinstance(tool, dict) and tool.keys().isdisjoint(("name", "function"))
         inside = {spell_key(key): value for key, value in tool.items()} if is_wrapper else {}
         if key := next((key for key in (*TOOL_LISTS, "tool_spec") if key in inside), None):
             yield from map(_lower_types, _list_tools(inside[key]))
         elif inside.keys() != {"cache_point"}:
             yield tool
+
+
+def _is_function(tool: dict[str, Any]) -> bool:
+    """A service's own tool has a type of its own and no schema. At Google and Amazon it has a key of its own."""
+    keys = {spell_key(key): value for key, value in tool.items()}
+    if "function" in keys:
+        return True
+    if str(keys.get("type", "function")).lower() != "function":
+        return "name" in keys and not keys.keys().isdisjoint(("parameters", "parameter_definitions", *SCHEMAS))
+    known = (*TOOL_LISTS, "tool_spec", "tool_choice", "cache_point", "parameters", "parameter_definitions", *SCHEMAS)
+    return "name" in keys or not any(isinstance(keys[key], dict | list) for key in keys.keys() - known)
 
 
 def _respell(function: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -74,11 +97,57 @@ def _respell(function: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def _build_schema(definitions: dict[str, Any]) -> dict[str, Any]:
     """Turn Cohere's {name: {type, description, required}} into a JSON schema."""
     properties = {name: Fields(item, "a tool's parameter").left for name, item in definitions.items()}
-    required = [name for name, item in properties.items() if item.pop("required", False)]
-    for item in properties.values():
+    required = [name for name, item in properties.items() if item.pop("required", item.pop("is_required", False))]
+    for name, item in properties.items():
         if isinstance(item.get("type"), str):
-            item["type"] = _PYTHON_TYPES.get(item["type"], item["type"])
+            properties[name] = _read_type(item.pop("type")) | item
     return {"type": "object", "properties": properties, "required": required}
+
+
+def _read_type(text: str) -> dict[str, Any]:
+    try:
+        if len(text) > _MAX_TYPE_CHARS:
+            raise ValueError
+        return _to_schema(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise BadRow("a tool's parameter has a type that JSON lacks. Write one such as str or List[int].") from None
+
+
+def _to_schema(node: ast.expr) -> dict[str, Any]:
+    """Turn a Python type into the schema that transformers writes for it."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
+        return _unite([_to_schema(node.left), _to_schema(node.right)])
+    inner: list[ast.expr] = []
+    if isinstance(node, ast.Subscript):
+        node, inner = node.value, node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    spelling = ast.unparse(node).removeprefix("typing.")
+    if (name := spelling.lower()) == "literal":
+        values = [ast.literal_eval(item) for item in inner]
+        return _unite([_read_type(type(value).__name__) for value in values]) | {"enum": values}
+    schemas = [_to_schema(item) for item in inner if ast.unparse(item) != "..."]
+    if name in ("union", "optional"):
+        return _unite([*schemas, {"type": "null"}] if name == "optional" else schemas)
+    if name == "any":
+        return {}
+    if name not in _JSON_TYPES and not (spelling.isidentifier() and spelling[0].isupper()):
+        raise ValueError
+    schema: dict[str, Any] = {"type": _JSON_TYPES.get(name, "object")}  # a class of the user's is an object
+    if name == "tuple" and len(schemas) > 1:
+        schema["prefixItems"] = schemas
+    elif schemas and schemas[-1]:
+        schema["items" if schema["type"] == "array" else "additionalProperties"] = schemas[-1]
+    return schema
+
+
+def _unite(schemas: list[dict[str, Any]]) -> dict[str, Any]:
+    kinds = [kind for at, kind in enumerate(schemas) if kind not in (*schemas[:at], {"type": "null"})]
+    if len(kinds) == 1:
+        schema = kinds[0]
+    elif all(kind.keys() == {"type"} and isinstance(kind["type"], str) for kind in kinds):
+        schema = {"type": sorted(kind["type"] for kind in kinds)}
+    else:
+        schema = {"anyOf": kinds}
+    return schema | {"nullable": True} if {"type": "null"} in schemas else schema
 
 
 def _lower_types(schema: Any) -> Any:

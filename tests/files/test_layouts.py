@@ -214,12 +214,26 @@ COLUMNS = st.sampled_from(["messages", "prompt", "completion", "text", "input", 
     base=st.sampled_from([{}, {"prompt": "Q", "completion": "A"}]),
     rest=st.dictionaries(COLUMNS, values | st.lists(message, max_size=3), max_size=2),
 )
-def test_any_row_gives_a_normal_record_or_a_bad_row(base, rest):
+def test_any_row_gives_a_record_with_its_texts_or_a_bad_row(base, rest):
+    row = base | rest
     try:
-        record = convert(base | rest)
+        record = convert(row)
     except BadRow as error:
         assert str(error).endswith((".", "?"))
+        assert not base or any(value or key in base or value == 0 for key, value in rest.items())
     else:
         if isinstance(record, Conversation):
             assert all(isinstance(message["content"], str) for message in record.messages)
             assert convert(record._asdict()) == record
+        if base and rest.keys() <= {"system", "history", "tools", "text"}:
+            assert record.messages[-2:] == [USER, REPLY]
+
+
+@settings(derandomize=True, database=None, max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
+@given(texts=st.lists(st.text(min_size=1).filter(str.strip), min_size=3, max_size=3), other=values)
+def test_a_sound_row_is_read_as_it_is_whatever_stands_beside_it(texts, other):
+    messages = [
+        {"role": role, "content": text} for role, text in zip(("system", "user", "assistant"), texts, strict=True)
+    ]
+    for row in ({"messages": messages}, dict(zip(("system", "prompt", "completion"), texts, strict=True))):
+        assert convert(row | {"metadata": other}) == Conversation(messages)

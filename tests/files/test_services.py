@@ -397,3 +397,184 @@ def test_a_mapping_for_another_source_leaves_messages_alone():
 def test_a_list_of_rows_under_one_key_stays_rows(tmp_path, key):
     rows = [{"type": "note", "text": "a"}] * 2
     assert read_fields(write(tmp_path / "a.json", json.dumps({key: rows}))) == rows
+
+
+def answer_with(*blocks):
+    """Yield a chat for each place in which a service puts a result's blocks."""
+    yield {"messages": [turn("user", [{"type": "tool_result", "content": list(blocks)}]), REPLY]}
+    yield {"messages": [turn("user", [{"toolResult": {"content": list(blocks)}}]), REPLY]}
+    yield {"input": [{"type": "function_call_output", "output": list(blocks)}, REPLY]}
+    yield {"messages": [turn("tool", list(blocks)), REPLY]}
+
+
+TEXT = {"type": "text", "text": "T"}
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "T"}},
+        {"type": "document", "source": {"type": "content", "content": [TEXT]}},
+        {"type": "search_result", "source": "s", "title": "t", "content": [TEXT]},
+        {"type": "resource", "resource": {"uri": "u", "text": "T"}},
+        {"type": "resource", "uri": "u", "content": {"uri": "u", "text": "T"}},
+        {"document": {"name": "n", "format": "txt", "source": {"text": "T"}}},
+        {"document": {"name": "n", "source": {"content": [{"text": "T"}]}}},
+        {"searchResult": {"source": "s", "title": "t", "content": [{"text": "T"}]}},
+    ],
+)
+def test_a_block_in_a_result_gives_its_text(block):
+    for row in answer_with(TEXT, block, TEXT):
+        assert convert(row)[0].messages == [turn("tool", "T\nT\nT"), REPLY]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "secret"}},
+        {"type": "document", "source": {"type": "url", "url": "secret"}},
+        {"type": "document", "source": {"type": "content", "content": [{"type": "image", "source": "secret"}]}},
+        {"type": "image", "source": {"type": "base64", "data": "secret"}},
+        {"type": "tool_reference", "tool_name": "secret"},
+        {"type": "input_file", "file_data": "secret"},
+        {"type": "file", "file": {"file_data": "secret"}},
+        {"type": "document_url", "document_url": "secret"},
+        {"type": "reference", "reference_ids": [1]},
+        {"type": "resource", "resource": {"uri": "u", "blob": "secret"}},
+        {"type": "resource_link", "uri": "secret"},
+        {"document": {"name": "n", "format": "pdf", "source": {"bytes": "secret"}}},
+        {"video": {"format": "mp4", "source": {"bytes": "secret"}}},
+        {"inlineData": {"mimeType": "application/pdf", "data": "secret"}},
+    ],
+)
+def test_a_block_without_text_in_a_result_makes_a_bad_row(block):
+    responses = [{"response": {"ok": 1}, "parts": [block]}, {"response": {"content": [block]}}]
+    googles = [{"contents": [parts("user", {"functionResponse": response}), REPLY]} for response in responses]
+    for row in (*answer_with(block), *answer_with(TEXT, block), *googles):
+        with pytest.raises(BadRow, match="text") as raised:
+            convert(row, protected=True)
+        assert "secret" not in str(raised.value)
+
+
+def test_a_tools_own_data_may_have_the_types_of_blocks():
+    listing = [{"type": "file", "name": "a"}, {"type": "image", "name": "b"}, {"type": "document", "pages": 2}]
+    assert convert({"messages": [turn("tool", listing), REPLY]})[0].messages[0]["content"] == json.dumps(listing)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"tools": [{"type": "web_search_20250305", "name": "web_search", "max_uses": 5}]},
+        {"tools": [{"type": "bash_20250124", "name": "bash"}]},
+        {"tools": [{"type": "mcp_toolset", "mcp_server_name": "s", "tools": []}]},
+        {"tools": [{"type": "code_interpreter"}]},
+        {"tools": [{"type": "custom", "name": "f", "format": {"type": "text"}}]},
+        {"tools": [{"type": "custom", "custom": {"name": "f"}}]},
+        {"tools": [{"functionDeclarations": [TOOL], "googleSearch": {}}]},
+        {"toolConfig": {"tools": [{"systemTool": {"name": "nova_grounding"}}]}},
+        {"connectors": [{"id": "web-search"}]},
+        {"web_search_options": {}},
+        {"messages": [USER, turn("assistant", [{"type": "server_tool_use", "name": "web_search", "input": {}}])]},
+        {"messages": [USER, turn("assistant", [{"toolUse": {"type": "server_tool_use", "name": "f", "input": {}}}])]},
+    ],
+)
+def test_a_tool_that_the_service_runs_is_refused(more):
+    with pytest.raises(BadRow, match="a service runs"):
+        convert({"messages": [USER, REPLY]} | more)
+
+
+def test_a_function_needs_no_parameters_and_may_have_a_type_beside_its_schema():
+    tools = [TOOL, TOOL | {"type": "function"}, TOOL | {"type": "custom", "input_schema": SCHEMA}]
+    record, _ = convert({"messages": [USER, REPLY], "toolConfig": {"tools": tools, "toolChoice": {"auto": {}}}})
+    assert [tool["function"] for tool in record.tools] == [TOOL, TOOL, TOOL | {"parameters": SCHEMA}]
+
+
+def read_type(spelling):
+    tool = TOOL | {"parameter_definitions": {"x": {"type": spelling, "description": "X"}}}
+    return convert({"messages": [USER, REPLY], "tools": [tool]})[0].tools[0]["function"]["parameters"]["properties"][
+        "x"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "schema"),
+    [
+        ("List[str]", {"type": "array", "items": {"type": "string"}}),
+        ("list[List[float]]", {"type": "array", "items": {"type": "array", "items": {"type": "number"}}}),
+        ("List", {"type": "array"}),
+        ("Dict[str, int]", {"type": "object", "additionalProperties": {"type": "integer"}}),
+        ("typing.Dict[str, Any]", {"type": "object"}),
+        ("Optional[bool]", {"type": "boolean", "nullable": True}),
+        ("str | int | None", {"type": ["integer", "string"], "nullable": True}),
+        ("Union[str, List]", {"type": ["array", "string"]}),
+        ("Tuple[int, ...]", {"type": "array", "items": {"type": "integer"}}),
+        ("Tuple[int, str]", {"type": "array", "prefixItems": [{"type": "integer"}, {"type": "string"}]}),
+        ("Literal['a', 'b']", {"type": "string", "enum": ["a", "b"]}),
+        ("List[Book]", {"type": "array", "items": {"type": "object"}}),
+        ("string", {"type": "string"}),
+    ],
+)
+def test_coheres_python_types_become_schemas(spelling, schema):
+    assert read_type(spelling) == schema | {"description": "X"}
+
+
+@pytest.mark.parametrize("spelling", ["list of words", "bytes", "f(1)", "List[" * 300 + "]" * 300, ""])
+def test_a_type_that_json_lacks_is_refused(spelling):
+    with pytest.raises(BadRow, match="type that JSON lacks"):
+        read_type(spelling)
+
+
+def test_a_request_of_coheres_first_api_keeps_its_results_and_its_reply():
+    call = {"name": "f", "parameters": ARGUMENTS}
+    asked, called = {"role": "USER", "message": "Q"}, {"role": "CHATBOT", "tool_calls": [call]}
+    rest = {"tool_results": [{"call": call, "outputs": [{"ok": 1}]}], "text": "A"}
+    calls = [{"type": "function", "function": CALL["function"]}]
+    expected = [USER, turn("assistant", "", tool_calls=calls), turn("tool", '[{"ok": 1}]', name="f"), REPLY]
+    for row in (
+        {"chat_history": [asked, called], "message": "", **rest},
+        {"chat_history": [asked, called], "message": "Q", **rest},
+        {"message": "Q", **rest},
+    ):
+        as_cells = {key: value if isinstance(value, str) else json.dumps(value) for key, value in row.items()}
+        assert convert(row) == convert(as_cells) == (Conversation(expected), [])
+    assert convert({"chat_history": [], "message": "Q", "text": "", "tool_calls": [call]})[0].messages == expected[:2]
+    history = [asked, {"role": "CHATBOT", "message": "A"}]
+    assert convert({"chat_history": history, "text": "A"}) == (Conversation([USER, REPLY]), [])
+    assert convert({"chat_history": history, "message": "R", "text": "A"})[0].messages[2:] == [turn("user", "R"), REPLY]
+
+
+CHAT = [SYSTEM, USER, REPLY]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": CHAT},
+        {"content": {"messages": CHAT}},
+        {"input": CHATS["vertex"]},
+        {"system": "S", "text": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+        {"prompt": CHAT[:2], "completion": "A"},
+        {"input": {"system": "S", "messages": [USER]}, "output": REPLY},
+        {"system": [SYSTEM], "question": USER, "answer": [REPLY]},
+        {"prompt": "Q", "response": CHAT},
+        {"prompt": CHAT[:2], "completion": CHAT},
+        {"prompt": CHAT[:2], "text": CHAT},
+    ],
+)
+def test_a_chat_in_json_is_a_chat_in_any_cell(row):
+    cells = {key: value if isinstance(value, str) else json.dumps(value, indent=1) for key, value in row.items()}
+    assert convert(cells)[0] == Conversation(CHAT)
+    assert convert({"log": json.dumps(CHAT)}, columns={"text": "log"}) == (Conversation(CHAT), [])
+
+
+def test_json_that_is_no_chat_stays_text_and_a_chat_in_pythons_spelling_is_refused():
+    for text in ('{"name": "Bo", "role": "user"}', '[{"from": "Rome", "text": "a"}]', f"{json.dumps(USER)} is a turn"):
+        assert convert({"text": text})[0] == text
+        assert convert({"prompt": text, "completion": text})[0].messages == [
+            turn("user", text),
+            turn("assistant", text),
+        ]
+    record, _ = convert({"instruction": "Sum up.", "input": json.dumps(CHAT), "output": "A"})
+    assert record.messages == [turn("user", f"Sum up.\n\n{json.dumps(CHAT)}"), REPLY]
+    with pytest.raises(BadRow, match="double quotes"):
+        convert({"text": str(CHAT)})

@@ -63,6 +63,8 @@ def fine_tune(prompt, chosen, rejected, more=(), **settings):
         {"prompt": json.dumps(PROMPT), "chosen": json.dumps([GOOD]), "rejected": json.dumps([BAD])},
         {"input": json.dumps({"messages": PROMPT}), "preferred_output": json.dumps([GOOD]),
          "non_preferred_output": json.dumps([{"weight": 1} | BAD])},
+        {"chosen": json.dumps({"messages": [*PROMPT, GOOD]}), "rejected": json.dumps([*PROMPT, BAD])},
+        {"input": json.dumps(PROMPT), "chosen": json.dumps(GOOD), "rejected": "the other"},
         {"system": "be brief", "history": [["hello", "hi"]], "instruction": "and now", "input": "",
          "chosen": "the answer", "rejected": "the other"},
         {"chosen": None, "rejected": None, "label": None, "input": {"messages": PROMPT, "tools": None},
