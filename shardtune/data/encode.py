@@ -15,7 +15,7 @@ import numpy as np
 
 from shardtune.data.cuts import Counts, count_cut_rows, count_losses, take_first_tokens
 from shardtune.data.options import NO_LIMIT, DataOptions
-from shardtune.data.preformatted import cut_preformatted
+from shardtune.data.preformatted import cut_preformatted, drop_end, is_rendered, join_rendered
 from shardtune.data.sample import LABEL, START, find_weights, flag_label, write_weights
 from shardtune.data.sequences import Turn, fit_sequences, join_turns
 from shardtune.data.tally import Tally
@@ -25,7 +25,7 @@ from shardtune.data.turns import TurnCutter
 from shardtune.data.weighing import PieceFinder
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow, collect_notes, notify
-from shardtune.files.layouts import Conversation, WeightedText, to_record
+from shardtune.files.layouts import Conversation, Exchange, WeightedText, to_record
 from shardtune.files.rows import Row
 from shardtune.files.segments import Segments
 from shardtune.files.values import read_row_marks, report_unused
@@ -106,6 +106,7 @@ class RowEncoder(Encoder):
         self.text, self.template, self.cutter = text, template, TurnCutter(text, template, options.reasoning)
         self.takes_weights, self.key = takes_weights, "weights" * takes_weights
         self._bos: str | None = text.tokenizer.bos_token
+        self._eos: str = text.tokenizer.eos_token
         self._eos_id: int = text.tokenizer.eos_token_id
         self._make_cutter = functools.lru_cache(maxsize=64)(self._make_cutter_uncached)
 
@@ -123,6 +124,8 @@ class RowEncoder(Encoder):
             rows = (self._encode_preformatted if options.preformatted else self._encode_text)(record.text, counts)
         elif isinstance(record, Segments):
             rows = self._encode_segments(record, counts)
+        elif rendered := self.find_rendered(record):
+            rows = self._encode_preformatted(rendered[0], counts, reply_start=rendered[1])
         else:
             try:
                 rows = self._encode_conversation(record, counts)
@@ -173,7 +176,7 @@ class RowEncoder(Encoder):
 
     def _encode_text(self, text: str, counts: Counts) -> list[list[int]]:
         """Each token is a label exactly once: a later piece starts with BOS, or else with the token before it."""
-        prefix, ids = self.text.prefix_ids, self.text.encode(text)
+        prefix, ids = self.text.prefix_ids, self.text.encode(drop_end(text, [self._eos]))
         if ids[: len(prefix)] != prefix:
             ids = prefix + ids
         ids += self.text.suffix_ids
@@ -189,10 +192,31 @@ class RowEncoder(Encoder):
         counts["unlabelled"] += not pieces
         return pieces
 
-    def _encode_preformatted(self, text: str, counts: Counts) -> list[list[int]]:
+    def find_rendered(self, chat: Conversation) -> tuple[str, int] | None:
+        """If a row's texts have been through the template already, return them joined, and where the reply begins."""
+        if not isinstance(chat, Exchange):
+            return None
+        prompt = next((message["content"] for message in reversed(chat.messages) if message["role"] == "user"), "")
+        reply = chat.messages[-1]["content"]
+        if is_rendered(prompt, reply, self.template):
+            reply = reply.removeprefix(prompt)
+        elif prompt.strip() in reply and is_rendered(reply, "", self.template):  # the reply is the whole chat
+            start = cut_preformatted(reply, self.template)[-1][0]
+            prompt, reply = reply[:start], reply[start:]
+        else:
+            return None
+        if chat.tools or [message.keys() for message in chat.messages] != [{"role", "content"}] * 2:
+            raise BadRow(
+                "its prompt is already rendered, so the row's other turns, tools, reasoning or marks have no place. "
+                "Give it as messages, or name those columns in --ignore_columns."
+            )
+        notify("rows that the chat template has already rendered are not rendered again.")
+        return join_rendered(prompt, reply, self.template, self._eos)
+
+    def _encode_preformatted(self, text: str, counts: Counts, reply_start: int = 0) -> list[list[int]]:
         if self._bos and self.template.starts_with_bos and not text.startswith(self._bos):
-            text = self._bos + text
-        spans = cut_preformatted(text, self.template)
+            text, reply_start = self._bos + text, reply_start + len(self._bos)
+        spans = [(max(at, reply_start), end) for at, end in cut_preformatted(text, self.template) if end > reply_start]
         end = spans[-1][1]
         if end == len(text) and not text.endswith((*self.template.stops, *self.template.history_ends)):
             if self.template.missing_end:
@@ -210,6 +234,8 @@ class RowEncoder(Encoder):
 
     def _encode_conversation(self, record: Conversation, counts: Counts) -> list[list[int]]:
         options, raw = self.options, record.messages
+        if isinstance(record, Exchange) and "pieces" not in raw[-1]:
+            raw = [*raw[:-1], raw[-1] | {"content": drop_end(raw[-1]["content"], [*self.template.stops, self._eos])}]
         if len(raw) == 1 and raw[0].keys() == {"role", "content"} and raw[0]["content"].strip() and not options.no_mask:
             notify("a chat that is one assistant message is trained as plain text.")
             return self._encode_text(raw[0]["content"], counts)
@@ -251,6 +277,8 @@ class RowEncoder(Encoder):
         return rows
 
     def find_cutter(self, chat: Conversation) -> TurnCutter:
+        if isinstance(chat, Exchange) and is_rendered(chat.messages[0]["content"], "", self.template):
+            raise BadRow("its prompt is already rendered, and would be rendered twice. Give it as messages.")
         return self._make_cutter(json.dumps(chat.template_kwargs)) if chat.template_kwargs else self.cutter
 
     def _make_cutter_uncached(self, kwargs_json: str) -> TurnCutter:

@@ -9,10 +9,11 @@ from shardtune.data.cuts import Counts
 from shardtune.data.encode import Encoder, RowEncoder
 from shardtune.data.entries import find_entry
 from shardtune.data.options import DataOptions, DatasetOptions
+from shardtune.data.preformatted import drop_end, is_rendered
 from shardtune.data.sample import REJECTED, START
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.files.faults import BadRow, collect_notes
-from shardtune.files.layouts import to_record
+from shardtune.files.layouts import Exchange, to_record
 from shardtune.files.pairs import find_sides, to_sides
 from shardtune.files.rows import Row, read_rows
 from shardtune.files.segments import Segments
@@ -66,9 +67,8 @@ class PairEncoder(RowEncoder):
         for record in (chosen, rejected):
             if record is None:
                 continue
-            if isinstance(record, Segments):  # plain text, which opens and ends as it does in fine-tuning
-                opening = [(self.text.prefix_ids, 0.0)] * bool(self.text.prefix_ids)
-                record = record._replace(pieces=[*opening, *record.pieces, ([self._eos_id], 1.0)])
+            if isinstance(record, Segments):
+                record = self._close_text(record)
             own = collections.Counter[str]()
             if not (encoded := self.encode_record(record, own)):
                 counts.update(own)
@@ -82,3 +82,13 @@ class PairEncoder(RowEncoder):
         if rejected is not None:
             sides[-1] = [token | REJECTED if token & START else token for token in sides[-1]]
         return [[token for side in sides for token in side]]
+
+    def _close_text(self, side: Segments) -> Exchange | Segments:
+        """A whole text is a rendered chat, or else opens and ends as plain text does in fine-tuning."""
+        prompt, reply = (str(text) for text, _ in side.pieces)
+        if is_rendered(prompt, reply, self.template):
+            return Exchange([{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}])
+        side = side._replace(pieces=[(prompt, 0.0), (drop_end(reply, [self._eos]), 1.0), ([self._eos_id], 1.0)])
+        if self.text.prefix_ids and not (self._bos and prompt.startswith(self._bos)):
+            side.pieces.insert(0, (self.text.prefix_ids, 0.0))
+        return side

@@ -78,6 +78,7 @@ class Template:
         if self._shows([USER, _CALL, _RESULT], "Zq6value", TOOLS) and self._shows([USER, _CALL], "Zq6value", TOOLS):
             with contextlib.suppress(TemplateFailure):
                 self._learn_calls()
+        self.openings = self._learn_openings(tokenizer.bos_token or "")  # with which a rendered chat may begin
         self.turn_markers |= set(self.stops)
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
@@ -149,6 +150,14 @@ class Template:
         start = user_end if header[user_end:].strip() else 0
         self.headers.append(header[start:])
         self.generation_prompt = prompt[start:]
+
+    def _learn_openings(self, bos: str) -> tuple[str, ...]:
+        openings = self.turn_markers - {*self.stops, *self.history_ends}
+        for example in self.render_examples():
+            for text in (example.lstrip(), example.removeprefix(bos).lstrip()):
+                first = self._marker.match(text)
+                openings.add(first[0] if first else text.partition("Zq")[0].strip())
+        return tuple(sorted(openings - {""}))
 
     def _learn_calls(self) -> None:
         last = self.render([USER, _CALL], TOOLS).rpartition("Zq6value")[2]
