@@ -144,23 +144,25 @@ def _read_parquet(stream: IO[bytes], where: str, skip: int) -> Iterator[Any]:
             yield group.num_rows
         else:
             rows_per_megabyte = max(2**20 * group.num_rows // max(group.total_byte_size, 1), 1)
-            row_bytes = fixed_bytes + _bound_lists(stream, file.schema, group)
+            list_bytes, longest_bytes = _measure_lists(stream, file.schema, group)
+            row_bytes = fixed_bytes + longest_bytes
             num_rows = min(fit_rows(row_bytes, index), rows_per_megabyte)
+            foreseen.add_rows(list_bytes, group.num_rows)
             row_bytes += sum(_bound_strings(unexpanded, index, column, num_rows, foreseen) for column in strings)
             num_rows = min(fit_rows(row_bytes, index), num_rows)
             yield from file.iter_batches(num_rows, row_groups=[index], use_threads=False)
         skip -= group.num_rows
 
 
-def _bound_lists(stream: IO[bytes], schema: Any, group: Any) -> int:
-    """Bound what a row's lists add to a batch. A few stored bytes can hold a run of any length."""
+def _measure_lists(stream: IO[bytes], schema: Any, group: Any) -> tuple[int, int]:
+    """Return the bytes of a group's lists, and a bound on one row's. A few bytes can hold a run of any length."""
     columns = [(schema.column(index), group.column(index)) for index in range(len(schema))]
     lists = [
         (max(c.length, VALUE_BYTES), c.max_repetition_level, chunk) for c, chunk in columns if c.max_repetition_level
     ]
-    if sum(width * chunk.num_values for width, _, chunk in lists) <= MAX_ROW_CHARS:
-        return 0  # even the whole group is small
-    return sum(width * count_longest_row(stream, chunk, level) for width, level, chunk in lists)
+    if (total := sum(width * chunk.num_values for width, _, chunk in lists)) <= MAX_ROW_CHARS:
+        return total, 0  # no batch can be too large
+    return total, sum(width * count_longest_row(stream, chunk, level) for width, level, chunk in lists)
 
 
 def _bound_strings(file: Any, group: int, column: int, batch_rows: int, foreseen: _Expansion) -> int:

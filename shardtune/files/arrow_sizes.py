@@ -119,7 +119,7 @@ def _read_vector(data: bytes, table: int, field: int, layout: str) -> Iterator[t
 def count_longest_row(stream: IO[bytes], chunk: Any, max_level: int) -> int:
     """Return the most values that one row has in a column of lists. A row starts at each repetition level of 0."""
     if chunk.compression not in (*_CODECS, "UNCOMPRESSED"):
-        raise NotImplementedError
+        return 0  # Hadoop's old LZ4, which pyarrow decompresses only inside its reader
     longest = current = 0
     width = max_level.bit_length()
     for levels, num_left in _read_levels(stream, chunk):

@@ -12,6 +12,7 @@ from shardtune.files.values import to_structure
 _ROLE_KEYS = [key for keys in KEYS["role"] for key in keys]
 _BODY_KEYS = [key for name in ("content", "tool_calls") for keys in KEYS[name] for key in keys]
 _OPENS_OBJECT = re.compile(r"\s*(\[\s*)?\{")
+_OPENS_REQUEST = re.compile(r"""\s*\{\s*["'](messages|conversations|contents)["']\s*:\s*\[""")
 _SPEAKER = re.compile(rf"""(?i)["'](?:{"|".join(_ROLE_KEYS)})["']\s*:\s*["']([^"']+)""")
 _BODY = re.compile(rf"""(?i)["'](?:{"|".join(_BODY_KEYS)}|toolCalls)["']\s*:""")
 
@@ -28,7 +29,7 @@ def parse_chat(value: Any, roles: Mapping[str, str]) -> dict[str, Any] | None:
     try:
         parsed = to_structure(value, "a chat in a cell")
     except BadRow:
-        if opening[1] and value.rstrip().endswith("]"):  # as pandas writes a list, in Python's spelling
+        if opening[1] or _OPENS_REQUEST.match(value):  # cut short, say, or in Python's spelling, as pandas writes it
             raise
         return None
     row = parsed if isinstance(parsed, dict) else {"messages": parsed}
@@ -66,7 +67,11 @@ def gather_request(fields: dict[str, Any]) -> dict[str, Any]:
     names = ("chat_history", "message", "tool_results", "text", "tool_calls")
     history, message, results, text, calls = (fields[keys[name]] if name in keys else None for name in names)
     history = to_structure(history or [], "the chat_history")
-    if not isinstance(history, list) or not all(isinstance(turn, dict) for turn in history) or not (history or message):
+    if not isinstance(history, list) or not all(isinstance(turn, dict) for turn in history):
+        return fields
+    if not history and not message:
+        if results and text:
+            raise BadRow("the row has tool_results, but no message or chat_history that led to them. Add one.")
         return fields
     messages, asked = list(history), [{"role": "user", "content": message}] if message else []
     if results := to_structure(results or [], "the tool_results"):

@@ -119,7 +119,8 @@ def _to_schema(node: ast.expr) -> dict[str, Any]:
         return _unite([_to_schema(node.left), _to_schema(node.right)])
     inner: list[ast.expr] = []
     if isinstance(node, ast.Subscript):
-        node, inner = node.value, node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        inner = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        node = node.value
     spelling = ast.unparse(node).removeprefix("typing.")
     if (name := spelling.lower()) == "literal":
         values = [ast.literal_eval(item) for item in inner]

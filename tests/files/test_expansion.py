@@ -64,6 +64,7 @@ def test_what_expands_past_the_limits_is_refused_before_it_is_expanded(tmp_path)
         ([as_list(zeros[: 2**17])] * 20, {}, row),
         ([as_list(repeat(text, 9999))], {}, row),
         ([repeat(text, 9999)], {}, file),
+        ([pa.ListArray.from_arrays(range(0, 2**22 + 1, 2**17), zeros)], {}, file),
         ([pa.concat_arrays([long_text, pa.array(["a"] * 99)])], {"compression": "zstd"}, file),
     ]
     arrow = [

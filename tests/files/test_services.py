@@ -538,6 +538,8 @@ def test_a_request_of_coheres_first_api_keeps_its_results_and_its_reply():
         as_cells = {key: value if isinstance(value, str) else json.dumps(value) for key, value in row.items()}
         assert convert(row) == convert(as_cells) == (Conversation(expected), [])
     assert convert({"chat_history": [], "message": "Q", "text": "", "tool_calls": [call]})[0].messages == expected[:2]
+    with pytest.raises(BadRow, match="no message or chat_history"):
+        convert(rest)
     history = [asked, {"role": "CHATBOT", "message": "A"}]
     assert convert({"chat_history": history, "text": "A"}) == (Conversation([USER, REPLY]), [])
     assert convert({"chat_history": history, "message": "R", "text": "A"})[0].messages[2:] == [turn("user", "R"), REPLY]
@@ -567,7 +569,7 @@ def test_a_chat_in_json_is_a_chat_in_any_cell(row):
     assert convert({"log": json.dumps(CHAT)}, columns={"text": "log"}) == (Conversation(CHAT), [])
 
 
-def test_json_that_is_no_chat_stays_text_and_a_chat_in_pythons_spelling_is_refused():
+def test_json_that_is_no_chat_stays_text_and_a_broken_chat_is_refused():
     for text in ('{"name": "Bo", "role": "user"}', '[{"from": "Rome", "text": "a"}]', f"{json.dumps(USER)} is a turn"):
         assert convert({"text": text})[0] == text
         assert convert({"prompt": text, "completion": text})[0].messages == [
@@ -576,5 +578,6 @@ def test_json_that_is_no_chat_stays_text_and_a_chat_in_pythons_spelling_is_refus
         ]
     record, _ = convert({"instruction": "Sum up.", "input": json.dumps(CHAT), "output": "A"})
     assert record.messages == [turn("user", f"Sum up.\n\n{json.dumps(CHAT)}"), REPLY]
-    with pytest.raises(BadRow, match="double quotes"):
-        convert({"text": str(CHAT)})
+    for broken in (str(CHAT), json.dumps(CHAT)[:-5], json.dumps({"messages": CHAT})[:-5]):
+        with pytest.raises(BadRow, match="a chat in a cell must be JSON"):
+            convert({"text": broken})
