@@ -49,6 +49,7 @@ class Options:
     positional_name: ClassVar[str] = ""
 
     given: frozenset[str] = frozenset()  # the names that the user set, in the config file or on the command line
+    config_file: str | None = None  # what --config named, which is one of the run's inputs
     notes: list[str] = dataclasses.field(default_factory=list)  # from check: what the user set to no effect
 
     def check(self) -> None:
@@ -94,7 +95,8 @@ def read_options(
     words = _normalise_flags(argv)
     positional = [name for name in positional if not any(word.split("=")[0] == f"--{name}" for word in words)]
     flags = _read_flags(_build_parser(cls, description, positional), words, fields, hints, bool(positional))
-    entries = read_config_or_preset(flags.pop("config")) if "config" in flags else []
+    config = flags.pop("config", None)
+    entries = [] if config is None else read_config_or_preset(config)
     beaten = {*flags, *(name for pair in cls.rivals if flags.keys() & pair for name in pair)}
     beaten |= {name for name, flag in cls.decided_by.items() if flag in flags}
     entries = [entry for entry in entries if entry.name not in beaten] + [Entry(*flag) for flag in flags.items()]
@@ -108,7 +110,7 @@ def read_options(
         for name in (name for name in fields if name not in values and _is_required(fields[name])):
             spelling = name.upper() if name in positional else f"--{name}"
             raise UserError(f"{spelling} is required: {fields[name].metadata['help']}")
-        options = cls(given=frozenset(review.values), notes=review.notes, **values)
+        options = cls(given=frozenset(review.values), config_file=config, notes=review.notes, **values)
         options.check()
     except UserError as error:
         raise review.explain(then=error) if review.changes else error from None
