@@ -37,6 +37,7 @@ from shardtune.files.encryption import derive_secret, verify_members
 from shardtune.files.faults import collect_notes, notify
 from shardtune.files.rows import read_rows
 from shardtune.files.sources import Source, hash_source
+from shardtune.terminal import escape_controls, say
 from shardtune.world import World, count_cores
 
 _CHUNK_BYTES = 1 << 17
@@ -66,9 +67,6 @@ def prepare_store(
                 verify_members(path, password)
             raise
         _require_hashes(sources, hashes)
-
-    def say(note: str) -> None:  # any node's first rank may have one
-        tqdm.write(note, file=sys.stderr)
 
     suffixes = [Path(source.path).suffixes for source in sources]  # they can decide how the bytes are read
     settings = [describe_options(options), options.measures_every_cut]
@@ -105,7 +103,7 @@ def _write_store(
     rows = _pickle_rows(sources, encoder.options, password)
     chunks = split_by_size(enumerate(rows), lambda numbered: len(numbered[1]), _CHUNK_BYTES)
     hidden = not (show_bar and sys.stderr.isatty())
-    bar = tqdm(desc=f"tokenising {sources[0].name}", unit=" rows", leave=False, disable=hidden)
+    bar = tqdm(desc=f"tokenising {escape_controls(sources[0].name)}", unit=" rows", leave=False, disable=hidden)
     try:
         with bar, collect_notes(tally.notes):
             for tokens, lengths, origins, counted in _encode_chunks(chunks, encoder, num_proc):

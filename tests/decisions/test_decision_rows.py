@@ -99,7 +99,7 @@ def test_columns_can_be_named_and_a_context_leads_the_description(read):
         ({"options": [1.0, 2.0, 3.0], "label": 1.0}, "both one option's place"),
         ({"options": {"A": "B", "B": "A"}, "label": "A"}, "both one option's place"),
         ({"description": " "}, "description is empty"),
-        ({"options": ["a" * 600, "b"]}, "leave the description no room"),
+        ({"options": ["a" * 1200, "b"]}, "leave the description no room"),
     ],
 )
 def test_a_bad_row_is_named_or_skipped_and_counted(read, capsys, change, message):

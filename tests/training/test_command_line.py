@@ -88,7 +88,8 @@ def private(defaults, tmp_path):
     """Settings and variables for a run on an encrypted file, with all that it can write under tmp_path."""
 
     def prepare(last_row):
-        rows = [{"messages": [QUESTION, {"role": "assistant", "content": f"{MARKER} {n}"}]} for n in range(5)]
+        questions = [QUESTION | {"content": f"{QUESTION['content']} {n}"} for n in range(5)]
+        rows = [{"messages": [question, {"role": "assistant", "content": MARKER}]} for question in questions]
         content = "".join(json.dumps(row) + "\n" for row in [*rows, last_row]).encode()
         (path := tmp_path / "private.jsonl.age").write_bytes(make_age(content, PASSWORD))
         folders = {

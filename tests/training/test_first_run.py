@@ -14,12 +14,9 @@ import sft
 from shardtune.cli import parse_options, spell_options
 from shardtune.errors import UserError
 from shardtune.files.paths import is_local, refuse_mistyped
-from shardtune.lora.adapter import start_adapter
 from shardtune.memory.footprint import Footprint
 from shardtune.memory.plan import GIB, USABLE, choose_plan, limit_to_memory
 from shardtune.options import TrainingOptions
-from shardtune.run.advice import measure_dropout_noise
-from shardtune.world import World
 
 
 def parse(**settings):
@@ -63,13 +60,20 @@ def test_auto_is_the_longest_that_fits_and_spares_cpu_offload(defaults, models):
     assert 1024 < less < more < 50_000 and fits_less == fits_more == [True, False]
 
 
+def test_a_long_row_is_trained_whole_and_does_not_enlarge_the_micro_batches(train, tmp_path):
+    long_row = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b" * 1900}]}
+    path = tiny.write_rows(tmp_path / "long.jsonl", [*tiny.make_rows(9), long_row])
+    run = train(train_dataset=path, global_batch_size=10, save_steps=0)
+    assert "micro-batches of up to 1,024 tokens" in run.output and "cut" not in run.output
+
+
 def test_an_estimate_says_what_auto_would_be(defaults, capsys):
     sft.main(spell_options(defaults | {"config": "lora", "estimate": True}))
     assert re.search(r"Length: +--max_length auto is 2,048: .* up to \d{3} tokens", capsys.readouterr().out)
 
 
 def test_the_sibling_scripts_take_auto_and_warn(train, models, tmp_path):
-    settings = {"max_length": "auto", "dry_run": True, "warmup_steps": 99}
+    settings = {"dry_run": True, "warmup_steps": 99}
     rows = [{"description": "a", "options": ["b", "c"], "label": 0}]
     scorer = train(script="decide", train_dataset=tiny.write_rows(tmp_path / "a.jsonl", rows), **settings)
     for run in (scorer, train(script="draft", method="medusa", **settings)):
@@ -78,29 +82,14 @@ def test_the_sibling_scripts_take_auto_and_warn(train, models, tmp_path):
 
 def test_each_warning_names_an_option_that_cures_it(train):
     settings = {"lora": True, "lora_r": 8, "lora_alpha": 16, "global_batch_size": 4, "max_steps": 7, "dry_run": True}
-    warnings = list_warnings(train(2, warmup_steps=None, lora_dropout=None, max_length=64, **settings))
-    cures = {"warmup_ratio": 0.1, "num_train_epochs": 3, "max_length": "auto", "lora_dropout": 0}
+    warnings = list_warnings(train(2, warmup_steps=15, max_length=64, **settings))
+    cures = {"warmup_ratio": 0.1, "num_train_epochs": 3, "max_length": "auto"}
     for warning, (name, value) in zip(warnings, cures.items(), strict=True):
         assert f"Use --{name} {value}" in warning
-    assert "--lora_init standard" in warnings[3] and "15 steps and the run 3" in warnings[0]
-    assert not list_warnings(train(warmup_steps=None, **settings | cures))
+    assert "15 steps and the run 3" in warnings[0]
+    assert not list_warnings(train(warmup_steps=None, lora_dropout=None, **settings | cures))
     (warning,) = list_warnings(train(streaming=True, **settings))
     assert "ends the run after step 3" in warning
-
-
-@pytest.mark.parametrize("method", ["olora", "pissa", "standard"])
-def test_the_computed_noise_is_what_dropout_does_to_random_inputs(defaults, method):
-    options = parse(**defaults | {"lora_r": 8, "lora_dropout": 0.1}, lora=True, lora_init=method, lora_alpha=16)
-    adapter = start_adapter(
-        sft.add_lora(tiny.build_model("llama"), options), [], tiny.make_tokenizer(), options, World()
-    )
-    torch.manual_seed(0)
-    variances = []
-    for layer in adapter.linear_layers.values():
-        inputs = torch.randn(4000, layer.in_features)
-        noise = layer.train()(inputs) - layer.eval()(inputs)
-        variances.append((noise.square().sum() / layer.base_layer(inputs).square().sum()).item())
-    assert measure_dropout_noise(adapter) == pytest.approx((sum(variances) / len(variances)) ** 0.5, rel=0.02)
 
 
 @pytest.fixture

@@ -248,7 +248,9 @@ def test_a_30b_mixture_in_4_bits_fits_24_gib(describe, capsys):
     settings = LORA | {"load_in_4bit": True, "gpu_memory_gib": 24, "lora_expert_r": 2}
     lines = estimate(capsys, describe("qwen3_moe", QWEN3_30B, **settings))
     assert "which fits" in lines["Per GPU"] and "CPU offload off" in lines["Settings"] and "Warning" not in lines
-    assert "17% as many as its base" in count(describe("qwen3_moe", QWEN3_30B, lora=True))[0].judge_adapter()
+    assert count(describe("qwen3_moe", QWEN3_30B, lora=True))[0].judge_adapter() is None
+    footprint, _ = count(describe("qwen3_moe", QWEN3_30B, lora=True, lora_expert_r=128))
+    assert "17% as many as its base" in footprint.judge_adapter()
 
 
 def test_the_least_memory_is_the_least(describe, capsys):
@@ -314,7 +316,7 @@ def test_the_estimate_makes_room_for_both_sides_of_a_pair(describe, capsys):
     [
         ("hybrid", {"cp_size": 2}, "which --cp_size cuts"),
         ("dynamic_rope", {"cp_size": 2}, "Drop --cp_size"),
-        ("gpt2", {"train_dataset": "long.jsonl"}, "only 256 positions"),
+        ("gpt2", {"max_length": 1024}, "only 256 positions"),
     ],
 )
 def test_the_estimate_refuses_what_the_run_refuses(train, models, tmp_path, capsys, family, settings, cause):

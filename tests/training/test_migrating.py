@@ -130,6 +130,7 @@ def test_an_axolotl_config_works_at_the_second_try(tmp_path):
     error, values = follow(path)
     assert values == option_values(
         parse(
+            "--lora_init standard "
             "--model_name_or_path owner/model --lora --load_in_4bit --lora_r 32 --lora_dropout 0 --max_length 2048 "
             "--train_dataset owner/chats#en a.jsonl --dataset_weights 0.2 1 --columns messages=talk --overlong drop "
             "--eval_fraction 0.05 --lora_target_modules up_proj q_proj --per_device_train_batch_size 3 --max_steps 9 "
