@@ -38,6 +38,8 @@ def recall_options(options: TrainingOptions, saved: dict[str, Any]) -> dict[str,
             if is_adapter or now[model] == saved[model]:
                 names.add(name)
     changes = {name: saved[name] for name in now if name in names and saved.get(name, now[name]) != now[name]}
+    if "warmup_steps" in names and "warmup_steps" in saved and saved["warmup_ratio"] is None:
+        changes["warmup_steps"] = saved["warmup_steps"]  # even the default's number, which a short run would lower
     if changes.get("keep_best") and options.eval_strategy == "no":
         raise UserError("This run has --keep_best, which needs evaluations. Drop --eval_strategy no.")
     return {name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()}

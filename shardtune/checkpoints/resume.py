@@ -145,7 +145,12 @@ def peek_saved_options(options: TrainingOptions, world: World) -> dict[str, Any]
     own = disk.list_checkpoints(Path(options.output_dir).expanduser()).values()
     found = next(filter(None, map(_peek_state, [*named, *own])), None)
     states = [state for state in world.gather(found) if state]
-    return max(states, key=lambda state: (state.started, state.step)).options if states else {}
+    if not states:
+        return {}
+    newest = max(states, key=lambda state: (state.started, state.step))
+    if newest.has_default_warmup:
+        del newest.options["warmup_steps"]
+    return newest.options
 
 
 def _peek_state(checkpoint: Path) -> RunState | None:
@@ -236,14 +241,14 @@ def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) ->
     names = [*_FIXED_OPTIONS, *([] if options.extend else _LENGTH_OPTIONS)]
     names += [name for name in declared_fields(type(options)) if name.startswith("lora_") and options.lora]
     names += [name for name in _BATCH_OPTIONS if name in options.given and options.global_batch_size is None]
-    if options.warmup_ratio is not None:
-        names.remove("warmup_steps")  # whose default then has no effect
     changes = [
         f"--{name} was {saved.options[name]} and is now {fresh.options[name]}"
         + (" (--extend allows that)" if name in _LENGTH_OPTIONS else "")
         for name in names
         if name in fresh.options and saved.options.get(name, fresh.options[name]) != fresh.options[name]
     ]
+    if options.warmup_ratio is None and saved.has_default_warmup and not fresh.has_default_warmup:
+        changes.append("--warmup_steps was not given")
     if options.global_batch_size not in (None, saved.global_batch_size):
         changes.append(f"--global_batch_size was {saved.global_batch_size} and is now {options.global_batch_size}")
     # Version 2 does not tell a name of a subclass's `describe_method` from one that the script has required.

@@ -261,6 +261,7 @@ def read_saved_options(name):
 def test_an_earlier_release_s_defaults_are_spelt_out():
     saved = read_saved_options("checkpoint_v1/olora_streamed")
     assert saved["eval_split"] == read_saved_options("checkpoint_v2/full")["eval_split"] == "rows"
+    assert recall(saved | {"warmup_steps": 15})["warmup_steps"] == 15
     assert recall(saved, lora=True)["lora_expert_r"] == saved["lora_r"]
 
 
@@ -271,6 +272,16 @@ def test_a_recorded_value_yields_only_to_what_the_user_gives():
     assert not recorded.keys() & recall(saved, warmup_ratio=0.1, keep_best=False, output_dir="b", extend=True).keys()
     with pytest.raises(UserError, match="--keep_best"):
         recall(saved, eval_strategy="no")
+
+
+@pytest.mark.parametrize("given", [{}, {"warmup_steps": 15}])
+def test_a_resumed_run_keeps_its_warm_up(train, given):
+    settings = {"global_batch_size": 4, "save_steps": 1, "save_total_limit": 3, "warmup_steps": None}
+    first = train(**settings | given)
+    settings["resume"] = first.folder / "step_1"
+    assert train(**settings).column("learning_rate") == first.column("learning_rate")
+    if not given:
+        train(fails="--warmup_steps was not given", **settings | {"warmup_steps": 15})
 
 
 def test_a_run_that_began_with_the_base_s_tokenizer_keeps_it():
