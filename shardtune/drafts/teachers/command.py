@@ -60,7 +60,7 @@ def run_dump(argv: Sequence[str]) -> None:
         "dtype": str(target.head.dtype), "shard_tokens": options.shard_tokens, "num_shards": len(shards),
     }  # fmt: skip
     if (folder / dump.MANIFEST).exists():
-        begun = dump.read_manifest(folder) | {"format_version": dump.FORMAT_VERSION}
+        begun: dict[str, Any] = dump.read_manifest(folder) | {"format_version": dump.FORMAT_VERSION}
         if fits(begun["target_hash"], manifest["target_hash"]):
             begun |= {"target": manifest["target"], "target_hash": manifest["target_hash"]}  # it may have moved
         if key := next((key for key, value in begun.items() if manifest.get(key) != value), None):
