@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
-from tqdm import tqdm
+
+from shardtune.terminal import say
 
 BAD_JSON = (OSError, ValueError, KeyError, TypeError)  # a file that is missing, cut short, or of another shape
 _num_mains = 0  # a program may call a script's main function again, and the next error is news again
@@ -91,5 +92,4 @@ def print_once(message: str) -> None:
                 if (marker := attempt / f"shardtune_reported_{_num_mains}").exists():
                     return
                 marker.touch()
-        tqdm.write(message, file=sys.stderr)  # on a line of its own, even if a bar is open
-        sys.stderr.flush()
+        say(message)

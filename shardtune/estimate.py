@@ -19,6 +19,7 @@ from shardtune.data.options import ORDINARY_LENGTH
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError
 from shardtune.fastpath.choose import foresee_batching
+from shardtune.lora.start import attach_weightless_start
 from shardtune.memory.footprint import Footprint, MemoryPlan
 from shardtune.memory.plan import GIB, USABLE, choose_plan, limit_to_memory
 from shardtune.models.dtypes import DTYPES
@@ -27,6 +28,7 @@ from shardtune.models.load import choose_auto_class, load_config, quieten_transf
 from shardtune.models.options import ModelOptions
 from shardtune.models.parts import check_positions, freeze_other_modalities
 from shardtune.options import TrainingOptions
+from shardtune.terminal import escape_controls
 from shardtune.world import World
 
 _CUDA_CONTEXT_BYTES = GIB  # with NCCL's buffers; no tensor accounts for it
@@ -68,6 +70,8 @@ def print_estimate(
     `count` is the kind of Footprint that suits it, and `read_data` does for its rows what `plan_steps` does for chats.
     """
     options.check_hardware("cuda", options.num_gpus)
+    if options.lora_init != "standard":
+        attach_weightless_start(model)
     freeze_weights(model, (), options, World())
     footprint = count(model, options, DTYPES.get(options.dtype, torch.bfloat16), "cuda")
     world = World(size=options.num_gpus, context_size=options.cp_size)
@@ -100,14 +104,13 @@ def print_estimate(
         warnings.append(
             f"Sequences of {longest:,} tokens run past the model's {num_positions:,} positions. Lower --max_length."
         )
-    warnings += filter(None, [footprint.judge_adapter()])
     if plan.cpu_offload:
         warnings.append(
             "This plan streams the weights from the host for every micro-batch, which can take several times as long "
             "as the arithmetic. More GPUs, --lora or --load_in_4bit may keep them on the GPU."
         )
     for name, text in [*lines.items(), *(("Warning", warning) for warning in warnings)]:
-        print(f"{name + ':':<12}{text}")
+        print(escape_controls(f"{name + ':':<12}{text}"))
 
 
 def _describe_memory(footprint: Footprint, plan: MemoryPlan, options: TrainingOptions) -> dict[str, str]:

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import os
-import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -25,12 +25,12 @@ from shardtune.data.text import count_common
 from shardtune.data.tokenizer import RowFormat, load_chat_format
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password
+from shardtune.terminal import escape_controls, say
 from shardtune.world import World
 
 _NUM_TRIAL_STEPS = 50
 _NUM_BINS, _BAR_WIDTH = 8, 40
 _SIDES = ("chosen", "rejected")
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def run_inspect(argv: Sequence[str], cls: type[InspectOptions] = InspectOptions) -> None:
@@ -73,9 +73,9 @@ def run_freeze(argv: Sequence[str], cls: type[FreezeOptions] = FreezeOptions) ->
 def freeze(options: FreezeOptions, row_format: RowFormat, password: str | None) -> None:
     datasets = load_datasets(options, row_format, password, World())
     if losses := describe_losses(datasets[0].count_cuts(), options):  # training on the folder can no longer tell
-        print(f"warning: {losses}", file=sys.stderr)
+        say(f"warning: {losses}")
     sizes = write_splits(options, row_format, datasets, password)
-    print(f"froze {sizes}. Train with --train_dataset {options.output_dir}", file=sys.stderr)
+    say(f"froze {sizes}. Train with --train_dataset {shlex.quote(str(options.output_dir))}")
 
 
 def write_splits(options: FreezeOptions, row_format: RowFormat, datasets: Datasets, password: str | None) -> str:
@@ -172,5 +172,4 @@ def _mark_labels(sample: Sample, tokenizer: Any, marks: tuple[str, str]) -> str:
 
 
 def show_tokens(token_ids: list[int], tokenizer: Any) -> str:
-    text = tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
-    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)  # data must not steer the terminal
+    return escape_controls(tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))

@@ -2,7 +2,6 @@
 
 import collections
 import json
-import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,6 +20,7 @@ from shardtune.decisions.scorer import Scorer
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password
 from shardtune.files.rows import read_rows
+from shardtune.terminal import say
 from shardtune.world import World
 
 
@@ -50,9 +50,9 @@ def run_score(argv: Sequence[str]) -> None:
     if labelled:
         groups, scores = zip(*labelled, strict=True)
         answers = Answers.of(groups, collections.Counter(), any(entry.protected for entry in entries))
-        print(f"Over {len(groups):,} rows with labels:", file=sys.stderr)
+        say(f"Over {len(groups):,} rows with labels:")
         for name, value in answers.measure(pad_scores(scores), scorer.temperature).items():
-            print(f"  {name:<28}{value:.4f}", file=sys.stderr)
+            say(f"  {name:<28}{value:.4f}")
 
 
 def run_inspect(argv: Sequence[str]) -> None:

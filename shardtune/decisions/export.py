@@ -17,6 +17,7 @@ from shardtune.kernels.quantize import round_weights
 from shardtune.lora.adapter import Adapter
 from shardtune.lora.load import PREFIX, apply_adapter, fit_tables, read_adapter
 from shardtune.lora.merge import merge_adapter
+from shardtune.models.adapter_record import read_adapter_record
 from shardtune.models.files import find_file
 from shardtune.models.load import SCORE, load_pretrained
 from shardtune.models.parts import find_layers
@@ -147,8 +148,9 @@ def load_scoring_model(options: ServingOptions, dtype: torch.dtype, device: torc
     replace_head(model, head)
     if base is None:
         return model
-    for layer in find_layers(model) if settings.load_in_4bit else ():
-        round_weights(layer, device, settings.quantize_experts)
+    if settings.load_in_4bit and "load_in_4bit" not in read_adapter_record(path):  # as earlier releases wrote it
+        for layer in find_layers(model):
+            round_weights(layer, device, settings.quantize_experts)
     saved_whole = [
         name for name in read_adapter(path, is_text_class(model))[0].modules_to_save or () if name != "score"
     ]

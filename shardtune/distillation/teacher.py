@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -81,8 +82,8 @@ def require_same_vocabulary(tokenizer: Any, options: DistillOptions, teacher: Te
     if odd := sorted(token for token, _ in tokenizer.get_vocab().items() ^ theirs):
         raise UserError(
             f"The student's and the teacher's special tokens differ, such as {odd[0]}. Train with the teacher's own "
-            f"tokenizer and chat template: --tokenizer_path {teacher.find_tokenizer()}. If that has no template, give "
-            "--sample_format a Jinja file that needs no new token."
+            f"tokenizer and chat template: --tokenizer_path {shlex.quote(teacher.find_tokenizer())}. If that has no "
+            "template, give --sample_format a Jinja file that needs no new token."
         )
 
 

@@ -24,6 +24,7 @@ from shardtune.kernels.masks import Kernel, TreeAttention
 from shardtune.kernels.recurrence import Mixers
 from shardtune.memory.footprint import MemoryPlan
 from shardtune.models.parts import find_layer_list, find_layers, find_text_model, has_experts
+from shardtune.models.rope import find_solo_length, forget_rope_length
 from shardtune.sharding.fsdp import reshard
 from shardtune.world import World
 
@@ -157,7 +158,7 @@ class Objective(nn.Module):
             inputs |= {"position_ids": batch.position_ids, "attention_mask": batch.is_real.long()}
             inputs["tree_attention"] = attention = TreeAttention(batch.tree, self.path.attention, self.world)
             layout = Layout(batch.tree, self.world.device, attention)
-        self._forget_rope_length(int(batch.tree.depths.max()) + 1)
+        forget_rope_length(self.model, int(batch.tree.depths.max()) + 1)
         self.num_tokens = batch.num_tokens
         with follow(layout):
             output = self.model(**inputs)
@@ -187,22 +188,7 @@ class Objective(nn.Module):
     @property
     def solo_length(self) -> int | None:
         """The length beyond which this model's RoPE changes for everything in a batch."""
-        ropes = getattr(self.config, "rope_parameters", None) or {}
-        lengths = [
-            rope["original_max_position_embeddings"]
-            if rope["rope_type"] == "longrope"
-            else self.config.max_position_embeddings
-            for rope in (ropes, *ropes.values())
-            if isinstance(rope, dict) and rope.get("rope_type") in ("longrope", "dynamic")
-        ]
-        return min(lengths, default=None)
-
-    def _forget_rope_length(self, length: int) -> None:
-        """Dynamic RoPE keeps the frequencies of the longest sample so far, which would tie one sample to another."""
-        if self.solo_length is not None and length >= self.solo_length:
-            for module in self.model.modules():
-                for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
-                    setattr(module, name, 0)
+        return find_solo_length(self.config)
 
 
 def _call_layer(layout: Layout | None, layer: nn.Module, kwargs: dict[str, Any], *args: Any) -> Any:

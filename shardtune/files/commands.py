@@ -17,6 +17,7 @@ from shardtune.files.faults import MAX_MEMORY_BYTES
 from shardtune.files.options import DecryptOptions, EncryptOptions
 from shardtune.files.password import NUM_TRIES, has_terminal, obtain_password, prompt, read_password
 from shardtune.files.sources import Source
+from shardtune.terminal import say
 
 
 def run_encrypt(argv: Sequence[str]) -> None:
@@ -38,8 +39,8 @@ def run_encrypt(argv: Sequence[str]) -> None:
         except WrongPassword as error:
             if not tries_left:
                 raise
-            print(f"{error} Try again.", file=sys.stderr)
-    print(f"Wrote and verified {output}. {options.file} is still there: remove it when you are ready.", file=sys.stderr)
+            say(f"{error} Try again.")
+    say(f"Wrote and verified {output}. {options.file} is still there: remove it when you are ready.")
 
 
 def run_decrypt(argv: Sequence[str]) -> None:
@@ -60,7 +61,7 @@ def run_decrypt(argv: Sequence[str]) -> None:
     assert password is not None
     output = decrypt_file(options.file, output, password)
     if output != "-":
-        print(f"Wrote {output}, which is not protected.", file=sys.stderr)
+        say(f"Wrote {output}, which is not protected.")
 
 
 def encrypt_file(path: str, output: str, password: str, armor: bool = False) -> None:

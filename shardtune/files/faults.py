@@ -4,8 +4,9 @@ import contextlib
 import contextvars
 import functools
 import os
-import sys
 from collections.abc import Iterator
+
+from shardtune.terminal import say
 
 MAX_ROW_CHARS = 32 * 2**20
 MAX_NESTING = 100  # lists and objects inside a row
@@ -50,4 +51,4 @@ def collect_notes(notes: dict[str, None]) -> Iterator[None]:
 def _print_once(message: str) -> None:
     """Readers run without a process group, so the rank comes from the launcher."""
     if os.environ.get("RANK", "0") == "0":
-        print(f"note: {message}", file=sys.stderr, flush=True)
+        say(f"note: {message}")

@@ -3,6 +3,7 @@
 import datetime
 import math
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -28,7 +29,8 @@ def refuse_lone_message(fields: Mapping[str, Any], is_mapped: bool) -> None:
         is_known = isinstance(value, str) and len(value) < 20 and normalise_name(value) in SPEAKERS
         if is_mapped or name == "role" or is_speaker + is_known + bool(chat) > 1:
             raise BadRow(
-                f"the row is a single message. Gather such rows into chats with --group_by {chat or 'COLUMN'}, which "
+                f"the row is a single message. Gather such rows into chats with "
+                f"--group_by {shlex.quote(chat or 'COLUMN')}, which "
                 "names each one's chat. To train on everyone's words as plain text, pass --columns text=COLUMN."
             )
 
@@ -104,7 +106,8 @@ def _sort(rows: list[tuple[str, dict[str, Any]]], options: FileOptions, protecte
                 name = spell_key(key) if protected else key
                 raise UserError(
                     f"{rows[0][0]}: the messages of this chat are not in the order of their {name}. Sort them with "
-                    f"--order_by {name}, or keep the file's order with --ignore_columns {name}."
+                    f"--order_by {shlex.quote(name)}, or keep the file's order with "
+                    f"--ignore_columns {shlex.quote(name)}."
                 )
         return messages
     opened = [find_columns(dict(fields), {"order": options.order_by}) for fields in messages]

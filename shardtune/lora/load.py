@@ -1,6 +1,7 @@
 """Load an adapter that peft saved: to go on training it, or to run it. Each of its tensors must find a place."""
 
 import json
+import shlex
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor
 
 from shardtune.errors import UserError, explain_errors
+from shardtune.kernels.quantize import round_weights
 from shardtune.lora.targets import explain_peft
+from shardtune.models.adapter_record import read_adapter_record
 from shardtune.models.files import find_adapter_weights, map_file
 from shardtune.models.load import SCORE, load_config
 from shardtune.models.options import ModelOptions
-from shardtune.models.parts import count_vocabulary, name_tables
+from shardtune.models.parts import count_vocabulary, find_layers, name_tables
 from shardtune.models.towers import has_text_class, is_text_class, name_in_text, needs_towers
 from shardtune.models.vocabulary import resize_vocabulary
 from shardtune.world import World
@@ -58,7 +61,15 @@ def fit_tables(base: Any, folder: str | Path) -> None:
 
 
 def apply_adapter(base: Any, folder: Path, **changes: Any) -> Any:
-    """Return peft's model of `base` with a saved adapter. `changes` are to its config."""
+    """Return peft's model of `base` with a saved adapter. `changes` are to its config.
+
+    If the adapter was trained on a 4-bit base, `base` is rounded as that was.
+    """
+    if (record := read_adapter_record(folder)).get("load_in_4bit"):
+        for layer in find_layers(base):
+            round_weights(
+                layer, torch.device("cuda" if torch.cuda.is_available() else "cpu"), record["quantize_experts"]
+            )
     fit_tables(base, folder)
     config, weights = read_adapter(folder, is_text_class(base))
     vars(config).update(changes, inference_mode=True)
@@ -88,11 +99,15 @@ def fit_to_adapter(model: Any, tokenizer: Any, options: ModelOptions, world: Wor
         for token_id, token in _read_added_tokens(folder).items() if names_tokens else ():
             if token_id < len(tokenizer) and (ours := tokenizer.convert_ids_to_tokens(token_id)) != token:
                 raise UserError(
-                    f"--init_adapter {folder} has {token} where this run has {ours}. Add --tokenizer_path {folder}."
+                    f"--init_adapter {folder} has {token} where this run has {ours}. "
+                    f"Add --tokenizer_path {shlex.quote(str(folder))}."
                 )
         num_needed = num_saved or max(num_rows, _count_trained_tokens(config))
         if num_needed != num_rows and len(tokenizer) < min(num_needed, _count_tokenizer(folder)):
-            raise UserError(f"--init_adapter {folder} has tokens that this run lacks. Add --tokenizer_path {folder}.")
+            raise UserError(
+                f"--init_adapter {folder} has tokens that this run lacks. "
+                f"Add --tokenizer_path {shlex.quote(str(folder))}."
+            )
     if num_saved or num_needed > len(tokenizer):  # else any rows that it needs are those of new tokens
         resize_vocabulary(model, num_needed)
 

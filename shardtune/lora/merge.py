@@ -107,10 +107,10 @@ def replace_by_merged(model: nn.Module, merged: dict[str, Tensor], world: World)
     )
     if not world.broadcast(fits):
         return False
-    for weight, (name, *_) in names.items():
+    for weight, aliases in names.items():
         whole = torch.empty(weight.shape, dtype=weight.dtype, device=world.device)
         if world.is_main:
-            whole.copy_(merged[name])
+            whole.copy_(merged[aliases[0]])
         dist.broadcast(whole, 0)
         local_part(weight).copy_(take_local_rows(whole, weight))
     switch_adapter(model, on=False)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from shardtune.kernels.attention import FLASH_GROUPS_HEADS
 from shardtune.kernels.recurrence import count_scan_bytes
+from shardtune.lora.targets import count_chosen_experts
 from shardtune.models.parts import has_experts
 
 
@@ -21,7 +22,7 @@ def count_saved_bytes(
     shared, plain, liger = 2.0 * width, 0.0, 0.0  # in elements of the compute type
     for name, weight in layer.named_parameters():
         if "lora_A" in name and "expert" not in name:  # with dropout, the mask and the dropped input too
-            shared += weight.size(0) + 1.5 * weight.size(1) * has_dropout
+            shared += weight.size(0) + (1.5 * weight.size(1) if has_dropout and name.endswith("weight") else 0)
         if weight.ndim < 2 or "lora_" in name or "A_log" in name:
             continue
         inner = share_in_use(name, weight, config) * weight.numel() / width
@@ -62,5 +63,4 @@ def share_in_use(name: str, weight: Tensor, config: Any) -> float:
         return 1.0
     counts = (getattr(config, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
     num_experts = len(weight) if weight.ndim == 3 else next(filter(None, counts), 1)
-    num_chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 2
-    return min(1.0, num_chosen / num_experts)
+    return min(1.0, count_chosen_experts(config) / num_experts)

@@ -18,8 +18,6 @@ from shardtune.models.options import ModelOptions
 from shardtune.models.parts import find_layers, find_other_modalities
 from shardtune.optim.muon import WORKING_BYTES, find_hidden_matrices
 
-_LARGE_ADAPTER = 0.15  # of its base
-
 
 @dataclasses.dataclass(frozen=True)
 class MemoryPlan:
@@ -140,8 +138,10 @@ class Footprint:
             sum(count_factor_elements(module) * item for module in layer.modules() if isinstance(module, ParamWrapper))
             for layer in layers
         ]
-        self._has_expert_factors, self._dora_bytes = any(self.factor_bytes), 0
+        self._dora_bytes = 0
         for index, layer in enumerate(layers):
+            starts = (weight for name, weight in layer.named_parameters() if name.endswith(".default.start"))
+            self.factor_bytes[index] += sum(2 * weight.numel() * item for weight in starts)  # joined to their changes
             for linear, _ in find_dora_layers(layer):
                 # It keeps the base's and the branch's outputs. Its norm takes an identity matrix and whole weights.
                 size, kept = linear.in_features * linear.out_features, 2 * linear.out_features * item
@@ -165,17 +165,6 @@ class Footprint:
     def token_bytes(self) -> list[float]:
         """What each layer keeps of one token, unless it is recomputed."""
         return [with_liger if self.liger_layers else plain for plain, with_liger in self.saved_bytes]
-
-    def judge_adapter(self) -> str | None:
-        """Return a warning if the adapter has so many weights that it saves little against its base."""
-        num_adapted = sum(weight.numel() for name, weight in self.model.named_parameters() if "lora_" in name)
-        if num_adapted < _LARGE_ADAPTER * self.num_stored:
-            return None
-        fix = "Each expert has factors of its own, so lower --lora_expert_r or" if self._has_expert_factors else "Lower"
-        return (
-            f"The adapter has {num_adapted:,} parameters, {num_adapted / self.num_stored:.0%} as many as its base, "
-            f"and training keeps {8 + self.adam_bytes} bytes for each. {fix} --lora_r."
-        )
 
     def count_flops(self, num_tokens: int, num_labels: int) -> float:
         """Products with weights, forward and backward. Attention's own and recomputed ones do not count."""

@@ -75,8 +75,6 @@ def plan_memory(
     saved: MemoryPlan | None,
 ) -> MemoryPlan:
     """Plan for samples of up to `longest` tokens, or take a resumed run's `saved` plan. Every rank must call this."""
-    if warning := footprint.judge_adapter():
-        world.say(f"Warning: {warning}")
     on_gpu, (free_bytes, host_bytes) = world.device.type == "cuda", measure_free_bytes(world)
     if saved:
         most_tokens = step_tokens.most if step_tokens else None

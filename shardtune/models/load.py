@@ -7,7 +7,6 @@ Sharding converts them a layer at a time.
 import contextlib
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from shardtune.models.options import LoadOptions
 from shardtune.models.parts import declare_tying, freeze_other_modalities, is_tied, says_tied
 from shardtune.models.quantized import WAY_OUT, accept_quantization, make_plain
 from shardtune.models.towers import needs_towers
+from shardtune.terminal import say
 from shardtune.world import World
 
 SCORE = "score.weight"  # what transformers' classifiers call their head
@@ -66,7 +66,7 @@ def load_config(options: LoadOptions, needs_head: bool = True) -> Any:
 def explain_loading(path: str, revision: str | None = None) -> Iterator[None]:
     """Wrap `from_pretrained`. Announces a download, and turns a failure into advice."""
     if _is_first_on_node() and needs_download(path, revision):
-        print(f"Downloading the weights of {path}.", file=sys.stderr)
+        say(f"Downloading the weights of {path}.")
     try:
         yield
     except UserError:

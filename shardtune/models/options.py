@@ -57,6 +57,7 @@ class LoadOptions(Options):
 @dataclasses.dataclass(kw_only=True)
 class ModelOptions(LoadOptions):
     default_lora_init: ClassVar[Any] = "olora"
+    keeps_adapters_dropout: ClassVar[bool] = True  # that of --init_adapter
     knows_other_trainers: ClassVar = True
     sequences_at_once: ClassVar[int] = 1  # of --max_length, that memory must have room for
     decided_by: ClassVar = dict.fromkeys(("lora_r", "lora_alpha", "use_rslora", "use_dora"), "init_adapter")
@@ -175,6 +176,8 @@ class ModelOptions(LoadOptions):
     def read_adapter_defaults(self, folder: str) -> dict[str, Any]:
         """Return the options that --init_adapter goes on with, unless they are given."""
         values = read_adapter_record(folder)
+        if not self.keeps_adapters_dropout:
+            values.pop("lora_dropout", None)
         if Path(folder, "tokenizer_config.json").exists():  # with the template and the tokens that it was trained on
             values["tokenizer_path"] = folder
         return values

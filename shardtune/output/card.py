@@ -27,7 +27,7 @@ from shardtune.output.markdown import spell_block, spell_table, spell_text
 from shardtune.output.published import add_file
 from shardtune.world import World
 
-LOADING_OPTIONS = ("trust_remote_code", "config_overrides")  # a run's, which its adapter does not keep
+LOADING_OPTIONS = ("trust_remote_code", "config_overrides")  # a run's, which its base needs too
 _PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names
 _ALWAYS_SHOWN = (
     "learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha", "loss_type",

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError, explain_errors
-from shardtune.kernels.quantize import round_weights
 from shardtune.lora.adapter import Adapter
 from shardtune.lora.load import apply_adapter
 from shardtune.lora.merge import merge_adapter, replace_by_merged, require_mergeable
 from shardtune.models.adapter_record import write_adapter_record
 from shardtune.models.dtypes import DTYPES
 from shardtune.models.load import load_config, load_pretrained
-from shardtune.models.parts import find_layers, find_table, name_parameters
+from shardtune.models.parts import find_table, name_parameters
 from shardtune.models.towers import build_whole, has_text_class, is_text_class
 from shardtune.options import TrainingOptions
 from shardtune.output.check import Contents, publish_checked
@@ -158,8 +157,6 @@ class ModelExporter(Exporter):
 
     def _load_merged(self, adapter: Path) -> Any:
         base = load_pretrained(self._loading, self.dtype, adapter=adapter)
-        for layer in find_layers(base) if self._loading.load_in_4bit else ():
-            round_weights(layer, self.world.device, self._loading.quantize_experts)  # as the adapter was trained
         return merge_adapter(apply_adapter(base, adapter))
 
     def _write_merged(self, merged: Any, folder: Path) -> Contents:

@@ -33,6 +33,7 @@ class PreferenceOptions(PairOptions, TrainingOptions):
     """The options of dpo.py."""
 
     default_lora_init: ClassVar = "standard"
+    keeps_adapters_dropout: ClassVar = False  # it would set the policy apart from its reference
     varying_defaults: ClassVar = {"beta": "0.1, or 2 for simpo", "sft_weight": "0, or 1 for orpo"}
 
     loss_type: Literal["dpo", "sigmoid", "ipo", "simpo", "orpo", "kto"] = option("dpo", "sigmoid is dpo by TRL's name")

@@ -7,6 +7,7 @@ import torch
 
 from shardtune.checkpoints.resume import peek_saved_options
 from shardtune.data.auto_length import RESUMED
+from shardtune.lora.start import attach_weightless_start
 from shardtune.memory.footprint import Footprint
 from shardtune.memory.plan import limit_to_memory, measure_free_bytes
 from shardtune.models.freezing import choose_frozen
@@ -32,7 +33,10 @@ def limit_length(
         return
     free_bytes, _ = measure_free_bytes(world)
     with world.together(), torch.random.fork_rng(devices=[]):
-        for weight in choose_frozen(model := build_weightless(options), options):
+        model = build_weightless(options)
+        if options.lora_init != "standard":
+            attach_weightless_start(model)
+        for weight in choose_frozen(model, options):
             weight.requires_grad_(False)
         footprint = count(model, options, options.compute_dtype(world.device), world.device.type)
         limit_to_memory(footprint, options, world.size, free_bytes)

@@ -30,6 +30,7 @@ from shardtune.files.encryption import encrypt_bytes
 from shardtune.files.password import obtain_password
 from shardtune.files.paths import refuse_mistyped
 from shardtune.lora.merge import merge_token_rows
+from shardtune.models.adapter_record import read_adapter_record
 from shardtune.models.load import quieten_transformers
 from shardtune.models.parts import check_positions, count_vocabulary
 from shardtune.models.vocabulary import resize_vocabulary
@@ -87,7 +88,8 @@ def run_evaluate(argv: Sequence[str]) -> None:
 
     sides = [(options, rows)]
     was_quantised = selection.run and selection.run["options"].get("load_in_4bit")
-    if was_quantised and not hasattr(configs[0], "quantization_config"):
+    is_recorded = "load_in_4bit" in read_adapter_record(options.model_name_or_path)  # earlier releases did not
+    if was_quantised and options.find_base() and not is_recorded and not hasattr(configs[0], "quantization_config"):
         world.say("The run's base was in 4 bits. Here it is whole, so the loss is not the one that the run logged.")
     if other:
         sides.append((other, _fit_rows(rows, other, password, world)))

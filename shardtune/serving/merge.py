@@ -1,7 +1,6 @@
 """The command `infer.py merge`: write an adapter and its base as one plain model."""
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from shardtune.output.published import NO_RUN
 from shardtune.places import spell_command
 from shardtune.serving.load import load_on_cpu, load_served_tokenizer
 from shardtune.serving.options import MergeOptions
+from shardtune.terminal import say
 from shardtune.world import World
 
 
@@ -50,4 +50,4 @@ def run_merge(argv: Sequence[str]) -> None:
         if target.exists():
             target.rmdir()
         publish_checked(target, write, num_bytes, fix, owner=NO_RUN)
-    print(f"Saved {target}. Talk to it: {spell_command('chat', target)}", file=sys.stderr)
+    say(f"Saved {target}. Talk to it: {spell_command('chat', target)}")

@@ -9,6 +9,7 @@ from shardtune.cli import Options, declared_fields, option
 from shardtune.data.options import DataOptions, Length
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.files.options import PasswordOptions
+from shardtune.models.adapter_record import read_adapter_record
 from shardtune.models.options import LoadOptions
 
 
@@ -21,6 +22,8 @@ class ServingOptions(LoadOptions):
         super().__post_init__()
         if not self.revision and not self.base_model:  # an adapter goes with the commit that it was trained on
             self.revision = self._read_adapter_config().get("revision")
+        recorded = read_adapter_record(self.model_name_or_path).get("config_overrides", {})
+        self.config_overrides = recorded | self.config_overrides
 
     def _read_adapter_config(self) -> dict[str, Any]:
         path = Path(self.model_name_or_path) / "adapter_config.json"

@@ -174,7 +174,7 @@ def test_what_cannot_teach_is_refused(run, models, teacher, tmp_path):
     run(sample_format="fourfourml", fails="a Jinja file that needs no new token")
     run(teacher_model_name_or_path=tmp_path / "absent", fails="absent is not a folder")
     short = {"teacher_model_name_or_path": models("gpt2", max_position_embeddings=32)}
-    run(fails="only 32 positions", **short)
+    run(fails="only 32 positions", max_length=1024, **short)
     assert "auto is 32: the teacher's positions" in run(max_length="auto", dry_run=True, **short).output
     run(kl_weight=1.5, fails="at most 1")
 

@@ -16,6 +16,7 @@ from files.file_kit import make_age
 from support import plain, tiny
 
 import infer
+import mydataset
 from shardtune.batching.packing import pack, pack_filler
 from shardtune.cli import parse_command, spell_options
 from shardtune.data.sample import Sample
@@ -375,3 +376,14 @@ def test_a_long_prompt_on_one_rank_cuts_no_reply_and_unreadable_replies_are_kept
         prompt = tokenizer(line["prompt"], return_tensors="pt")["input_ids"]
         reply = model.generate(input_ids=prompt, max_new_tokens=min(9, 256 - prompt.size(1)))[0, prompt.size(1) :]
         assert line["reply"] == tokenizer.decode(reply).removesuffix("<|im_end|>")
+
+
+def test_an_error_and_freezes_command_keep_a_name_as_text(models, rows_file, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        infer.main(["evaluate", *spell_options({"model_name_or_path": models(), "dataset": "\x1b[2J.jsonl"})])
+    assert "\\x1b[2J" in capsys.readouterr().err
+    folder = tmp_path / "my rows; $(id)"
+    mydataset.main(
+        ["freeze", *spell_options({"tokenizer_path": models(), "train_dataset": rows_file, "output_dir": folder})]
+    )
+    assert shlex.split(capsys.readouterr().err.partition("Train with ")[2]) == ["--train_dataset", str(folder)]

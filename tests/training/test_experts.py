@@ -173,11 +173,8 @@ def test_a_run_of_a_release_that_left_experts_alone_goes_on_so(train, models):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_experts_take_a_rank_of_their_own_and_a_large_adapter_is_warned_of(train, build, data, tmp_path):
+def test_experts_take_a_rank_of_their_own(train, build, data, tmp_path):
     settings = STEPS | {"model_name_or_path": tiny.save_model("beside shared and dense layers", tmp_path)}
     run = train(lora_expert_r=1, lora_r=2, lora_init="olora", eval_dataset=data / "val.jsonl", **settings)
     assert {len(weight) for name, weight in run.weights().items() if ".experts." in name and "lora_A" in name} == {8}
     assert measure_eval_loss(run.folder / "final") == pytest.approx(run.metrics[-1]["eval_val_loss"], rel=1e-5)
-    assert "Warning" not in run.output
-    assert "as many as its base" in (output := train(dry_run=True, lora_r=8, **settings).output)
-    assert "--lora_expert_r" in output

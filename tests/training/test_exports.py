@@ -214,4 +214,4 @@ def test_an_invalid_generation_config_is_repaired(train, models, tmp_path):
 def test_mistakes_about_the_model(train, models, tmp_path):
     train(2, model_name_or_path=tmp_path / "nowhere", fails="nowhere is not a folder: it does not exist")
     train(config_overrides={"hiden_act": "gelu"}, fails="Did you mean hidden_act?")
-    train(model_name_or_path=models("gpt2", max_position_embeddings=64), fails="Set --max_length 64")
+    train(model_name_or_path=models("gpt2", max_position_embeddings=64), max_length=1024, fails="Set --max_length 64")

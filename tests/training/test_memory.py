@@ -248,9 +248,8 @@ def test_a_30b_mixture_in_4_bits_fits_24_gib(describe, capsys):
     settings = LORA | {"load_in_4bit": True, "gpu_memory_gib": 24, "lora_expert_r": 2}
     lines = estimate(capsys, describe("qwen3_moe", QWEN3_30B, **settings))
     assert "which fits" in lines["Per GPU"] and "CPU offload off" in lines["Settings"] and "Warning" not in lines
-    assert count(describe("qwen3_moe", QWEN3_30B, lora=True))[0].judge_adapter() is None
-    footprint, _ = count(describe("qwen3_moe", QWEN3_30B, lora=True, lora_expert_r=128))
-    assert "17% as many as its base" in footprint.judge_adapter()
+    default, dense = (count(describe("qwen3_moe", QWEN3_30B, lora=True, lora_expert_r=r))[0] for r in (None, 128))
+    assert (round(default.num_trainable / 1e9, 1), round(dense.num_trainable / 1e9, 1)) == (0.7, 5.1)
 
 
 def test_the_least_memory_is_the_least(describe, capsys):

@@ -108,14 +108,13 @@ def test_lora_has_the_twins_gradients_merges_and_resumes(train, sources, data, k
 
 @pytest.mark.parametrize(
     ("settings", "stays_packed"),
-    [({}, True), ({"lora_init": "auto"}, True), ({"lora_init": "pissa"}, False), ({"load_in_4bit": False}, False)],
+    [({}, True), ({"lora_init": "pissa"}, True), ({"load_in_4bit": False}, False)],
 )
 def test_a_4_bit_base_is_never_expanded_unless_asked(sources, defaults, settings, stays_packed):
     words = spell_options(defaults | {"model_name_or_path": sources("nf4")[0], "lora": True} | settings)
     options = parse_options(TrainingOptions, words)
     weight = sft.load_model(options, World()).model.layers[0].mlp.up_proj.weight
     assert (weight.untyped_storage().nbytes() < weight.numel()) == options.load_in_4bit == stays_packed
-    assert options.lora_init == "standard" or not stays_packed
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "compressed-tensors", "unheard-of"])

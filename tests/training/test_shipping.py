@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from support import plain, tiny
 from support.runs import read_weights
 
 import infer
+from shardtune.models.adapter_record import read_adapter_record
 from shardtune.models.rounding import dither, round_stochastically
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -144,6 +147,13 @@ def test_an_adapter_brings_the_base_that_it_was_trained_on(train, data, tmp_path
     again = train(init_adapter=final, lora_r=None, lora_dropout=None, eval_on_start=True, **settings)
     assert again.metrics[0]["eval_val_loss"] == pytest.approx(reported, rel=1e-5)
     assert json.loads((again.folder / "final/adapter_config.json").read_text())["lora_dropout"] == 0.25
+
+
+def test_an_adapters_record_of_format_1_is_read(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "adapter_record_v1", tmp_path / "adapter")
+    (folder / "adapter_config.json").write_text('{"lora_dropout": 0.0}')
+    expected = {"load_in_4bit": True, "quantize_experts": False, "lora_dropout": 0.25}
+    assert read_adapter_record(folder) == expected | {"config_overrides": {"rope_theta": 50.0}}
 
 
 def test_the_default_warm_up_and_expert_rank_fit_the_run(train, models):

@@ -1,6 +1,7 @@
 """The command `infer.py dump`."""
 
 import json
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,7 +79,8 @@ def run_dump(argv: Sequence[str]) -> None:
         write_splits(options, chat_format, (train_set, eval_sets), None)
     write_atomically(folder / dump.MANIFEST, json.dumps(manifest, indent=2).encode())
     dump.write_shards(folder, missing, StateReader(target, options), manifest)
-    return world.say(f"Dumped. Train with: {name_program('draft')} --train_dataset {options.output_dir} ...")
+    folder = shlex.quote(str(options.output_dir))
+    return world.say(f"Dumped. Train with: {name_program('draft')} --train_dataset {folder} ...")
 
 
 def _choose_taps(given: tuple[str, ...], method_names: Sequence[str], target: Target) -> list[int]:
