@@ -84,7 +84,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
     st.check_positions(base, longest)
     teacher_liger = sft.apply_liger(base, options, world)
     teacher = distillation.Teacher(base, teacher_liger, teacher_options, (train_set, eval_sets), world)
-    resume.require_same("the teacher", st.fingerprint_weights(teacher.model))
+    resume.require_same("the teacher", teacher.fingerprint)
 
     footprint = count(model, options, dtype, world.device.type)
     memory = st.plan_memory(footprint, options, longest, plan.count_most_tokens(world), world, resume.memory)

@@ -86,9 +86,10 @@ def train_with(
             st.check_positions(each, longest)
             if evaluation.prompts:
                 drafts.require_rollback(each)
-        if provider:
+    resume.require_same("the model", target.fingerprint(world) + st.fingerprint_weights(draft))
+    if provider:
+        with world.together():
             provider.connect(target, draft.taps)
-    resume.require_same("the model", st.fingerprint_weights(target.model) + st.fingerprint_weights(draft))
     if resume.checkpoint:
         draft.restore_constants(resume.read_constants())  # a reduced vocabulary is never chosen again
     elif not options.draft_model_path:

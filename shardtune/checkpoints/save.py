@@ -20,6 +20,7 @@ from torch import Tensor
 from shardtune.batching.plan import StepPlan
 from shardtune.checkpoints import disk
 from shardtune.checkpoints.disk import Checkpoint
+from shardtune.checkpoints.marks import mark_checkpoint
 from shardtune.checkpoints.optimizers import TrainingTensors
 from shardtune.checkpoints.space import count_state_bytes, require_room
 from shardtune.checkpoints.state import RunState
@@ -165,6 +166,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 shards = disk.write_shards(tensors, partial / disk.TENSORS, self._group, in_background)
             else:
                 disk.write_gathered(tensors, partial / disk.TENSORS, world)
+                mark_checkpoint(self._folder.path, state.step, 0, world)
         weights = None if self._options.save_state_only else self._exporter.full_state_dict()
         best_step = state.best.step if self._options.keep_best else None
         self._pending = self._writer.submit(self._finish, shards, weights, target, best_step)

@@ -254,7 +254,7 @@ OTHER_MEANINGS: dict[str, Any] = {
 }
 SCRIPT_OPTIONS = {  # those that sft.py lacks
     "dpo": "loss_type beta simpo_gamma label_smoothing sft_weight desirable_weight undesirable_weight "
-    "length_normalize ref_model_name_or_path",
+    "length_normalize ref_model_name_or_path ref_revision",
     "distill": "teacher_model_name_or_path teacher_revision kl_weight kl_direction temperature",
 }
 

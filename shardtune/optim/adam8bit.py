@@ -73,7 +73,10 @@ class AdamW8bit(torch.optim.Optimizer):
             codes, scales = local_part(state[moment]).view(-1), saved[f"{moment}_scales"]
             own = state[f"{moment}_scales"] = local.new_zeros(-(-local.numel() // _BLOCK))
             if num_saved_shards == count_shards(weight):
-                own.copy_(take_local_rows(scales, weight)[: len(own)])
+                shard = (
+                    weight.device_mesh.get_local_rank(weight.device_mesh.ndim - 1) if isinstance(weight, DTensor) else 0
+                )
+                own.copy_(scales.view(num_saved_shards, -1)[shard, : len(own)])
             elif len(codes):  # blocks start at each shard's first value, so other shards need other scales
                 first = take_local_rows(torch.arange(len(weight)), weight)[0] * (weight.numel() // len(weight))
                 places, shard_size = first + torch.arange(len(codes)), _count_values(weight, num_saved_shards)

@@ -213,7 +213,7 @@ class OutputFolder:
         if overwrite:
             for path in self.list_own():
                 remove_folder(path)
-            for name in self._logs:
+            for name in (*self._logs, "reference.partial"):  # dpo.py's
                 (self.path / name).unlink(missing_ok=True)
         earlier_run_ids = [each for each in self._run_ids if each != run_config["run_id"]]
         self.run_config = run_config | {"data": self.data, "earlier_run_ids": earlier_run_ids}

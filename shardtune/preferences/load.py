@@ -27,7 +27,9 @@ def describe_reference(options: PreferenceOptions, pair_format: PairFormat, worl
     path, ours = str(options.ref_model_name_or_path), pair_format.tokenizer.get_vocab()
     before_markers = {token: ours[token] for token in ours if ours[token] not in pair_format.added_token_ids}
     with world.together():
-        named = ServingOptions(model_name_or_path=path, trust_remote_code=options.trust_remote_code)
+        named = ServingOptions(
+            model_name_or_path=path, revision=options.ref_revision, trust_remote_code=options.trust_remote_code
+        )
         refuse_mistyped(path, "reference")
         if load_served_tokenizer(named).get_vocab() not in (ours, before_markers):
             raise UserError(f"The reference {path} has another tokenizer. Name one with the model's.")

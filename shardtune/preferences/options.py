@@ -49,6 +49,9 @@ class PreferenceOptions(PairOptions, TrainingOptions):
     ref_model_name_or_path: str | None = option(
         None, "a model or an adapter to take as the reference (default: the model as the run begins)"
     )
+    ref_revision: str | None = option(
+        None, "its branch, tag or commit on the Hub (default: main; a resumed run or an adapter keeps its own)"
+    )
     lora_r: int = option(16, "the adapter's rank", at_least=1)
     lora_dropout: float = option(0.0, "above 0, this also switches on the model's own dropout", at_least=0, below=1)
 
@@ -68,6 +71,8 @@ class PreferenceOptions(PairOptions, TrainingOptions):
             if self.loss_type not in losses and getattr(self, name) != getattr(PreferenceOptions, name):
                 self.notes.append(f"--{name} has no effect: it is for --loss_type {' or '.join(losses)}.")
                 setattr(self, name, getattr(PreferenceOptions, name))
+        if self.ref_revision and not self.ref_model_name_or_path:
+            self.notes.append("--ref_revision has no effect without --ref_model_name_or_path.")
         if self.loss_type == "ipo" and "length_normalize" not in self.given:
             self.notes.append(
                 "ipo sums each reply's tokens, as its paper does. For TRL's mean, add --length_normalize."

@@ -131,6 +131,13 @@ def test_a_dump_of_format_1_goes_on_and_then_knows_all_of_its_target(command, dr
     draft("medusa", train_dataset=folder, model_name_or_path=other, fails="from another target")
 
 
+def test_a_resume_from_dumps_notices_a_change_in_layers_that_it_does_not_load(draft, dump, states, target, tmp_path):
+    checkpoint = draft("medusa", train_dataset=states, save_steps=1).folder / "step_1"
+    other = copy_with_a_change(target, tmp_path / "other", "model.layers.0.mlp.up_proj.weight")
+    settings = {"model_name_or_path": other, "train_dataset": dump(model_name_or_path=other, taps="1,2,3")}
+    draft("medusa", resume=checkpoint, fails="the model changed", **settings)
+
+
 def test_a_sparse_dump_gives_the_online_filtered_loss(draft, dump, data):
     folder, settings = dump(top_k=20), {"losses": "tvd_deploy", "record_gradients": True, "learning_rate": 1e-4}
     online = draft("standalone", eval_dataset=data / "val.jsonl", **settings)

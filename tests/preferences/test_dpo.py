@@ -221,6 +221,12 @@ def test_a_resume_in_another_type_computes_the_table_again(dpo):
     assert "computed in bfloat16" in run.output and run.column("loss")[1] == pytest.approx(math.log(2), abs=1e-6)
 
 
+def test_any_script_s_overwrite_removes_an_interrupted_pass(train, tmp_path):
+    stored = Path(shutil.copy(Path(__file__).parent / "reference_v2.npz", tmp_path / "reference.partial"))
+    train(output_dir=tmp_path, overwrite_output_dir=True, max_steps=1)
+    assert not stored.exists()
+
+
 def test_a_dry_run_keeps_an_interrupted_pass(dpo, tmp_path):
     stored = Path(shutil.copy(Path(__file__).parent / "reference_v1.npz", tmp_path / "reference.partial"))
     dpo(output_dir=tmp_path, dry_run=True)

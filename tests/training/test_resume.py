@@ -148,11 +148,28 @@ def test_without_a_shared_disk_whichever_node_has_the_checkpoint_serves_it(train
     settings = settings | {"output_dir": tmp_path / "a", "resume": True}
     apart = {1: {"output_dir": tmp_path / "b"}}
     run = train(2, per_rank=apart, faults=[(faults.send_signal, 4, signal.SIGTERM)], fails="Stopped", **settings)
-    assert "do not share" in run.output and not (tmp_path / "b").exists()
-    (tmp_path / "a").rename(tmp_path / "b")  # as if the nodes had come back in the other order
-    run = train(2, per_rank=apart, **settings)
+    assert "do not share" in run.output and not list((tmp_path / "b").glob("step_*"))
+    settings |= {"output_dir": tmp_path / "b"}  # as if the nodes had come back in the other order
+    run = train(2, per_rank={1: {"output_dir": tmp_path / "a"}}, **settings)
     assert "after step 4" in run.output
     plain.assert_close(run.weights(), expected.weights(), tolerance=0)
+
+
+def test_a_job_that_has_lost_the_node_with_its_checkpoint_stops(train, tmp_path):
+    def run(first, second, **more):
+        settings = {"global_batch_size": 2, "max_steps": 3, "resume": True, "output_dir": tmp_path / first}
+        return train(2, per_rank={1: {"output_dir": tmp_path / second}}, **settings | more)
+
+    run("a", "b", faults=[(faults.send_signal, 1, signal.SIGTERM)], fails="Stopped")
+    run("b", "new", fails="This run saved step 1")
+    run("new", "b", fails="To start again instead")
+    assert "after step 1" in run("c", "a", faults=[(faults.send_signal, 2, signal.SIGTERM)], fails="Stopped").output
+    run("a", "b", fails="To go back to step 1 instead")
+    shutil.rmtree(tmp_path / "c/step_2")  # on purpose: its node is still there
+    assert "after step 1" in run("c", "a").output
+    for mark in (tmp_path / "b").glob(".saved_*"):
+        mark.unlink()
+    assert "starts from the beginning" in run("b", "new").output
 
 
 @pytest.mark.parametrize(

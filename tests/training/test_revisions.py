@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import faults, groups, plain, tiny, toy
+from support import faults, groups, pairs, plain, tiny, toy
 from support.runs import read_weights
 
 import infer
@@ -80,6 +80,16 @@ def test_a_resumed_run_keeps_its_teacher_s_commit(train, hub, models, is_adapter
     first = train(global_batch_size=5, **hub(OLD) | settings)
     resumed = train(global_batch_size=5, resume=first.folder / "step_1", **hub(NEW) | settings)
     assert resumed.config["options"]["teacher_revision"] == OLD and resumed.column("loss") == first.column("loss")
+
+
+def test_an_extended_run_keeps_its_reference_s_commit(train, hub, models, tmp_path):
+    rows = tiny.write_rows(tmp_path / "pairs.jsonl", pairs.make_pairs(4))
+    settings = {"script": "dpo", "model_name_or_path": models(), "train_dataset": rows, "global_batch_size": 2}
+    settings |= {"ref_model_name_or_path": NAME}
+    settings["resume"] = train(max_steps=1, **hub(OLD) | settings).folder / "step_1"
+    run = train(extend=True, **hub(NEW) | settings)
+    assert run.config["options"]["ref_revision"] == OLD and run.column("step") == [1, 2]
+    train(max_steps=1, ref_revision=NEW, fails="not the one that this run began with", **hub(NEW) | settings)
 
 
 @pytest.mark.parametrize("script", ["draft", "decide"])
