@@ -145,12 +145,7 @@ def peek_saved_options(options: TrainingOptions, world: World) -> dict[str, Any]
     own = disk.list_checkpoints(Path(options.output_dir).expanduser()).values()
     found = next(filter(None, map(_peek_state, [*named, *own])), None)
     states = [state for state in world.gather(found) if state]
-    if not states:
-        return {}
-    newest = max(states, key=lambda state: (state.started, state.step))
-    if newest.has_default_warmup:
-        del newest.options["warmup_steps"]
-    return newest.options
+    return max(states, key=lambda state: (state.started, state.step)).options if states else {}
 
 
 def _peek_state(checkpoint: Path) -> RunState | None:
@@ -247,8 +242,6 @@ def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) ->
         for name in names
         if name in fresh.options and saved.options.get(name, fresh.options[name]) != fresh.options[name]
     ]
-    if options.warmup_ratio is None and saved.has_default_warmup and not fresh.has_default_warmup:
-        changes.append("--warmup_steps was not given")
     if options.global_batch_size not in (None, saved.global_batch_size):
         changes.append(f"--global_batch_size was {saved.global_batch_size} and is now {options.global_batch_size}")
     # Version 2 does not tell a name of a subclass's `describe_method` from one that the script has required.

@@ -58,6 +58,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         world: World,
     ) -> None:
         exporter.require_trained_weights()
+        exporter.shipped.match_dither(was_dithered=False)
         self._exporter, self._options, self._folder, self._world = exporter, options, folder, world
         self._tensors = TrainingTensors(exporter.model, optimizers, schedulers, world)
         self._writer = ThreadPoolExecutor(max_workers=1)
@@ -71,6 +72,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     def require_room(self, plan: StepPlan, state: RunState) -> None:
         """Refuse a disk that is too small for the checkpoints that are kept, or for the exports."""
+        if self._options.warmup_ratio is None:  # so that a longer run does not warm up again
+            state.options["warmup_steps"] = self._options.count_warmup_steps(plan.num_steps)
         with self._world.together():
             if self._world.is_main and not self._options.timed_steps:
                 require_room(
@@ -94,6 +97,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore the weights, the optimizers and the schedulers."""
         self._tensors.load(checkpoint)
+        self._exporter.shipped.match_dither(checkpoint.state.is_dithered)
         self._earlier_best = checkpoint.state.best if self._options.keep_best else None
 
     def _spare_better_export(self, best: Best) -> None:
@@ -127,6 +131,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                     f"The best checkpoint, step_{best.step}, is gone or damaged. Use --resume to export the last step."
                 )
             self._tensors.load_weights(checkpoint)
+            self._exporter.shipped.match_dither(checkpoint.state.is_dithered)
             state.fitted = checkpoint.state.fitted
 
     def is_due(self, state: RunState, is_last: bool) -> bool:
@@ -152,6 +157,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         world, target = self._world, self._folder.path / f"step_{state.step}"
         partial, shards = name_partial(target), None
         tensors, state.optimizers, state.schedulers = self._tensors.collect()
+        state.is_dithered = self._exporter.shipped.is_dithered
         with world.together(), self._discard_on_failure(target):
             if world.is_main:
                 require_space(self._folder.path, self._num_bytes, "a checkpoint")

@@ -35,7 +35,7 @@ class RunState:
     best: Best
     choices: dict[str, Any] = dataclasses.field(default_factory=dict)  # what each `auto` chose
     required: dict[str, str] = dataclasses.field(default_factory=dict)  # by the script, such as the model's weights
-    has_default_warmup: bool = False  # which is at most a tenth of the run, unlike the same number when given
+    is_dithered: bool = False  # the trained weights; see output/shipped.py
     step: int = 0
     stream: dict[str, Any] | None = None
     optimizers: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # see optimizers.py
@@ -52,10 +52,7 @@ class RunState:
         run_id, started, hardware = world.broadcast((secrets.token_hex(6), time.time(), describe_hardware(world)))
         batch_size = options.count_global_batch(world.data_size)
         loss_scale = LossScale.for_dtype(options.compute_dtype(world.device))
-        return cls(
-            run_id, started, option_values(options), hardware, fingerprint, batch_size, loss_scale, Best(metric),
-            has_default_warmup="warmup_steps" not in options.given,
-        )  # fmt: skip
+        return cls(run_id, started, option_values(options), hardware, fingerprint, batch_size, loss_scale, Best(metric))
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "RunState":

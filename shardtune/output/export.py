@@ -71,8 +71,6 @@ class Exporter:
                     f"{name} trains, but the adapter would be saved without it. "
                     "Name its module in LoraConfig's modules_to_save, or leave it frozen."
                 )
-        if self.shipped.is_dithered:
-            self.shipped.dither()
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """Return the whole weights on rank 0's CPU, only the adapter's under LoRA. Every rank must call this."""

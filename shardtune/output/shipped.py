@@ -48,11 +48,13 @@ class ShippedWeights:
             if isinstance(weights[name], nn.Parameter) and compute_dtype not in (weights[name].dtype, torch.float32)
         }
 
-    def dither(self, sign: int = 1) -> None:
-        """Dither the sharded weights that train, or with a `sign` of -1 take the dither out again."""
+    def match_dither(self, was_dithered: bool) -> None:
+        """Put the dither into the sharded weights that train, or take it out, if they came otherwise."""
+        if was_dithered == self.is_dithered:
+            return
         for name, weight in _list_distinct(self._name_weights()).items():
             if weight.requires_grad and name not in self._own_dtypes:
-                dither(local_part(weight), self._source_dtype, name, _find_offset(weight), sign)
+                dither(local_part(weight), self._source_dtype, name, _find_offset(weight), -1 if was_dithered else 1)
 
     def gather(self) -> dict[str, Tensor]:
         """Return the whole weights on rank 0's CPU. Every rank must call this.

@@ -88,6 +88,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
                 self._world.say(_summarise_timing(self._timed[WARM_UP_STEPS:], measure_peak_bytes(self._world)))
             elif changes := describe_changes(bytes(self._folder.metrics), best.step if self._keeps_best else None):
                 self._world.say(changes)
+            if merged := _pick_headline(self._folder.progress.get("merged", {})):
+                self._world.say(f"Merged: {', '.join(f'{name} {value:.4f}' for name, value in merged.items())}")
         if error is None or isinstance(error, Stopped):
             self._draw()
 

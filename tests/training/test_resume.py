@@ -234,6 +234,7 @@ FIXTURE = Path(__file__).parent / "checkpoint_v1"
         ("v1_8bit/plateau", 2),
         ("v2/full", 1),
         ("v2/plateau", 2),
+        ("v3/olora", 1),
     ],
 )
 def test_a_checkpoint_of_each_format_version_resumes(train, name, num_ranks):
@@ -243,7 +244,8 @@ def test_a_checkpoint_of_each_format_version_resumes(train, name, num_ranks):
     paths = {"model_name_or_path": FIXTURE / "model", "train_dataset": FIXTURE / "train.jsonl", "resume": checkpoint}
     run = train(num_ranks, **paths, **recorded["options"])
     assert run.column("loss") == pytest.approx(recorded["losses"], rel=1e-4) and "after step 2" in run.output
-    sample = json.loads((checkpoint / "state/state.json").read_text())["fingerprint"]["the model"]
+    state = json.loads((checkpoint / "state/state.json").read_text())
+    sample = state.get("required", state["fingerprint"])["the model"].partition(":")[0]
     assert run.config["fingerprint"]["the model"].startswith(f"{sample}:")
 
 
@@ -298,7 +300,7 @@ def test_a_resumed_run_keeps_its_warm_up(train, given):
     settings["resume"] = first.folder / "step_1"
     assert train(**settings).column("learning_rate") == first.column("learning_rate")
     if not given:
-        train(fails="--warmup_steps was not given", **settings | {"warmup_steps": 15})
+        train(fails="--warmup_steps was 0 and is now 15", **settings | {"warmup_steps": 15})
 
 
 def test_a_run_that_began_with_the_base_s_tokenizer_keeps_it():
