@@ -17,15 +17,14 @@ To score in your own program: `from infer import load_scorer`.
 
 from collections.abc import Sequence
 
-from shardtune.cli import run_command
-from shardtune.decisions.commands import run_score
-from shardtune.decisions.scorer import load_scorer
+from shardtune.decisions.scorer import load_scorer, run_score
 from shardtune.drafts.speculate import run_speculate
 from shardtune.drafts.teachers.command import run_dump
-from shardtune.serving.evaluate import run_evaluate
-from shardtune.serving.merge import run_merge
-from shardtune.serving.regenerate import run_regenerate
-from shardtune.serving.talk import run_chat as chat
+from shardtune.inference.chat import run_chat as chat
+from shardtune.inference.evaluate import run_evaluate
+from shardtune.inference.merge import run_merge
+from shardtune.inference.regenerate import run_regenerate
+from shardtune.options.parse import run_command
 
 __all__ = ["load_scorer", "main"]
 

@@ -14,11 +14,11 @@ import functools
 import sys
 from collections.abc import Sequence
 
-from shardtune.cli import run_command
 from shardtune.data.dataset import SupervisedDataset
-from shardtune.data.options import FreezeOptions
 from shardtune.files.commands import run_decrypt, run_encrypt
-from shardtune.options import InspectRunOptions
+from shardtune.options.data import FreezeOptions
+from shardtune.options.parse import run_command
+from shardtune.options.training import InspectRunOptions
 from shardtune.preferences.options import FreezePairsOptions, InspectPairsOptions
 
 __all__ = ["SupervisedDataset", "main"]

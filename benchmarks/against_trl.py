@@ -34,10 +34,10 @@ import sft
 from benchmarks.harness import print_row, read_metrics, run_apart
 from benchmarks.workloads import SAMPLE_FORMATS, read_workload, write_rows
 from mydataset import SupervisedDataset
-from shardtune.cli import spell_options
-from shardtune.kernels.matmul import measure_flops_per_second
-from shardtune.models.load import quieten_transformers
-from shardtune.tracking.log import RunLog
+from shardtune.model.kernels.matmul import measure_flops_per_second
+from shardtune.model.load import quieten_transformers
+from shardtune.options.parse import spell_options
+from shardtune.run.log import RunLog
 
 BATCH, RANK, LENGTH, SEED, RATE = 16, 16, 1024, 3407, 1e-5
 # The agent's chats open with 4,321 tokens alike. So few and so cut, they share as much as the whole file does.

@@ -22,7 +22,7 @@ from benchmarks import against_trl, preferences
 from benchmarks.against_trl import LEAN, Job, Result, require_same_loss
 from benchmarks.harness import LLAMA_8B, print_row, run_apart, write_random_model
 from benchmarks.workloads import SAMPLE_FORMATS, read_workload, write_rows
-from shardtune.models.load import quieten_transformers
+from shardtune.model.load import quieten_transformers
 from shardtune.world import set_gpu_defaults
 
 # Rows in a step, the longest row, and TRL's rows in a micro-batch: about as many as fit without recomputing.

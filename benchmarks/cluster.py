@@ -15,14 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import print_row
-from shardtune.batching.dealing import Packing, assign
-from shardtune.batching.packing import Integers
-from shardtune.batching.plan import StepPlan
-from shardtune.batching.rank_groups import GroupReader
+from shardtune.data.batching.dealing import Packing, assign
+from shardtune.data.batching.packing import Integers
+from shardtune.data.batching.plan import StepPlan
+from shardtune.data.batching.rank_groups import GroupReader
 from shardtune.data.dataset import SupervisedDataset
-from shardtune.data.mapping import map_file
 from shardtune.data.sample import LABEL, START
-from shardtune.data.store import Store, StoreWriter
+from shardtune.data.store import Store, StoreWriter, map_file
 from shardtune.data.tally import Tally
 from shardtune.world import World
 

@@ -18,7 +18,7 @@ import decide
 import infer
 from benchmarks.harness import print_row, read_metrics, run_apart
 from benchmarks.workloads import write_rows
-from shardtune.cli import spell_options
+from shardtune.options.parse import spell_options
 
 RECIPE = {
     "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": True, "lora_r": 16, "lora_dropout": 0,

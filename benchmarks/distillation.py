@@ -13,7 +13,7 @@ import distill
 import sft
 from benchmarks.harness import print_row, read_metrics, run_apart
 from benchmarks.workloads import read_workload, write_rows
-from shardtune.cli import spell_options
+from shardtune.options.parse import spell_options
 
 RECIPE = {
     "lora": True, "lora_r": 16, "lora_init": "standard", "lora_dropout": 0, "global_batch_size": 2,

@@ -26,8 +26,8 @@ from shardtune.data.sample import Sample
 from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.target import load_target_format
 from shardtune.drafts.teachers.dump import Dumps
-from shardtune.models.files import read_weights
-from shardtune.run.host import keep_freed_memory, share_cores
+from shardtune.model.files import read_weights
+from shardtune.run.hardware import keep_freed_memory, share_cores
 from shardtune.world import World
 
 LOSSES = {"soft_ce": "kl_div", "argmax_ce": "ce"}  # its names for ours

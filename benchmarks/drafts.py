@@ -25,8 +25,7 @@ import draft
 import infer
 from benchmarks.harness import print_row, read_metrics, run_apart
 from benchmarks.workloads import read_workload, write_rows
-from shardtune.batching.packing import pack
-from shardtune.cli import parse_options, spell_options
+from shardtune.data.batching.packing import pack
 from shardtune.data.load import load_datasets
 from shardtune.drafts.decode import cut_prompt, summarise_rounds
 from shardtune.drafts.export import load_draft
@@ -36,6 +35,7 @@ from shardtune.drafts.plan import list_samples
 from shardtune.drafts.rows import DraftBatch, Rows
 from shardtune.drafts.target import load_served_target, load_target_format
 from shardtune.drafts.teachers.dump import Dumps
+from shardtune.options.parse import parse_options, spell_options
 from shardtune.world import World
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -28,8 +28,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import sft
 from benchmarks.harness import print_row, write_byte_tokenizer
 from benchmarks.tiny_configs import build_config, build_tiny
-from shardtune.models.load import choose_attention
-from shardtune.models.parts import name_parameters
+from shardtune.model.load import choose_attention
+from shardtune.model.parts import name_parameters
 
 _TOLERANCE = 1e-4
 _LEAST_SHARING = 0.85
@@ -82,7 +82,7 @@ def train(folder: Path) -> tuple[Any, float, dict[str, torch.Tensor]]:
     words = f"--model_name_or_path {folder}/model --train_dataset {folder}/rows.jsonl --output_dir {folder}/run"
     words += f" --max_steps 1 --global_batch_size {len(ROWS)} --max_grad_norm 0 --save_steps 0 --dtype fp32"
     words += " --max_length 128 --micro_batch_tokens 272 --report_to none --cpu_threads 1"
-    no_curves = mock.patch("shardtune.tracking.log.draw_curves", return_value=b"")  # they take longer than the step
+    no_curves = mock.patch("shardtune.run.log.draw_curves", return_value=b"")  # they take longer than the step
     with mock.patch.object(sft, "build_optimizer", build_watched), no_curves:
         sft.main(words.split())
     metrics = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[0])

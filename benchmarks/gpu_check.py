@@ -34,12 +34,12 @@ import draft
 import sft
 from benchmarks.harness import LLAMA_8B, print_row, read_metrics, write_byte_tokenizer, write_random_model
 from benchmarks.workloads import write_rows
-from shardtune.cli import spell_options
-from shardtune.kernels.attention import has_flash_3
-from shardtune.models.load import load_pretrained, quieten_transformers
-from shardtune.models.options import LoadOptions
-from shardtune.serving.load import choose_device
-from shardtune.sharding.fsdp import local_part
+from shardtune.inference.load import choose_device
+from shardtune.model.kernels.attention import has_flash_3
+from shardtune.model.load import load_pretrained, quieten_transformers
+from shardtune.model.sharding import local_part
+from shardtune.options.model import LoadOptions
+from shardtune.options.parse import spell_options
 from shardtune.world import has_modern_gpu
 
 PUBLISHED_TOKENS_PER_SECOND = 12_473  # NeMo Automodel: Llama 3 8B, LoRA rank 16, 4,096-token rows, one H100

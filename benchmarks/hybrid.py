@@ -16,12 +16,12 @@ import torch
 import transformers
 
 from benchmarks.harness import print_row
-from shardtune.batching.dealing import Packing, assign
-from shardtune.batching.packing import Batch, pack
+from shardtune.data.batching.dealing import Packing, assign
+from shardtune.data.batching.packing import Batch, pack
 from shardtune.data.sample import Sample
-from shardtune.fastpath.objective import FastPath
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.run.host import keep_freed_memory
+from shardtune.model.objective import FastPath
+from shardtune.model.token_losses import TokenLosses
+from shardtune.run.hardware import keep_freed_memory
 from shardtune.world import World
 
 SHAPE: dict[str, Any] = {

@@ -26,8 +26,8 @@ import torch
 import transformers
 
 from benchmarks.harness import read_metrics, write_byte_tokenizer
-from shardtune.checkpoints.disk import list_checkpoints
-from shardtune.cli import spell_options
+from shardtune.options.parse import spell_options
+from shardtune.run.checkpoints.disk import list_checkpoints
 
 ROOT = Path(__file__).resolve().parent.parent
 VICTIMS = ("rank 0", "rank 1", "launcher")

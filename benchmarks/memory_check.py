@@ -31,18 +31,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import sft
 from benchmarks.harness import LLAMA_8B, LLAMA_70B, print_row, run_apart
 from benchmarks.workloads import read_workload, write_rows
-from shardtune.batching.packing import pack
-from shardtune.cli import spell_options
+from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.data.tokenizer import load_chat_format
-from shardtune.fastpath.objective import FastPath
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.memory.footprint import Footprint
-from shardtune.memory.plan import GIB, choose_plan
-from shardtune.models.load import quieten_transformers
-from shardtune.options import TrainingOptions
-from shardtune.output.export import ModelExporter
-from shardtune.sharding.fsdp import accumulate
+from shardtune.model.footprint import Footprint
+from shardtune.model.load import quieten_transformers
+from shardtune.model.memory import GIB, choose_plan
+from shardtune.model.objective import FastPath
+from shardtune.model.sharding import accumulate
+from shardtune.model.token_losses import TokenLosses
+from shardtune.options.parse import spell_options
+from shardtune.options.training import TrainingOptions
+from shardtune.run.export.exporter import ModelExporter
 from shardtune.world import World
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"

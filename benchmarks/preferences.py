@@ -40,8 +40,8 @@ from benchmarks.against_trl import (
     time_trainer,
 )
 from benchmarks.harness import print_row, run_apart
-from shardtune.cli import spell_options
-from shardtune.models.load import quieten_transformers
+from shardtune.model.load import quieten_transformers
+from shardtune.options.parse import spell_options
 
 CANDIDATES: dict[str, dict[str, Any]] = {
     "batch 1": {"per_device_train_batch_size": 1},

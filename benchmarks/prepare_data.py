@@ -40,8 +40,8 @@ def time_shardtune(path: str, tokenizer_path: str, folder: str, num_proc: int) -
     from transformers import AutoTokenizer
 
     from shardtune.data.load import load_datasets
-    from shardtune.data.options import DatasetOptions
     from shardtune.data.tokenizer import make_chat_format
+    from shardtune.options.data import DatasetOptions
     from shardtune.world import World
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)

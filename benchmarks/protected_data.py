@@ -20,10 +20,10 @@ import psutil
 
 import sft
 from benchmarks.harness import print_row
-from shardtune.cli import parse_options
 from shardtune.data.load import ask_password, load_datasets
-from shardtune.data.options import DatasetOptions
 from shardtune.data.tokenizer import load_chat_format
+from shardtune.options.data import DatasetOptions
+from shardtune.options.parse import parse_options
 from shardtune.world import World
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from shardtune.models.load import choose_auto_class
+from shardtune.model.load import choose_auto_class
 
 _NUM_LAYERS = 4
 _MOST_PARAMETERS = 20_000_000

@@ -12,16 +12,16 @@ sys.path.insert(0, str(PAGE.parent.parent))
 
 
 def render() -> str:
-    from shardtune.cli import declared_fields, describe_default, name_type
-    from shardtune.data.options import DatasetOptions, FreezeOptions, InspectOptions
     from shardtune.decisions.options import DecideOptions, ScoreOptions
     from shardtune.distillation.options import DistillOptions
     from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions
-    from shardtune.files.options import DecryptOptions, EncryptOptions
-    from shardtune.models.options import ModelOptions
-    from shardtune.options import TrainingOptions
+    from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
+    from shardtune.options.data import DatasetOptions, FreezeOptions, InspectOptions
+    from shardtune.options.files import DecryptOptions, EncryptOptions
+    from shardtune.options.model import ModelOptions
+    from shardtune.options.parse import declared_fields, describe_default, name_type
+    from shardtune.options.training import TrainingOptions
     from shardtune.preferences.options import PreferenceOptions
-    from shardtune.serving.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
 
     data, model = declared_fields(DatasetOptions), declared_fields(ModelOptions)
     training, chat = declared_fields(TrainingOptions), declared_fields(ChatOptions)
@@ -65,7 +65,7 @@ def render() -> str:
 
 
 def render_migrating() -> str:
-    from shardtune.migrating import table
+    from shardtune.options.migrating import table
 
     def quote(names: typing.Iterable[str], prefix: str = "") -> str:
         return ", ".join(f"`{prefix}{name}`" for name in " ".join(names).split())

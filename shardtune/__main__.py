@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shardtune import __version__
-from shardtune.cli import Options, find_flag, parse_command, read_options, run_command
-from shardtune.data.options import FreezeOptions
 from shardtune.decisions.options import DecideOptions, FreezeDecisionsOptions, InspectDecisionsOptions, ScoreOptions
 from shardtune.distillation.options import DistillOptions
 from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions, choose_dump_options
 from shardtune.errors import UserError, explain_os_errors
-from shardtune.files.options import DecryptOptions, EncryptOptions
-from shardtune.options import InspectRunOptions, TrainingOptions
-from shardtune.places import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
+from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
+from shardtune.options.config_file import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
+from shardtune.options.data import FreezeOptions
+from shardtune.options.files import DecryptOptions, EncryptOptions
+from shardtune.options.parse import Options, find_flag, parse_command, read_options, run_command
+from shardtune.options.training import InspectRunOptions, TrainingOptions
 from shardtune.preferences.options import FreezePairsOptions, InspectPairsOptions, PreferenceOptions
-from shardtune.serving.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
 
 # The options of each script, or of each of its commands. Their modules import neither torch nor transformers.
 SCRIPT_OPTIONS: dict[str, type[Options]] = {

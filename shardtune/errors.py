@@ -1,17 +1,35 @@
-"""A user's mistake, and how a script ends on one: a single message and a non-zero status."""
+"""A user's mistake, and how a script ends on one: a single message and a non-zero status.
+
+Print replies, data and names as text, so that none of them can steer the terminal.
+"""
 
 import contextlib
 import difflib
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
+from tqdm import tqdm
 
-from shardtune.terminal import say
+# Control codes but tab and newline, the marks that reorder a line, and the raw bytes of a name that is not UTF-8.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escape_controls(text: str) -> str:
+    """Spell out, as Python does, each character that a terminal would obey instead of showing."""
+    return _STEERING.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    """Print a line on standard error, above any progress bar."""
+    with contextlib.suppress(OSError):  # it may go to a file on a full disk
+        tqdm.write(escape_controls(message), file=sys.stderr)
+
 
 BAD_JSON = (OSError, ValueError, KeyError, TypeError)  # a file that is missing, cut short, or of another shape
 _num_mains = 0  # a program may call a script's main function again, and the next error is news again

@@ -1,26 +1,22 @@
-"""The process group: who this rank is, and how ranks exchange small objects and fail together."""
+"""The process group: who this rank is, and how ranks exchange small objects and fail together.
+
+The types that options name.
+"""
 
 import contextlib
 import dataclasses
-import ipaddress
 import os
-import secrets
-import socket
 import threading
-import time
 from collections.abc import Iterator
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
 
-from shardtune.errors import UserError
-from shardtune.gpus import has_gpu, require_kernels
-from shardtune.terminal import say
+from shardtune.errors import UserError, say
 
 T = TypeVar("T")
 
@@ -59,7 +55,7 @@ class World:
         """Describe the process group that was just started on `store`. Every rank must call this."""
         host_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
         _connect(None, device)
-        return cls(dist.get_rank(), dist.get_world_size(), *_read_local_place(), device, host_group, store, timeout)
+        return cls(dist.get_rank(), dist.get_world_size(), *read_local_place(), device, host_group, store, timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -194,79 +190,22 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _read_local_place() -> tuple[int, int]:
+def read_local_place() -> tuple[int, int]:
     return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return DTYPES[name]
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def set_gpu_defaults() -> None:
     """Suit CUDA to tensors whose shapes seldom recur. The allocator reads its setting once, when CUDA starts."""
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # PYTORCH_CUDA_ALLOC_CONF wins too
     torch.backends.cuda.enable_cudnn_sdp(False)  # SDPA's first choice on Hopper, which plans anew for each shape
-
-
-def claim_device() -> torch.device:
-    """Return this rank's GPU, which becomes the current one, or the CPU if the machine has none."""
-    set_gpu_defaults()
-    if not has_gpu():
-        return torch.device("cpu")
-    local_rank, local_size = _read_local_place()
-    if local_size > torch.cuda.device_count():
-        raise UserError(
-            f"This node runs {local_size} ranks but has {torch.cuda.device_count()} GPUs. "
-            "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
-        )
-    torch.cuda.set_device(local_rank)
-    require_kernels(device := torch.device("cuda", local_rank))
-    return device
-
-
-def rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """Return a store that is this attempt's alone, the rank and the number of ranks, under torchrun or alone.
-
-    torchrun's store outlives a restart, and ranks would find the addresses of the dead in it. Nodes count restarts
-    differently, so rank 0 draws a name, and sends it in answer to each rank's own fresh one.
-    """
-    if "RANK" not in os.environ:
-        return dist.HashStore(), 0, 1
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    name = secrets.token_hex(8)
-    if rank > 0:
-        store.set(f"caller/{rank}", name)
-        name = store.get(f"answer/{name}").decode()
-        store.set(f"{name}/heard/{rank}", "")
-    waiting, deadline = range(1, size) if rank == 0 else [], time.monotonic() + timeout.total_seconds()
-    while waiting := [other for other in waiting if not store.check([f"{name}/heard/{other}"])]:
-        if time.monotonic() > deadline:
-            raise UserError(f"Rank {waiting[0]} never started. See its node's output for the cause.")
-        for other in waiting:
-            store.set(f"answer/{store.get(f'caller/{other}').decode()}", name)
-        time.sleep(0.02)
-    store = dist.PrefixStore(name, store)
-    if size > _read_local_place()[1] and (interface := find_interface(store, rank, size, os.environ["MASTER_ADDR"])):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return store, rank, size
-
-
-def find_interface(store: dist.Store, rank: int, size: int, master: str) -> str | None:
-    """Return the network interface that leads to the other nodes. Every rank must call this.
-
-    gloo would listen wherever the host's name leads, and on Debian and Ubuntu that is a loopback address. For the
-    same reason the master's own node may not find the way out, and then takes the way to another node.
-    """
-    store.set(f"address/{rank}", own := _find_own_address(master))
-    if not own:
-        others = (store.get(f"address/{other}").decode() for other in range(size))
-        own = next(map(_find_own_address, filter(None, others)), "")
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, entries in interfaces if any(entry.address == own for entry in entries)), None)
-
-
-def _find_own_address(peer: str) -> str:
-    """Return the address that packets to `peer` would come from, unless it is a loopback one. None is sent."""
-    with contextlib.suppress(OSError):
-        for family, kind, _, _, place in socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM):
-            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(place)
-                if not ipaddress.ip_address(address := probe.getsockname()[0]).is_loopback:
-                    return address
-    return ""

@@ -9,14 +9,11 @@ import textwrap
 import pytest
 from support.ranks import ROOT
 
-from shardtune.cli import Options, declared_fields
+from shardtune.options.parse import Options, declared_fields
 
 LAYERS = [
-    {"terminal"}, {"errors", "places"}, {"config_file", "gpus"}, {"migrating"},
-    {"cli", "world"}, {"files"}, {"data"}, {"batching"}, {"kernels"}, {"models"},
-    {"sharding"}, {"lora", "optim"}, {"options"}, {"memory"}, {"fastpath", "output"}, {"estimate", "evaluation"},
-    {"checkpoints"}, {"tracking"}, {"run", "serving"}, {"decisions", "drafts", "preferences"}, {"distillation"},
-    {"api", "__main__"},
+    {"errors"}, {"world"}, {"options"}, {"files"}, {"data"}, {"model"}, {"run"}, {"inference"},
+    {"decisions", "drafts", "preferences"}, {"distillation"}, {"api", "__main__"},
 ]  # fmt: skip
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -1,1 +1,1 @@
-"""Records turned into labelled tokens, and the stores that hold them."""
+"""From records to labelled tokens, steps and trees."""

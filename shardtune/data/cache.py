@@ -12,7 +12,7 @@ from typing import IO
 
 from filelock import FileLock
 
-from shardtune.data.mapping import Mapping, map_file, open_memory
+from shardtune.data.store import Mapping, map_file, open_memory
 from shardtune.errors import explain_os_errors
 from shardtune.files.age import Damaged, open_payload, write_payload
 from shardtune.files.atomic import open_atomically, write_atomically

@@ -13,19 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from shardtune.cli import parse_command
-from shardtune.data.cuts import describe_losses, restore_lengths
 from shardtune.data.dataset import IGNORED, SupervisedDataset
 from shardtune.data.frozen import check_destination, describe_encoding, write_frozen
 from shardtune.data.load import Datasets, list_sources, load_datasets, reads_protected
-from shardtune.data.options import DatasetOptions, FreezeOptions, InspectOptions
 from shardtune.data.pairs import PairFormat, choose_format
 from shardtune.data.sample import Sample
+from shardtune.data.tally import describe_losses, restore_lengths
 from shardtune.data.text import count_common
 from shardtune.data.tokenizer import RowFormat, load_chat_format
-from shardtune.errors import UserError
+from shardtune.errors import UserError, escape_controls, say
 from shardtune.files.password import obtain_password
-from shardtune.terminal import escape_controls, say
+from shardtune.options.data import DatasetOptions, FreezeOptions, InspectOptions
+from shardtune.options.parse import parse_command
 from shardtune.world import World
 
 _NUM_TRIAL_STEPS = 50

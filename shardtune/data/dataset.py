@@ -11,15 +11,14 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shardtune.cli import parse_options, spell_options
-from shardtune.data.auto_length import settle_length
-from shardtune.data.cuts import Counts
 from shardtune.data.entries import describe_entries, find_entry, open_entries
-from shardtune.data.mapping import Mapping
-from shardtune.data.options import DataOptions, Length
+from shardtune.data.length import settle_length
 from shardtune.data.sample import FlaggedTokens, Sample, unpack
-from shardtune.data.store import Indices, Store
+from shardtune.data.store import Indices, Mapping, Store
+from shardtune.data.tally import Counts
 from shardtune.data.tokenizer import load_chat_format, make_chat_format
+from shardtune.options.data import DataOptions, Length
+from shardtune.options.parse import parse_options, spell_options
 from shardtune.world import World
 
 IGNORED = -100

@@ -13,22 +13,27 @@ from typing import Any
 
 import numpy as np
 
-from shardtune.data.cuts import Counts, count_cut_rows, count_losses, take_first_tokens
-from shardtune.data.options import NO_LIMIT, DataOptions
-from shardtune.data.preformatted import cut_preformatted, drop_end, is_rendered, join_rendered
 from shardtune.data.sample import LABEL, START, find_weights, flag_label, write_weights
-from shardtune.data.sequences import Turn, fit_sequences, join_turns
-from shardtune.data.tally import Tally
-from shardtune.data.template import Message, Template, TemplateFailure
+from shardtune.data.sequences import PieceFinder, Turn, fit_sequences, join_turns
+from shardtune.data.tally import Counts, Tally, count_cut_rows, count_losses, take_first_tokens
+from shardtune.data.template import (
+    Message,
+    Template,
+    TemplateFailure,
+    cut_preformatted,
+    drop_end,
+    is_rendered,
+    join_rendered,
+)
 from shardtune.data.text import TextEncoder
 from shardtune.data.turns import TurnCutter
-from shardtune.data.weighing import PieceFinder
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow, collect_notes, notify
 from shardtune.files.layouts import Conversation, Exchange, WeightedText, to_record
 from shardtune.files.rows import Row
 from shardtune.files.segments import Segments
 from shardtune.files.values import read_row_marks, report_unused
+from shardtune.options.data import NO_LIMIT, DataOptions
 
 NO_WEIGHTS = (
     "weights other than 0 and 1, which this loss would ignore. sft.py obeys them in chats and text, and "

@@ -3,14 +3,13 @@
 import dataclasses
 
 from shardtune.data.frozen import Split, describe_encoding, find_splits
-from shardtune.data.mapping import Mapping
-from shardtune.data.options import DataOptions, DatasetOptions
 from shardtune.data.prepare import prepare_store
-from shardtune.data.store import Store
+from shardtune.data.store import Mapping, Store
 from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError
 from shardtune.files.faults import notify
 from shardtune.files.sources import Source, find_sources, hash_source, name_sources
+from shardtune.options.data import DataOptions, DatasetOptions
 from shardtune.world import World
 
 

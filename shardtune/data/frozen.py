@@ -11,16 +11,15 @@ from typing import Any
 
 from shardtune.data.cache import hold_in_memory
 from shardtune.data.encode import NO_WEIGHTS
-from shardtune.data.mapping import Mapping
-from shardtune.data.options import DataOptions, describe_options
 from shardtune.data.sample import FlaggedTokens, find_weights
-from shardtune.data.store import StoreWriter
+from shardtune.data.store import Mapping, StoreWriter
 from shardtune.data.tally import Tally
 from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import BAD_JSON, UserError, explain_errors, explain_os_errors
 from shardtune.files.atomic import begin_folder, finish_folder, name_partial
 from shardtune.files.encryption import encrypt_bytes, open_protected
 from shardtune.files.sources import hash_file
+from shardtune.options.data import DataOptions, describe_options
 
 VERSION = 2  # adds weights. Data without any is written as 1, which earlier releases open too
 MANIFEST = "manifest.json"

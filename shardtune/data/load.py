@@ -3,16 +3,16 @@
 import os
 from typing import Any
 
-from shardtune.data.auto_length import FITS, describe_length, require_room_for_frozen, settle_length
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import describe_entries, find_entry, find_eval_entries, open_entries
+from shardtune.data.length import FITS, describe_length, require_room_for_frozen, settle_length
 from shardtune.data.mixing import hold_out, select_rows
-from shardtune.data.options import DatasetOptions, describe_selection
 from shardtune.data.stream import RowStream, check_streamable
 from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password, will_prompt
 from shardtune.files.sources import Source
+from shardtune.options.data import DatasetOptions, describe_selection
 from shardtune.world import World
 
 Datasets = tuple[SupervisedDataset | RowStream, dict[str, SupervisedDataset]]  # to train on, and to evaluate on

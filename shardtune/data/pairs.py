@@ -5,12 +5,11 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from shardtune.data.cuts import Counts
 from shardtune.data.encode import Encoder, RowEncoder
 from shardtune.data.entries import find_entry
-from shardtune.data.options import DataOptions, DatasetOptions
-from shardtune.data.preformatted import drop_end, is_rendered
 from shardtune.data.sample import REJECTED, START
+from shardtune.data.tally import Counts
+from shardtune.data.template import drop_end, is_rendered
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.files.faults import BadRow, collect_notes
 from shardtune.files.layouts import Exchange, to_record
@@ -18,6 +17,7 @@ from shardtune.files.pairs import find_sides, to_sides
 from shardtune.files.rows import Row, read_rows
 from shardtune.files.segments import Segments
 from shardtune.files.sources import Source
+from shardtune.options.data import DataOptions, DatasetOptions
 
 _KIND = "preferences"
 NEEDS_KTO = "rates one reply, and this loss compares two. Use --loss_type kto."

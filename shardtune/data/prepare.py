@@ -23,21 +23,17 @@ from tqdm import tqdm
 
 from shardtune import __version__
 from shardtune.data.cache import cache_encrypted, cache_plainly, hold_in_memory, locate_cache
-from shardtune.data.cuts import count_represented
 from shardtune.data.encode import Encoder
-from shardtune.data.mapping import Mapping
-from shardtune.data.options import DataOptions, describe_options
 from shardtune.data.sample import FlaggedTokens
-from shardtune.data.store import VERSION, StoreWriter, split_by_size
-from shardtune.data.tally import Tally
+from shardtune.data.store import VERSION, Mapping, StoreWriter, split_by_size
+from shardtune.data.tally import Tally, count_represented
 from shardtune.data.tokenizer import RowFormat, hash_json
-from shardtune.errors import UserError
-from shardtune.files.changes import FileChanged
+from shardtune.errors import UserError, escape_controls, say
 from shardtune.files.encryption import derive_secret, verify_members
 from shardtune.files.faults import collect_notes, notify
 from shardtune.files.rows import read_rows
-from shardtune.files.sources import Source, hash_source
-from shardtune.terminal import escape_controls, say
+from shardtune.files.sources import FileChanged, Source, hash_source
+from shardtune.options.data import DataOptions, describe_options
 from shardtune.world import World, count_cores
 
 _CHUNK_BYTES = 1 << 17

@@ -1,13 +1,126 @@
-"""Tokenise a row's turns into labelled sequences, and cut those at `--max_length` with little work past the cut."""
+"""Tokenise a row's turns into labelled sequences, and cut those at `--max_length` with little work past the cut.
+
+Find the tokens of a message's weighted pieces, in whatever the chat template has made of it.
+
+A twin of the message gets a sentinel at each piece. If it renders to the same text, they show where each is.
+"""
 
 import collections
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from shardtune.data.options import DataOptions
 from shardtune.data.sample import LABEL, REPLY, START, TOKEN, flag_label
+from shardtune.data.template import Message, TemplateFailure, Tools
 from shardtune.data.text import TextEncoder, count_common
-from shardtune.data.weighing import Changes, weigh_tokens
+from shardtune.data.turns import TurnCutter, shorten_history
+from shardtune.files.faults import BadRow
+from shardtune.options.data import DataOptions
+
+Changes = list[tuple[int, float]]  # from which character on each weight holds; the first is at 0
+
+_SENTINEL = "\udbfc"  # a lone surrogate, which no valid string holds
+_LEAD = re.compile(r"(?:\s|</?think>)*")  # templates strip and look for these, so a sentinel stays inside them
+_LOST = (
+    "the chat template rewrites message {} so that its marked parts cannot be found. Give the whole message one "
+    "weight, or use another template, such as --sample_format chatml."
+)
+
+
+class PieceFinder:
+    """For one chat, as it was before `TurnCutter.prepare`."""
+
+    def __init__(self, cutter: TurnCutter, messages: list[Message], tools: Tools) -> None:
+        self._cutter, self._raw = cutter, messages
+        self._sentinels: list[tuple[float, str, str]] = []  # each one's weight, and the text that it stepped over
+        self._plain, self._tools = cutter.prepare(messages, tools)
+        self._twins = cutter.prepare([self._mark(m) if "pieces" in m else m for m in messages], None)[0]
+
+    def weigh_prompts(self, previous: int, index: int, context: str) -> Changes:
+        """Return the weights of a context, in which the prompts after message `previous` may be marked as trained."""
+        new = range(previous + 1, index)
+        marked = [at for at in new if "pieces" in self._raw[at] and self._raw[at]["role"] != "assistant"]
+        if not marked:
+            return [(0, 0.0)]
+        twins = [self._twins[at] if at in marked else self._plain[at] for at in new]
+        for history in (shorten_history(self._plain, previous, previous + 1), self._plain[: previous + 1]):
+            twin = self._cutter.template.render(history + twins, self._tools, prompt=True)
+            text, changes = self._read(twin[max(twin.find(_SENTINEL), 0) :])
+            if changes and context.endswith(text):
+                return [(0, 0.0), *((len(context) - len(text) + at, weight) for at, weight in changes)]
+        raise BadRow(_LOST.format(marked[0] + 1))
+
+    def weigh_reply(self, previous: int, index: int, reply: str) -> Changes:
+        """What the template writes before the first piece goes with that piece."""
+        message = self._raw[index]
+        if "pieces" not in message:
+            return [(0, message.get("weight", 1.0))]
+        thoughts, texts, end_weight = message["pieces"]
+        is_kept = self._cutter.reasoning_mode != "drop"
+        thoughts = (thoughts or [(message.get("reasoning_content", ""), end_weight)]) * is_kept
+        first = next((weight for text, weight in thoughts + texts if text.strip()), end_weight)
+        for history in (shorten_history(self._plain, previous, index), self._plain[:index]):
+            try:
+                text, changes = self._read(self._cutter.cut_reply(history, self._twins[index], self._tools)[1])
+            except TemplateFailure:
+                continue
+            names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+            if text == reply and all(name in text[changes[-1][0] if changes else 0 :] for name in names):
+                return [(0, first), *changes] if changes else [(0, end_weight)]
+        raise BadRow(_LOST.format(index + 1))
+
+    def _mark(self, message: Message) -> Message:
+        thoughts, texts, end_weight = message["pieces"]
+        twin, last_key, last_weight = dict(message), None, None
+        for key, pieces in (("reasoning_content", thoughts), ("content", texts)):
+            marked = []
+            for text, weight in pieces:
+                lead = _LEAD.match(text)[0]  # type: ignore[index]
+                if lead != text:
+                    text, last_key = lead + self._add(weight, lead, "") + text[len(lead) :], key
+                elif lead.strip() and last_weight not in (None, weight):
+                    raise BadRow("a part is only a <think> tag, with a weight of its own. Join it to its neighbour.")
+                marked.append(text)
+                last_weight = weight if text.strip() else last_weight
+            twin |= {key: "".join(marked)} if marked else {}
+        if last_key:
+            core = twin[last_key].rstrip().removesuffix("</think>").rstrip()
+            trail = twin[last_key][len(core) :]
+            twin[last_key] = core + self._add(end_weight, "", trail) + trail
+        return twin
+
+    def _add(self, weight: float, before: str, after: str) -> str:
+        self._sentinels.append((weight, before, after))
+        return f"{_SENTINEL}{len(self._sentinels) - 1}{_SENTINEL}"
+
+    def _read(self, twin: str) -> tuple[str, Changes]:
+        """Return a rendered twin without its sentinels, and where they were."""
+        bits = twin.split(_SENTINEL)
+        text, changes, at = "".join(bits[::2]), [], 0
+        for bit, number in zip(bits[::2], bits[1::2], strict=False):
+            at += len(bit)
+            weight, before, after = self._sentinels[int(number)]
+            shift = count_common(after, text[at : at + len(after)]) - count_common(before[::-1], bit[::-1])
+            changes.append((at + shift, weight))
+        return text, changes
+
+
+def weigh_tokens(encoder: TextEncoder, before: str, text: str, ids: list[int], changes: Changes) -> list[float]:
+    """Return a weight for each of `ids`, the tokens of `text` after `before`. One that spans two gets the smaller."""
+    weights, current = [changes[0][1]] * len(ids), changes[0][1]
+    for at, weight in changes[1:]:
+        at = max(at, 0)
+        if weight == current or at >= len(text):
+            continue
+        at -= text[:at].endswith(" ") and not text[at].isspace()  # a space belongs to the word after it
+        head = encoder.extend(before, text[:at]) if before else encoder.encode(text[:at])
+        head = encoder.encode_apart(text[:at]) if head is None else head
+        first = last = count_common(head, ids)
+        if first < len(head):
+            last = max(len(ids) - count_common(encoder.encode_apart(text[at:])[::-1], ids[::-1]), first + 1)
+        weights[first:] = [min(old, weight) for old in weights[first:last]] + [weight] * (len(ids) - last)
+        current = weight
+    return weights
 
 
 class Turn(NamedTuple):

@@ -9,19 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from shardtune.data.cuts import Counts, count_represented
 from shardtune.data.entries import Entry
 from shardtune.data.frozen import describe_encoding
 from shardtune.data.mixing import BUFFER, FILE_ORDER, WEIGHT, count_copies, draw
-from shardtune.data.options import DatasetOptions, describe_selection
 from shardtune.data.sample import LABEL, FlaggedTokens, Sample, unpack
-from shardtune.data.tally import Tally
+from shardtune.data.tally import Counts, Tally, count_represented
 from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError, explain_os_errors
-from shardtune.files.changes import FileChanged
 from shardtune.files.faults import collect_notes, notify
 from shardtune.files.rows import Row, read_rows
-from shardtune.files.sources import Source
+from shardtune.files.sources import FileChanged, Source
+from shardtune.options.data import DatasetOptions, describe_selection
 
 STATE_VERSION = 1
 _NUM_PROBES, _PROBE_BYTES = 64, 1 << 16

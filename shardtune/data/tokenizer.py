@@ -13,12 +13,12 @@ from typing import Any
 from tokenizers import AddedToken
 
 from shardtune.data.encode import Encoder, RowEncoder
-from shardtune.data.options import DataOptions
 from shardtune.data.template import Template, TemplateFailure
 from shardtune.data.text import TextEncoder, compile_tokens
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest, summarise
 from shardtune.files.paths import find_file, refuse_mistyped, suggest_path
 from shardtune.files.sources import Source
+from shardtune.options.data import DataOptions
 
 # The built-in formats differ only in their markers. Tools, calls and reasoning are written as plain text.
 _TEMPLATE = r"""

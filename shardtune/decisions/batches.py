@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardtune.batching.dealing import Packing, Step, assign, pads_too_much
-from shardtune.batching.packing import Batch, count_packed_tokens, pack, split_tokens
-from shardtune.batching.plan import StepPlan
+from shardtune.data.batching.dealing import Packing, Step, assign, pads_too_much
+from shardtune.data.batching.packing import Batch, count_packed_tokens, pack, split_tokens
+from shardtune.data.batching.plan import StepPlan
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
-from shardtune.decisions.groups import Branching, Group, Tokens
+from shardtune.decisions.encode import Branching, Group, Tokens
 from shardtune.world import World
 
 _Branches = dict[int, Sample]  # by slot: the group's number times the most options of any group, plus the option's

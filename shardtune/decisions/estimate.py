@@ -2,12 +2,12 @@
 
 import functools
 
-from shardtune.batching.plan import StepPlan
+from shardtune.data.batching.plan import StepPlan
 from shardtune.data.load import ask_password
 from shardtune.decisions.batches import GroupPlan, measure_groups
 from shardtune.decisions.encode import load_decision_format
 from shardtune.decisions.options import DecideOptions
-from shardtune.estimate import plan_steps
+from shardtune.run.estimate import plan_steps
 from shardtune.world import World
 
 

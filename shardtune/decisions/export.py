@@ -9,24 +9,22 @@ import torch
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
-from shardtune.checkpoints.state import RunState
 from shardtune.decisions.encode import DecisionFormat
 from shardtune.decisions.model import read_head, replace_head
 from shardtune.errors import BAD_JSON, UserError, explain_errors
-from shardtune.kernels.quantize import round_weights
-from shardtune.lora.adapter import Adapter
-from shardtune.lora.load import PREFIX, apply_adapter, fit_tables, read_adapter
-from shardtune.lora.merge import merge_adapter
-from shardtune.models.adapter_record import read_adapter_record
-from shardtune.models.files import find_file
-from shardtune.models.load import SCORE, load_pretrained
-from shardtune.models.parts import find_layers
-from shardtune.models.towers import is_text_class
-from shardtune.options import TrainingOptions
-from shardtune.output.check import Contents
-from shardtune.output.export import ModelExporter
-from shardtune.output.model import write_json
-from shardtune.serving.options import ServingOptions
+from shardtune.inference.options import ServingOptions
+from shardtune.model.files import find_file
+from shardtune.model.kernels.quantize import round_weights
+from shardtune.model.load import SCORE, load_pretrained
+from shardtune.model.lora.adapter import Adapter
+from shardtune.model.lora.load import PREFIX, apply_adapter, fit_tables, read_adapter
+from shardtune.model.lora.merge import merge_adapter
+from shardtune.model.parts import find_layers, is_text_class
+from shardtune.options.model import read_adapter_record
+from shardtune.options.training import TrainingOptions
+from shardtune.run.checkpoints.state import RunState
+from shardtune.run.export.exporter import Contents, ModelExporter
+from shardtune.run.export.model import write_json
 from shardtune.world import World
 
 FORMAT_VERSION = 1

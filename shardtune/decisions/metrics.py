@@ -8,12 +8,12 @@ import numpy as np
 import numpy.typing as npt
 import torch.distributed as dist
 
-from shardtune.batching.dealing import Packing
-from shardtune.batching.plan import chunk_rows
+from shardtune.data.batching.dealing import Packing
+from shardtune.data.batching.plan import chunk_rows
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.stream import RowStream
 from shardtune.decisions.batches import deal_groups
-from shardtune.decisions.groups import Branching, Group
+from shardtune.decisions.encode import Branching, Group
 from shardtune.decisions.model import BranchScores, collect_scores
 from shardtune.decisions.rows import TAGS
 from shardtune.world import World

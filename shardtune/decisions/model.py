@@ -8,15 +8,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardtune.batching.dealing import Step
-from shardtune.batching.packing import Batch
+from shardtune.data.batching.dealing import Step
+from shardtune.data.batching.packing import Batch
 from shardtune.decisions.batches import GroupBatch, GroupStep
 from shardtune.errors import UserError
-from shardtune.fastpath.objective import Objective
-from shardtune.lora.load import PREFIX
-from shardtune.models.files import find_adapter_weights, map_file, read_weight
-from shardtune.models.load import SCORE
-from shardtune.models.parts import declare_tying
+from shardtune.model.files import find_adapter_weights, map_file, read_weight
+from shardtune.model.load import SCORE
+from shardtune.model.lora.load import PREFIX
+from shardtune.model.objective import Objective
+from shardtune.model.parts import declare_tying
 from shardtune.world import World
 
 

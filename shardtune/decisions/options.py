@@ -4,12 +4,12 @@ import dataclasses
 import re
 from typing import Any, ClassVar, Literal
 
-from shardtune.cli import option
-from shardtune.data.options import DataOptions, FreezeOptions, Length
 from shardtune.errors import UserError
-from shardtune.files.names import DECISION_COLUMNS
-from shardtune.options import InspectRunOptions, TrainingOptions
-from shardtune.serving.options import ServingOptions
+from shardtune.files.spellings import DECISION_COLUMNS
+from shardtune.inference.options import ServingOptions
+from shardtune.options.data import DataOptions, FreezeOptions, Length
+from shardtune.options.parse import option
+from shardtune.options.training import InspectRunOptions, TrainingOptions
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardtune.errors import suggest
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.names import DECISION_COLUMNS, normalise_name
+from shardtune.files.spellings import DECISION_COLUMNS, normalise_name
 from shardtune.files.values import find_columns, read_row_marks, refuse_media, report_unused, to_structure, to_text
 
 TAGS = ("language", "source", "cohort")

@@ -1,30 +1,47 @@
-"""Load what decide.py saved, and score new rows with it."""
+"""Load what decide.py saved, and score new rows with it.
 
+The commands for decision rows: score them, look at them, and freeze them.
+"""
+
+import collections
 import dataclasses
 import itertools
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from shardtune.cli import parse_options, spell_options
-from shardtune.data.options import ORDINARY_LENGTH
+from shardtune.data import commands
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.entries import find_entry
+from shardtune.data.frozen import check_destination
+from shardtune.data.load import list_sources
 from shardtune.data.tally import Tally
-from shardtune.decisions.encode import GroupEncoder, Labels, make_decision_format
+from shardtune.decisions.encode import (
+    DecisionFormat,
+    Group,
+    GroupEncoder,
+    Labels,
+    load_decision_format,
+    make_decision_format,
+)
 from shardtune.decisions.export import Settings, load_scoring_model
-from shardtune.decisions.groups import Group
-from shardtune.decisions.metrics import Floats, log_softmax, score_groups
+from shardtune.decisions.metrics import Answers, Floats, list_groups, log_softmax, pad_scores, score_groups
 from shardtune.decisions.model import BranchScores
-from shardtune.decisions.options import ScorerOptions
-from shardtune.errors import UserError
-from shardtune.fastpath.choose import prove_for_inference
+from shardtune.decisions.options import FreezeDecisionsOptions, InspectDecisionsOptions, ScoreOptions, ScorerOptions
+from shardtune.errors import UserError, say
 from shardtune.files.faults import BadRow
-from shardtune.files.rows import Row
-from shardtune.models.load import quieten_transformers
-from shardtune.models.parts import count_positions
-from shardtune.serving.load import choose_device, load_served_tokenizer
+from shardtune.files.password import obtain_password
+from shardtune.files.rows import Row, read_rows
+from shardtune.inference.load import choose_device, load_served_tokenizer
+from shardtune.model.fast_path import prove_for_inference
+from shardtune.model.load import quieten_transformers
+from shardtune.model.parts import count_positions
+from shardtune.options.data import ORDINARY_LENGTH
+from shardtune.options.parse import parse_command, parse_options, spell_options
 from shardtune.world import World
 
 _ROWS_AT_A_TIME = 256
@@ -97,3 +114,71 @@ def load_scorer(path: str | os.PathLike[str], **options: Any) -> Scorer:
     (choice,) = scorer([{"description": "My card has not come.", "options": ["card arrival", "refund"]}])
     """
     return Scorer(parse_options(ScorerOptions, spell_options(options | {"model_name_or_path": path})))
+
+
+def run_score(argv: Sequence[str]) -> None:
+    options = parse_command(ScoreOptions, argv)
+    entries = [find_entry(item) for item in options.dataset]
+    if not entries or any(entry.split for entry in entries):
+        raise UserError("--dataset needs files of decision rows. A frozen folder serves only for training.")
+    password = obtain_password(options, [source for entry in entries for source in entry.sources], World())
+    scorer, labelled = Scorer(options), []
+    if not scorer.labels:
+        scorer.row_format.find_labels(entries, [], password)
+
+    def describe_rows() -> Iterator[str]:
+        for entry in entries:
+            labels = scorer.table or scorer.row_format.make_encoder(options, entry.sources).labels
+            rows = (row for source in entry.sources for row in read_rows(source, options, password))
+            for group, scores in scorer.score(rows, labels, entry.protected):
+                choice = scorer.choose(scores)
+                labelled.extend([(group, scores)] if group.answer is not None else [])
+                tokens = [] if entry.protected else group.options[choice.selected].tolist()
+                text = commands.show_tokens(tokens, scorer.row_format.tokenizer).replace("\n", " ")
+                plain = f"{choice.selected}\t{max(choice.probabilities):.3f}\t{text}".rstrip()
+                yield json.dumps(choice._asdict()) if options.json else plain
+
+    commands.print_lines(describe_rows())
+    if labelled:
+        groups, scores = zip(*labelled, strict=True)
+        answers = Answers.of(groups, collections.Counter(), any(entry.protected for entry in entries))
+        say(f"Over {len(groups):,} rows with labels:")
+        for name, value in answers.measure(pad_scores(scores), scorer.temperature).items():
+            say(f"  {name:<28}{value:.4f}")
+
+
+def run_inspect(argv: Sequence[str]) -> None:
+    options = parse_command(InspectDecisionsOptions, argv)
+    path = commands.require_tokenizer(options.find_tokenizer())
+    password = obtain_password(options, list_sources(options), World())
+    row_format = load_decision_format(path, options, password, revision=options.find_revision())
+    rows = commands.load_training_rows(options, row_format, password)
+    commands.print_lines(_dump(rows, row_format) if options.json else _summarise(rows, row_format, options.num_shown))
+
+
+def run_freeze(argv: Sequence[str]) -> None:
+    options = parse_command(FreezeDecisionsOptions, argv)
+    check_destination(options.folder)
+    path = commands.require_tokenizer(options.tokenizer_path)
+    password = obtain_password(options, list_sources(options), World())
+    commands.freeze(options, load_decision_format(path, options, password), password)
+
+
+def _dump(rows: SupervisedDataset, row_format: DecisionFormat) -> Iterator[str]:
+    for row, group in enumerate(list_groups(rows)):
+        branches = [branch.tolist() for branch in row_format.branching.build_branches(group)]
+        yield json.dumps({"row": rows.locate(row)[1], "branches": branches, "label": group.answer} | group.tags)
+
+
+def _summarise(rows: SupervisedDataset, row_format: DecisionFormat, num_shown: int) -> Iterator[str]:
+    branching = row_format.branching
+    sizes = np.array([(len(group.options), branching.measure_longest(group)) for group in list_groups(rows)])
+    yield f"rows       {len(rows):,}"
+    for title, values in zip(("options", "length"), sizes.T, strict=True):
+        yield f"{title:<11}least {values.min():,}, median {np.median(values):,.0f}, most {values.max():,}"
+    for row in range(min(num_shown, len(rows))):
+        group = Group.from_parts(rows.samples(row))
+        yield f"\nrow {rows.locate(row)[1]}, with * before the answer's branch:"
+        yield commands.show_tokens(branching.build_trunk(group).tolist(), row_format.tokenizer)
+        for number, tail in enumerate(branching.build_tails(group)):
+            yield f"  {' *'[number == group.answer]} {commands.show_tokens(tail.tolist(), row_format.tokenizer)}"

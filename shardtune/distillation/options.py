@@ -3,8 +3,8 @@
 import dataclasses
 from typing import ClassVar, Literal
 
-from shardtune.cli import option
-from shardtune.options import TrainingOptions
+from shardtune.options.parse import option
+from shardtune.options.training import TrainingOptions
 
 
 @dataclasses.dataclass(kw_only=True)

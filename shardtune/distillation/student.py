@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardtune.batching.dealing import Packing
-from shardtune.batching.packing import Batch, Batching
+from shardtune.data.batching.dealing import Packing
+from shardtune.data.batching.packing import Batch, Batching
 from shardtune.distillation.teacher import Teacher, TeacherOptions
 from shardtune.errors import UserError
-from shardtune.estimate import build_weightless
-from shardtune.fastpath.choose import prove_fast_path
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.kernels.attention import switch_flash_3
-from shardtune.kernels.liger import Liger
-from shardtune.kernels.loss import count_chunk_rows
-from shardtune.memory.footprint import Footprint
-from shardtune.models.options import ModelOptions
-from shardtune.models.parts import count_vocabulary
+from shardtune.model.fast_path import prove_fast_path
+from shardtune.model.footprint import Footprint
+from shardtune.model.kernels.attention import switch_flash_3
+from shardtune.model.kernels.liger import Liger
+from shardtune.model.kernels.loss import count_chunk_rows
+from shardtune.model.parts import count_vocabulary
+from shardtune.model.token_losses import TokenLosses
+from shardtune.options.model import ModelOptions
+from shardtune.run.estimate import build_weightless
 from shardtune.world import World
 
 _LOGIT_COPIES = 9  # in fp32: both models' logits, their log-softmaxes, and the student's gradients

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from shardtune.batching.packing import Batch, send
+from shardtune.data.batching.packing import Batch, send
 from shardtune.data.load import Datasets
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.distillation.options import DistillOptions
@@ -20,16 +20,16 @@ from shardtune.drafts.rows import trace_samples
 from shardtune.drafts.target import locate_base, make_target
 from shardtune.drafts.teachers.dump import MANIFEST, Dumps
 from shardtune.errors import UserError
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.kernels.liger import Liger
-from shardtune.kernels.matmul import multiply
-from shardtune.memory.footprint import MemoryPlan
-from shardtune.models.load import load_config
-from shardtune.options import TrainingOptions
-from shardtune.places import name_program
-from shardtune.serving.load import load_served_tokenizer
-from shardtune.serving.options import ServingOptions
-from shardtune.sharding.fsdp import abandon_pass
+from shardtune.inference.load import load_served_tokenizer
+from shardtune.inference.options import ServingOptions
+from shardtune.model.footprint import MemoryPlan
+from shardtune.model.kernels.liger import Liger
+from shardtune.model.kernels.matmul import multiply
+from shardtune.model.load import load_config
+from shardtune.model.sharding import abandon_pass
+from shardtune.model.token_losses import TokenLosses
+from shardtune.options.config_file import name_program
+from shardtune.options.training import TrainingOptions
 from shardtune.world import World
 
 _STUDENTS_OWN = ("config_overrides", "tokenizer_path", "lora", "init_adapter", "load_in_4bit")

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
-from shardtune.batching.packing import Integers
+from shardtune.data.batching.packing import Integers
 from shardtune.drafts.rows import Rows
-from shardtune.kernels.attention import run_flex
-from shardtune.kernels.masks import FLEX_BLOCK, build_block_mask
+from shardtune.model.kernels.attention import run_flex
+from shardtune.model.kernels.masks import FLEX_BLOCK, build_block_mask
 
 Pair = tuple[Tensor, Tensor]  # keys and values
 _QUERIES_AT_A_TIME = {"cpu": 64, "cuda": 256}

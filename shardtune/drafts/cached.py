@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixi
 
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
-from shardtune.models.rope import forget_rope_length
+from shardtune.model.parts import forget_rope_length
 
 _RECORDING = inspect.signature(LinearAttentionCacheLayerMixin.activate_past_recording)
 ROLLS_BACK_RECURRENCES = "recurrent_states_to_keep" in _RECORDING.parameters  # not in transformers 5.17

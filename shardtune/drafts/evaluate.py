@@ -5,8 +5,8 @@ import dataclasses
 import torch
 import torch.distributed as dist
 
-from shardtune.batching.dealing import Packing
-from shardtune.batching.plan import deal_evaluation
+from shardtune.data.batching.dealing import Packing
+from shardtune.data.batching.plan import deal_evaluation
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.stream import RowStream
 from shardtune.drafts.decode import Decoder, cut_prompt, summarise_rounds
@@ -14,8 +14,8 @@ from shardtune.drafts.objective import DraftLoss
 from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.plan import deal_drafts, list_samples
 from shardtune.errors import UserError
-from shardtune.fastpath.objective import FastPath
-from shardtune.places import name_program
+from shardtune.model.objective import FastPath
+from shardtune.options.config_file import name_program
 from shardtune.world import World
 
 ACCEPTANCE = "eval_acceptance_length"

@@ -18,13 +18,11 @@ from shardtune.drafts.options import DraftOptions, take_defaults
 from shardtune.drafts.settings import DraftSettings
 from shardtune.drafts.target import Target
 from shardtune.errors import UserError
-from shardtune.lora.adapter import Adapter
-from shardtune.models.dtypes import DTYPES
-from shardtune.models.files import read_weight
-from shardtune.output.check import Contents
-from shardtune.output.export import Exporter, ModelExporter
-from shardtune.places import name_program
-from shardtune.world import World
+from shardtune.model.files import read_weight
+from shardtune.model.lora.adapter import Adapter
+from shardtune.options.config_file import name_program
+from shardtune.run.export.exporter import Contents, Exporter, ModelExporter
+from shardtune.world import DTYPES, World
 
 FORMAT_VERSION = 1
 _ADAPTER = "target_adapter"

@@ -4,18 +4,17 @@ import functools
 
 import torch
 
-from shardtune.batching.plan import StepPlan
+from shardtune.data.batching.plan import StepPlan
 from shardtune.drafts.loss import count_rows
 from shardtune.drafts.method import Method
 from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.plan import DraftPlan
 from shardtune.drafts.target import load_target_format, locate_base, make_target
-from shardtune.estimate import build_weightless, plan_steps
-from shardtune.memory.activations import count_saved_bytes
-from shardtune.memory.footprint import Footprint, Unit
-from shardtune.models.options import ModelOptions
-from shardtune.models.parts import find_layers
-from shardtune.serving.load import load_served_tokenizer
+from shardtune.inference.load import load_served_tokenizer
+from shardtune.model.footprint import Footprint, Unit, count_saved_bytes
+from shardtune.model.parts import find_layers
+from shardtune.options.model import ModelOptions
+from shardtune.run.estimate import build_weightless, plan_steps
 
 _LOGIT_COPIES = 6  # in fp32: the teacher's logits and probabilities, and the draft's with their gradients
 

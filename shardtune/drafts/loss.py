@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardtune.batching.packing import Integers
+from shardtune.data.batching.packing import Integers
 from shardtune.drafts.rows import Rows
 from shardtune.drafts.target import States, Target
-from shardtune.kernels.loss import count_chunk_rows
-from shardtune.kernels.matmul import add_product, multiply
+from shardtune.model.kernels.loss import count_chunk_rows
+from shardtune.model.kernels.matmul import add_product, multiply
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardtune.batching.packing import Batch, pack, split_tokens
+from shardtune.data.batching.packing import Batch, pack, split_tokens
 from shardtune.data.sample import Sample
 from shardtune.drafts.loss import Mix, Teacher, score_prediction
 from shardtune.drafts.method import Method, TapReader
 from shardtune.drafts.rows import DraftBatch, Rows, trace_samples
 from shardtune.drafts.target import States
 from shardtune.drafts.teachers.provider import StateProvider
-from shardtune.fastpath.objective import FastPath, Objective
-from shardtune.kernels.liger import Liger
-from shardtune.kernels.linear import FusedLinears
-from shardtune.kernels.loss import Squash, measure_squash
-from shardtune.models.parts import find_layers
+from shardtune.model.kernels.liger import Liger
+from shardtune.model.kernels.linear import FusedLinears
+from shardtune.model.kernels.loss import Squash, measure_squash
+from shardtune.model.objective import FastPath, Objective
+from shardtune.model.parts import find_layers
 from shardtune.world import World
 
 

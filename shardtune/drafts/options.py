@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from shardtune.cli import declared_fields, is_given, option, option_values
-from shardtune.data.options import DataOptions, FreezeOptions
-from shardtune.drafts.defaults import DEFAULTS
-from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.errors import UserError, suggest
-from shardtune.options import TrainingOptions
-from shardtune.places import name_program
-from shardtune.serving.options import SamplingOptions, ServingOptions
+from shardtune.inference.options import SamplingOptions, ServingOptions
+from shardtune.options.config_file import name_program
+from shardtune.options.data import DataOptions, FreezeOptions
+from shardtune.options.parse import declared_fields, is_given, option, option_values
+from shardtune.options.training import TrainingOptions
 
 if TYPE_CHECKING:
     from shardtune.drafts.method import Method

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from shardtune.batching.dealing import Packing, Step, deal
-from shardtune.batching.packing import Batch, pack
-from shardtune.batching.plan import StepPlan
+from shardtune.data.batching.dealing import Packing, Step, deal
+from shardtune.data.batching.packing import Batch, pack
+from shardtune.data.batching.plan import StepPlan
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream

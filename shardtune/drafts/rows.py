@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardtune.batching.packing import Batch, Integers, send
+from shardtune.data.batching.packing import Batch, Integers, send
 from shardtune.data.sample import Sample
-from shardtune.kernels.layout import Layout
+from shardtune.model.kernels.layout import Layout
 from shardtune.world import World
 
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from shardtune.cli import parse_command
-from shardtune.data.auto_length import settle_length
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import find_entry, open_entries
+from shardtune.data.length import settle_length
 from shardtune.drafts.decode import Decoder, Sampler, cut_prompt, summarise_rounds
 from shardtune.drafts.export import load_draft
 from shardtune.drafts.method import Method
@@ -21,7 +20,8 @@ from shardtune.drafts.options import SpeculateOptions
 from shardtune.drafts.target import load_served_target, load_target_format
 from shardtune.errors import UserError
 from shardtune.files.password import obtain_password
-from shardtune.serving.chat import list_stop_ids
+from shardtune.inference.decoding import list_stop_ids
+from shardtune.options.parse import parse_command
 from shardtune.world import World
 
 

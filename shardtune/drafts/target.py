@@ -12,20 +12,20 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from shardtune.data.encode import Counts, Encoder, RowEncoder
-from shardtune.data.options import DataOptions
 from shardtune.data.text import TextEncoder
 from shardtune.data.tokenizer import ChatFormat, hash_json, load_chat_format
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow
 from shardtune.files.layouts import Conversation
 from shardtune.files.sources import Source
-from shardtune.kernels.loss import Squash, measure_squash
-from shardtune.lora.load import apply_adapter
-from shardtune.lora.merge import merge_adapter
-from shardtune.models.files import hash_weight_files, sample_weight_files
-from shardtune.models.load import load_config, load_pretrained, quieten_transformers
-from shardtune.models.parts import find_layer_list, sample_weights
-from shardtune.serving.load import ServingOptions, choose_device, load_served_tokenizer
+from shardtune.inference.load import ServingOptions, choose_device, load_served_tokenizer
+from shardtune.model.files import hash_weight_files, sample_weight_files
+from shardtune.model.kernels.loss import Squash, measure_squash
+from shardtune.model.load import load_config, load_pretrained, quieten_transformers
+from shardtune.model.lora.load import apply_adapter
+from shardtune.model.lora.merge import merge_adapter
+from shardtune.model.parts import find_layer_list, sample_weights
+from shardtune.options.data import DataOptions
 from shardtune.world import World
 
 # Each is [tokens, ...]. `taps` joins the inputs of some layers, and `final` is the head's input, already normed.

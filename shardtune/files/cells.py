@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardtune.files.faults import BadRow
-from shardtune.files.names import PART_OF_ANY_COLUMN, PART_OF_COLUMN, normalise_name, spell_key
-from shardtune.files.spellings import KEYS, ROLES
+from shardtune.files.spellings import KEYS, PART_OF_ANY_COLUMN, PART_OF_COLUMN, ROLES, normalise_name, spell_key
 from shardtune.files.values import to_structure
 
 _ROLE_KEYS = [key for keys in KEYS["role"] for key in keys]

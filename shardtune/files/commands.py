@@ -8,16 +8,15 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardtune.cli import parse_command
-from shardtune.errors import UserError, explain_os_errors
+from shardtune.errors import UserError, explain_os_errors, say
 from shardtune.files.age import WrongPassword
 from shardtune.files.atomic import open_atomically
 from shardtune.files.encryption import decrypt_bytes, encrypt_bytes, find_protection, unlock
 from shardtune.files.faults import MAX_MEMORY_BYTES
-from shardtune.files.options import DecryptOptions, EncryptOptions
 from shardtune.files.password import NUM_TRIES, has_terminal, obtain_password, prompt, read_password
 from shardtune.files.sources import Source
-from shardtune.terminal import say
+from shardtune.options.files import DecryptOptions, EncryptOptions
+from shardtune.options.parse import parse_command
 
 
 def run_encrypt(argv: Sequence[str]) -> None:

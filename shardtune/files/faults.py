@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Iterator
 
-from shardtune.terminal import say
+from shardtune.errors import say
 
 MAX_ROW_CHARS = 32 * 2**20
 MAX_NESTING = 100  # lists and objects inside a row

@@ -9,10 +9,20 @@ from typing import Any
 
 from shardtune.errors import UserError, suggest
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.names import PART_OF_COLUMN, normalise_name, spell_key
-from shardtune.files.options import FileOptions
-from shardtune.files.spellings import CHAT_NOUNS, KEYS, MARKS, ORDER_COLUMNS, ROLES, SPEAKER_COLUMNS, SPEAKERS
+from shardtune.files.spellings import (
+    CHAT_NOUNS,
+    KEYS,
+    MARKS,
+    ORDER_COLUMNS,
+    PART_OF_COLUMN,
+    ROLES,
+    SPEAKER_COLUMNS,
+    SPEAKERS,
+    normalise_name,
+    spell_key,
+)
 from shardtune.files.values import find_columns, find_key
+from shardtune.options.files import FileOptions
 
 _Row = tuple[str, dict[str, Any], str | None]  # where it is, its fields, and why it is bad
 _CHAT_COLUMNS = {f"{noun}{suffix}" for noun in CHAT_NOUNS for suffix in ("", "id", "_id", "_no", "_number")}

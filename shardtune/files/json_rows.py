@@ -7,8 +7,7 @@ from typing import Any
 
 from shardtune.files.faults import MAX_ROW_CHARS, ROW_TOO_LARGE, BadRow, notify
 from shardtune.files.json_values import LENIENT, PADDING, Scanner, is_json, is_json_object, parse_json
-from shardtune.files.names import PART_OF_ANY_COLUMN, PART_OF_COLUMN, ROLE_KEYS, normalise_name, spell_key
-from shardtune.files.spellings import PARTS
+from shardtune.files.spellings import PART_OF_ANY_COLUMN, PART_OF_COLUMN, PARTS, ROLE_KEYS, normalise_name, spell_key
 from shardtune.files.text import Entry, number_lines
 
 _MAX_METADATA_ITEMS = 100_000  # in a list beside the rows; also keys beside them, and empty lists

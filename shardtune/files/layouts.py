@@ -10,10 +10,17 @@ from shardtune.files.cells import find_role, gather_request, parse_chat
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.grouping import refuse_lone_message
 from shardtune.files.messages import Message, MessageReader
-from shardtune.files.names import FALLBACK_COLUMNS, PART_OF_ANY_COLUMN, PART_OF_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.plans import MAIN_PARTS, NoLayout, advise_on_pair, plan_layout
 from shardtune.files.segments import Segments, read_segments, refuse_marks_beside_text, take_token_ids
-from shardtune.files.spellings import SERVICE_TOOLS, TOKEN_MASKS
+from shardtune.files.spellings import (
+    FALLBACK_COLUMNS,
+    PART_OF_ANY_COLUMN,
+    PART_OF_COLUMN,
+    PREFERENCE_COLUMNS,
+    SERVICE_TOOLS,
+    TOKEN_MASKS,
+    spell_key,
+)
 from shardtune.files.tools import SERVICE_TOOL, drop_merged_arguments, normalise_tools
 from shardtune.files.values import (
     dump_json,
@@ -25,7 +32,7 @@ from shardtune.files.values import (
     to_truth,
     to_weight,
 )
-from shardtune.places import name_program
+from shardtune.options.config_file import name_program
 
 _MAY_BE_ABSENT = ("role", "content", "weight", "reasoning")  # from a row that has other columns of --columns
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.names import normalise_name, spell_key
 from shardtune.files.parts import Part, read_calls, read_parts, read_result, weigh_ranges
-from shardtune.files.spellings import MARKS, PARTS, PROMPT_MARKS, ROLES
+from shardtune.files.spellings import MARKS, PARTS, PROMPT_MARKS, ROLES, normalise_name, spell_key
 from shardtune.files.values import Fields, refuse_media, to_structure, to_text
 
 Message = dict[str, Any]

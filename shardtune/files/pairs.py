@@ -8,8 +8,8 @@ from shardtune.files.cells import find_role, parse_chat
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.layouts import Conversation, to_record
 from shardtune.files.messages import Message, MessageReader
-from shardtune.files.names import PART_OF_ANY_COLUMN, PART_OF_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.segments import Segments
+from shardtune.files.spellings import PART_OF_ANY_COLUMN, PART_OF_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.values import find_columns, is_switch, report_unused, to_structure, to_weight
 
 Side = Conversation | Segments | None  # a reply that is rated on its own has no other side

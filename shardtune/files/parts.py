@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardtune.files.faults import BadRow
-from shardtune.files.names import spell_key
-from shardtune.files.spellings import BLOCKS, FILES, MARKS, MEDIA, PARTS, PLUMBING, PROMPT_MARKS
+from shardtune.files.spellings import BLOCKS, FILES, MARKS, MEDIA, PARTS, PLUMBING, PROMPT_MARKS, spell_key
 from shardtune.files.tools import SERVICE_TOOL, take_call
 from shardtune.files.values import Fields, dump_json, refuse_media, report_unused, to_structure, to_text
 

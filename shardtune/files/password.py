@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.age import WrongPassword, known_keys
 from shardtune.files.encryption import find_protection, verify
-from shardtune.files.options import PasswordOptions
 from shardtune.files.sources import Source
-from shardtune.places import name_program
+from shardtune.options.config_file import name_program
+from shardtune.options.files import PasswordOptions
 
 if TYPE_CHECKING:
     from shardtune.world import World

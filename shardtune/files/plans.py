@@ -4,9 +4,9 @@ import functools
 from typing import NamedTuple
 
 from shardtune.files.faults import BadRow
-from shardtune.files.names import FALLBACK_COLUMNS, LABEL_COLUMNS, PART_OF_COLUMN, spell_key
+from shardtune.files.spellings import FALLBACK_COLUMNS, LABEL_COLUMNS, PART_OF_COLUMN, spell_key
 from shardtune.files.values import refuse_media
-from shardtune.places import name_program
+from shardtune.options.config_file import name_program
 
 MAIN_PARTS = ("messages", "prompt", "completion", "text")
 _MAP_THEM = "Say which columns to train on, as in --columns prompt=COLUMN,completion=COLUMN or --columns text=COLUMN."

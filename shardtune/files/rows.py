@@ -15,12 +15,12 @@ from shardtune.files.faults import MAX_LAYERS, BadRow
 from shardtune.files.grouping import group_messages
 from shardtune.files.json_rows import read_json
 from shardtune.files.json_values import is_json_object
-from shardtune.files.names import pick_data_files, split_name
-from shardtune.files.options import FileOptions
 from shardtune.files.sources import Source
+from shardtune.files.spellings import pick_data_files, split_name
 from shardtune.files.tables import read_table
 from shardtune.files.text import Entry, read_lines, read_text
 from shardtune.files.values import drop_columns
+from shardtune.options.files import FileOptions
 
 
 class Row(NamedTuple):

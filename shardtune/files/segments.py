@@ -4,8 +4,7 @@ import itertools
 from typing import Any, NamedTuple
 
 from shardtune.files.faults import BadRow, collect_notes
-from shardtune.files.names import spell_key
-from shardtune.files.spellings import TOKEN_MASKS
+from shardtune.files.spellings import TOKEN_MASKS, spell_key
 from shardtune.files.values import Fields, is_switch, to_structure, to_text
 
 Piece = tuple[str | list[int], float]  # a text or its token ids, and its weight

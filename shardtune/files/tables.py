@@ -9,7 +9,7 @@ from typing import Any
 
 from shardtune.errors import UserError
 from shardtune.files.faults import MAX_BLANK_LINES, MAX_ROW_CHARS, ROW_TOO_LARGE, BadRow, notify
-from shardtune.files.names import LABEL_COLUMNS, PART_OF_COLUMN, normalise_name
+from shardtune.files.spellings import LABEL_COLUMNS, PART_OF_COLUMN, normalise_name
 from shardtune.files.text import NOT_DECODED, Entry, is_undecoded
 
 _SAMPLE_LINES, _SAMPLE_CHARS = 1000, 2**20

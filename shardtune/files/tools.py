@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardtune.files.faults import BadRow
-from shardtune.files.names import spell_key
-from shardtune.files.spellings import SCHEMAS, TOOL_LISTS
+from shardtune.files.spellings import SCHEMAS, TOOL_LISTS, spell_key
 from shardtune.files.values import Fields, dump_json, to_structure, to_text
 
 SERVICE_TOOL = (

@@ -10,8 +10,20 @@ from typing import Any
 
 from shardtune.files.faults import UNUSED, BadRow, notify
 from shardtune.files.json_values import SpelledFloat, parse_json
-from shardtune.files.names import LABEL_COLUMNS, PART_OF_ANY_COLUMN, normalise_name, spell_key
-from shardtune.files.spellings import INVERSE_SWITCHES, KEYS, MARKS, MEDIA, PARTS, PLUMBING, USUALLY_FALSE, WEIGHTS
+from shardtune.files.spellings import (
+    INVERSE_SWITCHES,
+    KEYS,
+    LABEL_COLUMNS,
+    MARKS,
+    MEDIA,
+    PART_OF_ANY_COLUMN,
+    PARTS,
+    PLUMBING,
+    USUALLY_FALSE,
+    WEIGHTS,
+    normalise_name,
+    spell_key,
+)
 
 _MAX_WEIGHT = 1_000_000
 _IGNORE = "If it says nothing about training, name it in --ignore_columns (a key of a message as messages.KEY)."

@@ -2,16 +2,16 @@
 
 import dataclasses
 
-from shardtune.batching.plan import StepPlan
+from shardtune.data.batching.plan import StepPlan
 from shardtune.data.load import ask_password, load_datasets
 from shardtune.data.pairs import PairFormat
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError
 from shardtune.files.paths import refuse_mistyped
+from shardtune.inference.load import load_served_tokenizer
+from shardtune.inference.options import ServingOptions
 from shardtune.preferences.options import PreferenceOptions
-from shardtune.preferences.plan import measure_pairs, plan_pairs
-from shardtune.serving.load import load_served_tokenizer
-from shardtune.serving.options import ServingOptions
+from shardtune.preferences.pairs import measure_pairs, plan_pairs
 from shardtune.world import World
 
 

@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any, ClassVar, Literal
 
-from shardtune.cli import option
-from shardtune.data.options import DataOptions, FreezeOptions
-from shardtune.files.names import PREFERENCE_COLUMNS, ROW_PARTS
-from shardtune.options import InspectRunOptions, TrainingOptions
+from shardtune.files.spellings import PREFERENCE_COLUMNS
+from shardtune.options.data import DataOptions, FreezeOptions
+from shardtune.options.files import ROW_PARTS
+from shardtune.options.parse import option
+from shardtune.options.training import InspectRunOptions, TrainingOptions
 
 _LOSSES_OF = {  # the losses that each option belongs to
     "simpo_gamma": ("simpo",),

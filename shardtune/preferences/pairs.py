@@ -1,15 +1,146 @@
-"""A micro-batch's labels summed by reply, and the metrics of those sums."""
+"""A micro-batch's labels summed by reply, and the metrics of those sums.
 
+Deal preference pairs to ranks and micro-batches. A pair stays whole, since its loss needs both of its sides.
+"""
+
+import dataclasses
+import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardtune.batching.packing import Batch, send
+from shardtune.data.batching.dealing import Packing, Part, Step, assign, pack_step
+from shardtune.data.batching.packing import Batch, count_packed_tokens, send, sort_by_prefix
+from shardtune.data.batching.plan import StepPlan
+from shardtune.data.batching.rank_groups import Rows
+from shardtune.data.load import Datasets, measure_longest
+from shardtune.data.pairs import NEEDS_KTO
+from shardtune.data.sample import Sample
+from shardtune.data.stream import RowStream
+from shardtune.errors import UserError
+from shardtune.preferences.options import PreferenceOptions
 from shardtune.world import World
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class PairSample(Sample):
+    slot: int  # twice its pair's place in the micro-batch, and one more if it is rejected
+    key: int  # a hash of its side's tokens and labels, under which the reference's log-probability is kept
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PairStep(Step):
+    counts: ClassVar = (*Step.counts, "num_pairs")
+
+    num_pairs: int  # a reply that is rated on its own counts as one
+    mismatched: Sequence[Batch] = ()  # for KTO: each prompt with another row's reply
+
+
+@dataclasses.dataclass(frozen=True)
+class PairPlan(StepPlan):
+    """Steps whose rows are pairs. Both sides of a pair are always in one micro-batch."""
+
+    def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> PairStep:
+        if not all(row[0].is_rejected < row[-1].is_rejected for row in rows):  # only frozen data gets this far
+            raise UserError(f"A row {NEEDS_KTO}")
+        return deal_pairs(rows, packing, world)
+
+
+@dataclasses.dataclass(frozen=True)
+class KtoPlan(PairPlan):
+    """Its rows may have one side, and its steps also hold each prompt with another row's reply."""
+
+    deals_in_groups = False  # a row borrows the reply of the row before it in the step
+
+    max_length: int
+
+    def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> PairStep:
+        step, sides = deal_pairs(rows, packing, world), [_split_sides(row) for row in rows]
+        mismatched = [
+            [self._graft(side[0], sides[place - 1][-1 if side[0].is_rejected else 0][0])]
+            for place, own in enumerate(sides)
+            for side in own
+        ]
+        batches = deal_pairs(mismatched, packing, world).micro_batches if len(rows) > 1 else ()
+        return dataclasses.replace(step, mismatched=batches)
+
+    def _graft(self, prompt: Sample, reply: Sample) -> Sample:
+        end, start = prompt.trained.argmax(), reply.trained.argmax()
+        input_ids = np.concatenate([prompt.input_ids[:end], reply.input_ids[start:]])
+        trained = np.concatenate([prompt.trained[:end], reply.trained[start:]])
+        return Sample(input_ids[: self.max_length], trained[: self.max_length], prompt.row)
+
+
+def plan_pairs(datasets: Datasets, batch_size: int, options: PreferenceOptions) -> tuple[PairPlan, dict[str, PairPlan]]:
+    """Return the plan of training, and of one pass over each eval set in steps of the same size."""
+    if options.loss_type == "kto" and batch_size == 1:
+        raise UserError("KTO compares the rows of a step with each other. Give it a --global_batch_size of 2 or more.")
+    kind, more = (KtoPlan, [options.max_length]) if options.loss_type == "kto" else (PairPlan, [])
+    plan = kind(datasets[0], batch_size, options.seed, options.num_train_epochs, options.max_steps, *more)
+    once = dataclasses.replace(plan, num_epochs=1, max_steps=None)
+    return plan, {name: dataclasses.replace(once, rows=rows) for name, rows in datasets[1].items()}
+
+
+def measure_pairs(datasets: Datasets, options: PreferenceOptions) -> tuple[int, int]:
+    """Return sizes that no sequence and no pair exceeds."""
+    if isinstance(datasets[0], RowStream):
+        return options.max_length, 2 * options.max_length
+    longest = measure_longest(*datasets, options.max_length) * (1 + (options.loss_type == "kto"))  # or mismatched
+    largest = max(int(rows.measure_rows().max()) for rows in (datasets[0], *datasets[1].values()))
+    return min(options.max_length, longest), largest
+
+
+def check_rope(packing: Packing, longest: int) -> None:
+    """Refuse sequences so long that the model must run each alone, apart from the other side of its pair."""
+    if packing.solo_length and longest > packing.solo_length:
+        raise UserError(
+            f"This model's RoPE changes past {packing.solo_length} tokens, where two replies can no longer share a "
+            f"pass. Set --max_length {packing.solo_length}."
+        )
+
+
+def deal_pairs(rows: Rows, packing: Packing, world: World) -> PairStep:
+    """Return this rank's micro-batches of whole rows."""
+    samples = [sample for row in rows for sample in row]
+    batching = packing.choose_batching(sort_by_prefix(samples)[1].sum(), sum(map(len, samples)))
+    packing = dataclasses.replace(packing, batching=batching, least_saving=0.0, solo_length=None)
+    _, by_rank = assign([_stand_in(row, packing) for row in rows], packing, world.data_size)
+
+    def count_tokens(part: Part) -> int:
+        return count_packed_tokens([sample for index in part.indices for sample in rows[index]], batching)
+
+    own = [
+        [sample for place, index in enumerate(part.indices) for sample in _mark(rows[index], place)]
+        for part in by_rank[world.data_rank]
+    ]
+    step = pack_step(samples, own, [list(map(count_tokens, parts)) for parts in by_rank], batching, world)
+    return PairStep(**vars(step), num_pairs=len(rows))
+
+
+def _stand_in(row: list[Sample], packing: Packing) -> Sample:
+    """For balancing, a pair counts as one sample that begins with its prompt and has as many tokens to compute."""
+    input_ids = np.resize(row[0].input_ids, count_packed_tokens(row, packing.batching))
+    input_ids[len(row[0]) :] = np.resize(row[-1].input_ids[::-1], len(input_ids) - len(row[0]))
+    return Sample(input_ids, np.zeros(len(input_ids), np.bool_))
+
+
+def _split_sides(row: list[Sample]) -> list[list[Sample]]:
+    sides = ([sample for sample in row if sample.is_rejected == flag] for flag in (False, True))
+    return list(filter(None, sides))
+
+
+def _mark(row: list[Sample], place: int) -> list[PairSample]:
+    marked = []
+    for side in _split_sides(row):
+        content = b"".join(sample.input_ids.astype("<i4").tobytes() + sample.trained.tobytes() for sample in side)
+        key = int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+        marked += [PairSample(**vars(sample), slot=2 * place + sample.is_rejected, key=key) for sample in side]
+    return marked
+
 
 METRICS = (
     "loss",

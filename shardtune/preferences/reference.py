@@ -25,23 +25,22 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from tqdm import tqdm
 
-from shardtune.batching.dealing import Packing
-from shardtune.batching.packing import Batch, send
-from shardtune.checkpoints.resume import Resume
+from shardtune.data.batching.dealing import Packing
+from shardtune.data.batching.packing import Batch, send
 from shardtune.data.load import list_sources
 from shardtune.data.stream import RowStream
 from shardtune.data.tokenizer import hash_json
 from shardtune.errors import Stopped, UserError
-from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.files.age import Damaged, open_payload, write_payload
 from shardtune.files.atomic import write_atomically
 from shardtune.files.encryption import derive_secret
-from shardtune.models.fingerprint import fits
-from shardtune.output.disk import explain_write_failure
-from shardtune.output.folder import OutputFolder
+from shardtune.model.files import fits
+from shardtune.model.token_losses import TokenLosses
 from shardtune.preferences.options import PreferenceOptions
-from shardtune.preferences.pairs import Pairs
-from shardtune.preferences.plan import KtoPlan, PairPlan
+from shardtune.preferences.pairs import KtoPlan, PairPlan, Pairs
+from shardtune.run.checkpoints.resume import Resume
+from shardtune.run.folder import OutputFolder
+from shardtune.run.published import explain_write_failure
 from shardtune.run.start import defer_signals
 from shardtune.world import World
 

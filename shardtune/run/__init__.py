@@ -1,1 +1,1 @@
-"""Start and end a run on all ranks together, however it ends."""
+"""Starting a run, its checkpoints, exports, logs and evaluation."""

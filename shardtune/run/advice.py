@@ -2,11 +2,10 @@
 
 import math
 
-from shardtune.batching.plan import StepPlan
-from shardtune.data.cuts import describe_losses
+from shardtune.data.batching.plan import StepPlan
 from shardtune.data.stream import RowStream
-from shardtune.optim.schedule import METRIC_SCHEDULES
-from shardtune.options import TrainingOptions
+from shardtune.data.tally import describe_losses
+from shardtune.options.training import METRIC_SCHEDULES, TrainingOptions
 from shardtune.world import World
 
 

@@ -1,4 +1,7 @@
-"""Begin and end a run on all ranks: the checks between nodes, signals, and how failures are told."""
+"""Begin and end a run on all ranks: the checks between nodes, signals, and how failures are told.
+
+A heartbeat between ranks, so that one which dies, freezes or fails alone ends the job instead of hanging it.
+"""
 
 import contextlib
 import dataclasses
@@ -6,31 +9,93 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from shardtune import __version__
-from shardtune.checkpoints.disk import quieten_checkpointing
-from shardtune.checkpoints.recall import COMMIT_OPTIONS, recall_options
-from shardtune.checkpoints.resume import peek_saved_options
-from shardtune.cli import option_values
-from shardtune.errors import Stopped, UserError, summarise
-from shardtune.kernels.attention import switch_flash_3
-from shardtune.kernels.liger import restore_modelling_files
-from shardtune.memory.plan import advise_on_memory, is_out_of_memory
-from shardtune.models.files import find_commit
-from shardtune.models.load import quieten_transformers
-from shardtune.options import TrainingOptions
-from shardtune.output.card import write_cards
-from shardtune.output.folder import OutputFolder
-from shardtune.output.hub import check_hub, push_to_hub
-from shardtune.output.published import read_json_or_empty
-from shardtune.run.host import keep_freed_memory, share_cores
-from shardtune.run.watchdog import Watchdog
+from shardtune.errors import Stopped, UserError, print_once, summarise
+from shardtune.model.files import find_commit
+from shardtune.model.kernels.attention import switch_flash_3
+from shardtune.model.kernels.liger import restore_modelling_files
+from shardtune.model.load import quieten_transformers
+from shardtune.model.memory import advise_on_memory, is_out_of_memory
+from shardtune.options.parse import option_values
+from shardtune.options.training import TrainingOptions
+from shardtune.run.checkpoints.disk import quieten_checkpointing
+from shardtune.run.checkpoints.resume import COMMIT_OPTIONS, peek_saved_options, recall_options
+from shardtune.run.export.card import write_cards
+from shardtune.run.export.hub import check_hub, push_to_hub
+from shardtune.run.folder import OutputFolder
+from shardtune.run.hardware import keep_freed_memory, share_cores
+from shardtune.run.published import read_json_or_empty
 from shardtune.world import World
+
+_BEAT_SECONDS = 0.5
+_GRACE_SECONDS = 2.0  # for this rank to meet the same failure by itself, and leave in good order
+
+
+class Watchdog:
+    """Every rank must create it, and call `leave`."""
+
+    def __init__(self, world: World, timeout_seconds: float) -> None:
+        self.world, self.timeout_seconds = world, timeout_seconds
+        self.record: Callable[[str], None] = lambda message: None  # where a failure is noted before a hard exit
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._leaving = threading.Event()
+        self._own_failure: str | None = None
+        self._news: str | None = None
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=max(timeout_seconds, 60)))
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    def leave(self, failure: str | None) -> str | None:
+        """Tell the others, and return why the job ends if another rank is the cause."""
+        self._own_failure = failure
+        self._leaving.set()
+        self._thread.join()
+        if self._news is None:
+            dist.destroy_process_group(self._group)
+        return None if self._news == failure else self._news
+
+    def _watch(self) -> None:
+        try:
+            self._news = self._listen()
+        except RuntimeError:
+            self._news = (
+                f"A rank died, or was silent for {self.timeout_seconds:g} seconds (--rank_timeout_seconds). "
+                "See its node's output for the cause, and use --resume to go on."
+            )
+        if self._news is not None and not self._leaving.wait(_GRACE_SECONDS):
+            self._abort(self._news)  # the main thread may be in a collective that will never return
+
+    def _listen(self) -> str | None:
+        while True:
+            if self._launcher not in (None, os.getppid()):  # an orphan would hold the folder against the next launch
+                self._abort("The launcher was killed. Use --resume to go on.")
+            is_leaving = self._leaving.is_set()
+            failure = self._own_failure if is_leaving else None
+            counts = torch.tensor([is_leaving, failure is not None], dtype=torch.int32)
+            dist.all_reduce(counts, group=self._group, async_op=True).wait(timedelta(seconds=self.timeout_seconds))
+            if counts[1]:
+                failures: list[str | None] = [None] * self.world.size
+                dist.all_gather_object(failures, failure, group=self._group)
+                return next(filter(None, failures))
+            if counts[0] == self.world.size:
+                return None
+            self._leaving.wait(_BEAT_SECONDS)
+
+    def _abort(self, message: str) -> None:
+        try:
+            self.record(message)
+            print_once(f"error: {message}")
+        finally:
+            os._exit(1)
+
 
 # These may differ between nodes. What the paths among them lead to is compared by its fingerprint.
 _LOCAL_OPTIONS = {

@@ -8,11 +8,11 @@ from transformers import PreTrainedTokenizerFast
 
 from shardtune.data.encode import RowEncoder
 from shardtune.data.load import load_datasets
-from shardtune.data.options import DataOptions, DatasetOptions
 from shardtune.data.sample import unpack
 from shardtune.data.tally import Tally
 from shardtune.data.tokenizer import make_chat_format
 from shardtune.files.rows import Row
+from shardtune.options.data import DataOptions, DatasetOptions
 from shardtune.world import World
 
 CORPUS = ["the user asks and the assistant answers\n\nthe system is there\n\n  hello there: hello"] * 4

@@ -14,7 +14,7 @@ from support.faults import before
 
 from shardtune.data import entries, prepare
 from shardtune.data.encode import RowEncoder
-from shardtune.data.mapping import Address
+from shardtune.data.store import Address
 from shardtune.errors import UserError
 from shardtune.files import archives
 

@@ -4,9 +4,9 @@ import pytest
 from data.data_kit import Labeller, chat, make_tokenizer, split_turns
 from transformers import AutoTokenizer, LlamaConfig
 
-from shardtune.data.options import DataOptions
 from shardtune.data.tokenizer import load_chat_format, make_chat_format
 from shardtune.errors import UserError
+from shardtune.options.data import DataOptions
 
 MESSAGES = chat("  What is 2+2? ", " Four.\n", "And 3+3?", "Six.")
 

@@ -9,12 +9,12 @@ from data.test_long_rows import make_chat
 from transformers import LlamaConfig
 
 import mydataset
-from shardtune.data import cuts
-from shardtune.data.auto_length import FITS
+from shardtune.data import tally as cuts
+from shardtune.data.length import FITS
 from shardtune.data.load import measure_longest
-from shardtune.data.options import DatasetOptions
 from shardtune.errors import UserError
 from shardtune.files.rows import Row
+from shardtune.options.data import DatasetOptions
 
 ROWS = [
     {"messages": chat("q", "7" * (n % 5), "7" * 9 * (n % 7), "7" * 10 * (n % 4 + 1))} for n in range(1, 141) if n % 5

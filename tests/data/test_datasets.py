@@ -17,8 +17,8 @@ from data.data_kit import CHATML, Labeller, all_rows, chat, load, make_tokenizer
 
 from mydataset import SupervisedDataset
 from shardtune.data import prepare
-from shardtune.data.options import DatasetOptions
 from shardtune.errors import UserError
+from shardtune.options.data import DatasetOptions
 from shardtune.world import World
 
 

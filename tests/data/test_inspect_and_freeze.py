@@ -14,9 +14,9 @@ import mydataset
 from shardtune.data.encode import Encoder
 from shardtune.data.frozen import write_frozen
 from shardtune.data.load import list_sources
-from shardtune.data.options import DatasetOptions
 from shardtune.errors import UserError
 from shardtune.files.age import is_age
+from shardtune.options.data import DatasetOptions
 
 FIXTURE = Path(__file__).parent / "frozen_v1"
 

@@ -9,13 +9,13 @@ from data.test_labels import FORGETFUL, think_tokenizer
 import mydataset
 from shardtune.data import store
 from shardtune.data.load import load_datasets
-from shardtune.data.options import DatasetOptions
 from shardtune.data.pairs import PairFormat
 from shardtune.data.tokenizer import make_chat_format
 from shardtune.decisions.encode import make_decision_format
 from shardtune.decisions.options import FreezeDecisionsOptions
 from shardtune.errors import UserError
-from shardtune.serving.held_out import Rows, Selection
+from shardtune.inference.held_out import Rows, Selection
+from shardtune.options.data import DatasetOptions
 from shardtune.world import World
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -8,8 +8,8 @@ from data.data_kit import Labeller, all_rows, as_lists, chat, load, write_chats,
 
 from shardtune.data.encode import RowEncoder
 from shardtune.data.load import list_sources
-from shardtune.data.options import DatasetOptions
 from shardtune.errors import UserError
+from shardtune.options.data import DatasetOptions
 
 
 def take_epoch(stream, num_rows=4):

@@ -4,9 +4,9 @@ import pytest
 from data.data_kit import Labeller, assistant, call, tool, user
 from data.test_real_templates import load_template
 
-from shardtune.serving.calls import Call, choose_reader
-from shardtune.serving.evaluate import match
-from shardtune.serving.replies import Reply
+from shardtune.inference.calls import Call, choose_reader
+from shardtune.inference.decoding import Reply
+from shardtune.inference.evaluate import match
 
 ARGUMENTS = {"city": 'St. "John\'s", {a: 1}', "days": 3, "parts": ["wind", {"gusts": True}], "metric": False}
 FAMILIES = [

@@ -11,8 +11,8 @@ from data.test_real_templates import load_template
 from transformers import AutoTokenizer
 
 from mydataset import SupervisedDataset
-from shardtune.batching.packing import pack, split_tokens
 from shardtune.data import commands
+from shardtune.data.batching.packing import pack, split_tokens
 from shardtune.data.encode import is_unwanted
 from shardtune.data.tally import Tally
 from shardtune.errors import UserError

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import tiny
 
-from shardtune.batching.dealing import Packing
-from shardtune.decisions import commands
+from shardtune.data.batching.dealing import Packing
+from shardtune.decisions import scorer as commands
 from shardtune.decisions.batches import deal_groups
-from shardtune.decisions.groups import MARKERS, Branching, Group
+from shardtune.decisions.encode import MARKERS, Branching, Group
 from shardtune.decisions.metrics import Answers, fit_temperature, log_softmax, pad_scores
 from shardtune.errors import UserError
 from shardtune.world import World

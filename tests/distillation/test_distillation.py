@@ -15,9 +15,9 @@ from support.ranks import ROOT
 
 import distill
 import infer
-from shardtune.cli import spell_options
 from shardtune.distillation.teacher import Teacher
-from shardtune.kernels import loss
+from shardtune.model.kernels import loss
+from shardtune.options.parse import spell_options
 
 ROWS, HELD_OUT = tiny.make_rows(10), tiny.make_rows(3, seed=1)
 WIDER = {"hidden_size": 48, "num_hidden_layers": 3}

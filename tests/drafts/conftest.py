@@ -6,7 +6,7 @@ import pytest
 from support import toy
 
 import infer
-from shardtune.cli import spell_options
+from shardtune.options.parse import spell_options
 
 
 @pytest.fixture(scope="session")

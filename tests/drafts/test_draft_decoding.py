@@ -20,7 +20,7 @@ from shardtune.drafts.cached import ROLLS_BACK_RECURRENCES, CachedModel, require
 from shardtune.drafts.decode import Decoder, Sampler, summarise_rounds
 from shardtune.errors import UserError
 from shardtune.files.encryption import decrypt_bytes
-from shardtune.serving import regenerate
+from shardtune.inference import regenerate
 
 RECIPES = {"standalone": {"losses": "soft_ce", "draft_layers": 2}, "dflash_lora": {"lora_r": 16}}
 

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from support import plain, tiny, toy
 
 import sft
-from shardtune.batching.dealing import Packing
-from shardtune.batching.packing import pack
-from shardtune.cli import parse_options, spell_options
+from shardtune.data.batching.dealing import Packing
+from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.drafts import attention, loss
 from shardtune.drafts.attention import Spans
@@ -21,8 +20,9 @@ from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.plan import deal_drafts
 from shardtune.drafts.rows import Rows
 from shardtune.drafts.target import Target
-from shardtune.fastpath.objective import FastPath
-from shardtune.kernels.loss import Squash
+from shardtune.model.kernels.loss import Squash
+from shardtune.model.objective import FastPath
+from shardtune.options.parse import parse_options, spell_options
 from shardtune.world import World
 
 

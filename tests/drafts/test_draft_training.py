@@ -15,10 +15,10 @@ from support.ranks import ROOT
 from support.runs import read_weights
 
 import draft as script
-from shardtune.cli import parse_options
 from shardtune.drafts.cached import ROLLS_BACK_RECURRENCES
 from shardtune.drafts.options import DraftOptions
 from shardtune.errors import UserError
+from shardtune.options.parse import parse_options
 
 KINDS = {name: (name, {}) for name in toy.SHAPES} | {"co-training": ("eagle3", {"lora": True, "draft_only_steps": 1})}
 

@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from shardtune.files.options import FileOptions
 from shardtune.files.rows import read_rows
 from shardtune.files.sources import find_sources
+from shardtune.options.files import FileOptions
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).parent / "fixtures"  # each holds ROWS as JSONL, under PASSWORD

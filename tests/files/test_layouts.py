@@ -9,11 +9,11 @@ from files.file_kit import read_fields, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardtune.cli import parse_options
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow
 from shardtune.files.layouts import Conversation, to_record
-from shardtune.files.options import FileOptions
+from shardtune.options.files import FileOptions
+from shardtune.options.parse import parse_options
 
 
 def convert(fields, protected=True, columns=None):

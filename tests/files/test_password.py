@@ -14,9 +14,9 @@ from files.file_kit import FIXTURES, JSONL, PASSWORD, make_enc, type_into, write
 
 from shardtune.errors import UserError
 from shardtune.files import password as password_module
-from shardtune.files.options import PasswordOptions
 from shardtune.files.password import obtain_password, will_prompt
 from shardtune.files.sources import Source, find_sources
+from shardtune.options.files import PasswordOptions
 from shardtune.world import World
 
 PROTECTED = find_sources(str(FIXTURES / "aes.zip"))

@@ -32,9 +32,9 @@ from shardtune.files import age, commands
 from shardtune.files.age import WrongPassword
 from shardtune.files.commands import run_decrypt, run_encrypt
 from shardtune.files.encryption import decrypt_bytes, verify
-from shardtune.files.options import FileOptions
 from shardtune.files.rows import read_rows
 from shardtune.files.sources import find_sources
+from shardtune.options.files import FileOptions
 
 NAMES = ["rows.jsonl.age", "rows.jsonl.enc", "aes.zip", "zipcrypto.zip"]
 needs_age = pytest.mark.skipif(not shutil.which("age"), reason="the age program is not installed")

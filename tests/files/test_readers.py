@@ -24,9 +24,9 @@ from hypothesis import strategies as st
 
 from shardtune.errors import UserError
 from shardtune.files import archives, json_rows, json_values, tables, text
-from shardtune.files.options import FileOptions
 from shardtune.files.rows import read_rows
 from shardtune.files.sources import find_sources
+from shardtune.options.files import FileOptions
 
 zstd = importlib.import_module(archives.ZSTD)
 quick = settings(
@@ -510,7 +510,7 @@ def test_importing_the_readers_loads_nothing_heavy():
 
 def test_commands_read_and_print_any_text_under_an_ascii_locale():
     program = (
-        "from shardtune.cli import run_command; from shardtune.errors import UserError\n"
+        "from shardtune.options.parse import run_command; from shardtune.errors import UserError\n"
         "def echo(argv): print(text := input()); raise UserError(text.upper())\n"
         "run_command({'echo': echo}, ['echo'], None)"
     )

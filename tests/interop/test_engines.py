@@ -19,7 +19,7 @@ from support.runs import read_weights
 
 from shardtune.drafts.decode import Decoder
 from shardtune.drafts.teachers.extracted import spell_extraction
-from shardtune.output.engines import spell_serve_commands
+from shardtune.run.export.engines import spell_serve_commands
 
 PROMPTS = torch.randint(0, 250, (2, 11), generator=torch.Generator().manual_seed(0)).tolist()
 COUNT = 8

@@ -15,11 +15,11 @@ from support import plain, tiny, toy
 from support.runs import read_weights
 from support.toy import load
 
-from shardtune.cli import parse_options, spell_options
 from shardtune.data.sample import Sample
 from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.decode import Decoder
 from shardtune.drafts.options import DraftOptions
+from shardtune.options.parse import parse_options, spell_options
 
 LLAMA_CPP = Path(sys.prefix) / "llama.cpp"
 DECODER = LLAMA_CPP / "build/bin/llama-speculative-simple"

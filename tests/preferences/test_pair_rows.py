@@ -7,13 +7,13 @@ import json
 import pytest
 from data.data_kit import assistant, call, make_tokenizer, tool, user
 
-from shardtune.cli import parse_options, spell_options
 from shardtune.data.load import load_datasets
 from shardtune.data.pairs import PairFormat
 from shardtune.data.sample import unpack
 from shardtune.data.tokenizer import make_chat_format
 from shardtune.files.faults import BadRow, collect_notes
 from shardtune.files.rows import Row
+from shardtune.options.parse import parse_options, spell_options
 from shardtune.preferences.options import PreferenceOptions
 from shardtune.world import World
 

@@ -17,7 +17,7 @@ from support.forks import ROOT
 from support.hosts import ADDRESSES, Host
 from support.runs import Run
 
-from shardtune.cli import spell_options
+from shardtune.options.parse import spell_options
 
 NUM_STEPS = 100
 CONFIG = """

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from shardtune.cli import spell_options
+from shardtune.options.parse import spell_options
 from support.forks import ROOT, Fork
 
 

@@ -8,12 +8,12 @@ from unittest import mock
 
 from shardtune.data.encode import Encoder
 from shardtune.data.load import load_datasets
-from shardtune.data.mapping import Address
-from shardtune.data.options import DatasetOptions
+from shardtune.data.store import Address
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.files import age, encryption
 from shardtune.files.password import obtain_password
 from shardtune.files.sources import find_sources
+from shardtune.options.data import DatasetOptions
 from support.faults import before, before_each_step
 
 

@@ -16,16 +16,16 @@ from torch.distributed.checkpoint import filesystem
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardtune import api
-from shardtune.batching import plan, rank_groups
-from shardtune.checkpoints import save as checkpoint
+from shardtune.data.batching import plan, rank_groups
 from shardtune.errors import UserError
-from shardtune.fastpath import choose as fastpath
-from shardtune.fastpath import objective
-from shardtune.fastpath.selfcheck import SelfCheck
-from shardtune.kernels import attention, loss, recurrence
-from shardtune.models.parts import name_parameters
-from shardtune.sharding.fsdp import gather_to_main, local_part
-from shardtune.tracking import log
+from shardtune.model import fast_path as fastpath
+from shardtune.model import objective
+from shardtune.model.kernels import attention, loss, recurrence
+from shardtune.model.parts import name_parameters
+from shardtune.model.selfcheck import SelfCheck
+from shardtune.model.sharding import gather_to_main, local_part
+from shardtune.run import log
+from shardtune.run.checkpoints import save as checkpoint
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from shardtune.decisions import batches, metrics
-from shardtune.decisions.groups import Group
+from shardtune.decisions.encode import Group
 from shardtune.decisions.model import BranchScores
 from support.faults import before
 

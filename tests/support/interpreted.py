@@ -5,8 +5,8 @@ import sys
 import torch
 
 import sft
-from shardtune.kernels.loss import Head, fused_cross_entropy
-from shardtune.options import TrainingOptions
+from shardtune.model.kernels.loss import Head, fused_cross_entropy
+from shardtune.options.training import TrainingOptions
 from support import tiny
 
 

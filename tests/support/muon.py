@@ -5,7 +5,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor, init_device_mesh
 
-from shardtune.optim.muon import Muon
+from shardtune.model.optimizers import Muon
 
 MATRICES = {"wide": (6, 20), "tall": (21, 8), "square": (8, 8), "one_row": (1, 8), "odd": (7, 5)}
 SHAPES = MATRICES | {"experts": (3, 6, 10), "norm": (8,), "experts_bias": (3, 6), "convolution": (8, 1, 4)}

@@ -65,7 +65,7 @@ def launch(size, folder):
     """torchrun forks the ranks from this process, so a pool pays for its imports once."""
     from torch.distributed import run
 
-    from shardtune.models.load import quieten_transformers
+    from shardtune.model.load import quieten_transformers
 
     importlib.import_module("support.preloaded")
     quieten_transformers()

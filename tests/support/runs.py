@@ -13,10 +13,10 @@ from unittest import mock
 from safetensors.torch import load_file
 
 from benchmarks.harness import read_metrics
-from shardtune.cli import parse_options, spell_options
 from shardtune.errors import Stopped, UserError
+from shardtune.options.parse import parse_options, spell_options
+from shardtune.run import log
 from shardtune.run.start import start_run
-from shardtune.tracking import log
 from support.faults import note_gradients
 
 

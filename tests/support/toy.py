@@ -5,7 +5,7 @@ import transformers
 
 from shardtune.drafts.export import load_draft
 from shardtune.drafts.target import load_served_target
-from shardtune.serving.load import ServingOptions
+from shardtune.inference.load import ServingOptions
 from support import tiny
 
 # Each letter occurs twice, before different ones. So two letters decide the next, and one leaves it open.

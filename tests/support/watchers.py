@@ -11,11 +11,11 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardtune.fastpath import objective
-from shardtune.fastpath.selfcheck import SelfCheck
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.kernels import matmul
-from shardtune.kernels.linear import FusedLinears
+from shardtune.model import objective
+from shardtune.model.kernels import matmul
+from shardtune.model.kernels.linear import FusedLinears
+from shardtune.model.selfcheck import SelfCheck
+from shardtune.model.token_losses import TokenLosses
 from shardtune.world import World
 from support import tiny
 from support.faults import before, before_each_step

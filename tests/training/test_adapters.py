@@ -15,8 +15,8 @@ from support.runs import read_weights
 
 import infer
 from shardtune.errors import UserError
-from shardtune.output.check import publish_checked
-from shardtune.serving.load import ServingOptions, load_trained
+from shardtune.inference.load import ServingOptions, load_trained
+from shardtune.run.export.exporter import publish_checked
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS = tiny.make_rows(3, seed=1)

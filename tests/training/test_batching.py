@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardtune.batching.dealing import Packing, assign, deal
-from shardtune.batching.packing import pack, split_tokens
+from shardtune.data.batching.dealing import Packing, assign, deal
+from shardtune.data.batching.packing import pack, split_tokens
 from shardtune.data.sample import Sample
 from shardtune.world import World
 

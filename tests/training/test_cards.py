@@ -15,10 +15,10 @@ from markdown_it import MarkdownIt
 from support import faults, plain, servers, tiny
 from support.runs import read_weights
 
-from shardtune.cli import parse_command
-from shardtune.output.markdown import spell_block, spell_table
-from shardtune.output.published import list_files, remove_folder
-from shardtune.serving.options import ChatOptions, MergeOptions
+from shardtune.inference.options import ChatOptions, MergeOptions
+from shardtune.options.parse import parse_command
+from shardtune.run.export.card import spell_block, spell_table
+from shardtune.run.published import list_files, remove_folder
 
 ODD = "a|b `c` <img src=x> [d](e) *f* $(g) 'h' #i: \\"
 MARKDOWN = MarkdownIt("commonmark").enable("table")

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from benchmarks.cluster import LoneRank, compare_with_ideal, draw_rows, measure_slots, store_rows
-from shardtune.batching.balancing import Costs
-from shardtune.batching.dealing import Packing, assign
-from shardtune.batching.plan import StepPlan, deal_evaluation, deal_rows
-from shardtune.batching.rank_groups import GroupReader, RankGroups
+from shardtune.data.batching.balancing import Costs
+from shardtune.data.batching.dealing import Packing, assign
+from shardtune.data.batching.plan import StepPlan, deal_evaluation, deal_rows
+from shardtune.data.batching.rank_groups import GroupReader, RankGroups
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.drafts.plan import DraftPlan, deal_drafts
 from shardtune.world import World

@@ -18,8 +18,8 @@ from support.runs import read_metrics, read_weights
 from wandb.proto import wandb_internal_pb2
 
 import infer
-from shardtune.cli import spell_options
 from shardtune.files.encryption import decrypt_bytes
+from shardtune.options.parse import spell_options
 
 PASSWORD = "pässword of 9 words"
 MARKER = "zebra quartz 7741 lighthouse"

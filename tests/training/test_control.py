@@ -9,8 +9,8 @@ from support import faults, plain
 from support.ranks import ROOT
 from support.runs import read_weights
 
-from shardtune.evaluation import Best, EarlyStopping
-from shardtune.options import TrainingOptions
+from shardtune.options.training import TrainingOptions
+from shardtune.run.evaluation import Best, EarlyStopping
 
 STEPS = {"global_batch_size": 5, "num_train_epochs": 3}  # six steps
 

@@ -10,10 +10,10 @@ import torch
 from support import faults, plain
 
 from benchmarks.kill_and_resume import damage, read_files
-from shardtune.checkpoints import disk, verify
-from shardtune.checkpoints.save import Checkpoints
 from shardtune.errors import UserError
-from shardtune.evaluation import Best
+from shardtune.run.checkpoints import disk, verify
+from shardtune.run.checkpoints.save import Checkpoints
+from shardtune.run.evaluation import Best
 from shardtune.world import World
 
 RUN = {"global_batch_size": 4, "num_train_epochs": 2, "max_steps": 4, "save_steps": 1, "save_total_limit": 9}

@@ -17,16 +17,16 @@ from support import plain, tiny
 
 import infer
 import mydataset
-from shardtune.batching.packing import pack, pack_filler
-from shardtune.cli import parse_command, spell_options
+from shardtune.data.batching.packing import pack, pack_filler
 from shardtune.data.sample import Sample
-from shardtune.fastpath.objective import FastPath
-from shardtune.fastpath.token_losses import TokenLosses
 from shardtune.files.encryption import decrypt_bytes
-from shardtune.kernels import loss
-from shardtune.serving.comparison import compare, compare_all, find_most_worse, tabulate
-from shardtune.serving.options import ChatOptions
-from shardtune.tracking.log import describe_changes, draw_curves
+from shardtune.inference.comparison import compare, compare_all, find_most_worse, tabulate
+from shardtune.inference.options import ChatOptions
+from shardtune.model.kernels import loss
+from shardtune.model.objective import FastPath
+from shardtune.model.token_losses import TokenLosses
+from shardtune.options.parse import parse_command, spell_options
+from shardtune.run.log import describe_changes, draw_curves
 from shardtune.world import World
 
 TOOLS = [{"name": "f"}]
@@ -145,7 +145,7 @@ def test_a_name_in_a_plot_is_text():
 
 @contextlib.contextmanager
 def break_plots(world, run):
-    with mock.patch("shardtune.tracking.log.draw_curves", side_effect=ValueError("no ink")):
+    with mock.patch("shardtune.run.log.draw_curves", side_effect=ValueError("no ink")):
         yield
 
 

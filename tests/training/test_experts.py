@@ -10,11 +10,11 @@ from support import plain, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardtune.errors import UserError
-from shardtune.kernels.experts import quantize_experts
-from shardtune.kernels.linear import FusedLinears, quantize_layer
-from shardtune.kernels.quantize import list_stacks, round_weights
-from shardtune.lora.targets import find_lora_targets
-from shardtune.models.parts import find_layers
+from shardtune.model.kernels.experts import quantize_experts
+from shardtune.model.kernels.linear import FusedLinears, quantize_layer
+from shardtune.model.kernels.quantize import list_stacks, round_weights
+from shardtune.model.lora.targets import find_lora_targets
+from shardtune.model.parts import find_layers
 
 CPU = torch.device("cpu")
 USUAL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

@@ -7,8 +7,8 @@ import torch
 import transformers
 from support.copies import copy_with_a_change
 
-from shardtune.models import fingerprint
-from shardtune.models.parts import fingerprint_weights, sample_weights
+from shardtune.model import files as fingerprint
+from shardtune.model.parts import fingerprint_weights, sample_weights
 
 
 def read_share(world, paths):

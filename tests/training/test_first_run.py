@@ -11,12 +11,12 @@ from support import faults, plain, tiny
 import infer
 import mydataset
 import sft
-from shardtune.cli import parse_options, spell_options
 from shardtune.errors import UserError
 from shardtune.files.paths import is_local, refuse_mistyped
-from shardtune.memory.footprint import Footprint
-from shardtune.memory.plan import GIB, USABLE, choose_plan, limit_to_memory
-from shardtune.options import TrainingOptions
+from shardtune.model.footprint import Footprint
+from shardtune.model.memory import GIB, USABLE, choose_plan, limit_to_memory
+from shardtune.options.parse import parse_options, spell_options
+from shardtune.options.training import TrainingOptions
 
 
 def parse(**settings):

@@ -18,9 +18,9 @@ import infer
 from shardtune.distillation.options import DistillOptions
 from shardtune.errors import UserError
 from shardtune.files.atomic import begin_folder
-from shardtune.options import TrainingOptions
-from shardtune.output.folder import OutputFolder
-from shardtune.output.published import NO_RUN, add_file, publish, recover, remove_folder
+from shardtune.options.training import TrainingOptions
+from shardtune.run.folder import OutputFolder
+from shardtune.run.published import NO_RUN, add_file, publish, recover, remove_folder
 from shardtune.world import World
 
 FILES = {"model.safetensors": "weights\n", "config.json": "{}\n"}

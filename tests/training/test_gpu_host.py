@@ -15,13 +15,13 @@ import torch.distributed as dist
 from support import faults
 from support.ranks import ROOT
 
-from shardtune import gpus, world
+from shardtune import world
 from shardtune.errors import UserError
-from shardtune.estimate import build_weightless
-from shardtune.kernels.quantize import import_bitsandbytes
-from shardtune.models.load import load_pretrained
-from shardtune.models.options import ModelOptions
-from shardtune.serving.load import choose_device
+from shardtune.inference.load import choose_device
+from shardtune.model.load import load_pretrained
+from shardtune.options.model import ModelOptions, import_bitsandbytes
+from shardtune.run import hardware as gpus
+from shardtune.run.estimate import build_weightless
 
 
 @pytest.mark.parametrize("start", [world.claim_device, choose_device, lambda: import_bitsandbytes("--optim")])

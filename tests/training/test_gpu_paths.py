@@ -10,11 +10,11 @@ from support import interpreted, plain, tiny
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention import varlen
 
-from shardtune.batching.packing import pack
+from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.errors import UserError
-from shardtune.kernels.attention import attend
-from shardtune.kernels.masks import FLEX_BLOCK, Reach, TreeAttention
+from shardtune.model.kernels.attention import attend
+from shardtune.model.kernels.masks import FLEX_BLOCK, Reach, TreeAttention
 from shardtune.world import World
 
 REACHES = [Reach(), Reach(window=1), Reach(window=150), Reach(window=300), Reach(chunk=200)]

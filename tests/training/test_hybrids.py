@@ -12,13 +12,13 @@ import transformers
 from support import faults, plain, tiny
 
 from benchmarks.tiny_configs import build_tiny
-from shardtune.batching.packing import pack
+from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
-from shardtune.fastpath.objective import FastPath
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.kernels import recurrence
-from shardtune.kernels.layout import LEAST_HANDED_TOKENS, Layout, follow
-from shardtune.memory.activations import count_saved_bytes
+from shardtune.model.footprint import count_saved_bytes
+from shardtune.model.kernels import recurrence
+from shardtune.model.kernels.layout import LEAST_HANDED_TOKENS, Layout, follow
+from shardtune.model.objective import FastPath
+from shardtune.model.token_losses import TokenLosses
 from shardtune.world import World
 
 TREE, FOLDED = FastPath("tree", "blocks", "chunked"), FastPath(loss="chunked", folded=True)

@@ -5,10 +5,10 @@ import pytest
 import torch
 from support import plain
 
-from shardtune.batching.packing import pack
+from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
-from shardtune.kernels.attention import attend
-from shardtune.kernels.masks import Reach, TreeAttention
+from shardtune.model.kernels.attention import attend
+from shardtune.model.kernels.masks import Reach, TreeAttention
 from shardtune.world import World
 
 

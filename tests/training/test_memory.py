@@ -18,19 +18,19 @@ import dpo
 import draft
 import sft
 from benchmarks import harness
-from shardtune.batching.packing import pack
-from shardtune.batching.plan import StepTokens
-from shardtune.cli import parse_options, spell_options
+from shardtune.data.batching.packing import pack
+from shardtune.data.batching.plan import StepTokens
 from shardtune.data.sample import Sample
 from shardtune.errors import UserError
-from shardtune.estimate import build_weightless
-from shardtune.fastpath.objective import FastPath
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.kernels import attention
-from shardtune.kernels.liger import restore_modelling_files
-from shardtune.memory.footprint import Footprint
-from shardtune.memory.plan import GIB, USABLE, choose_plan, limit_to_memory, plan_memory
-from shardtune.options import TrainingOptions
+from shardtune.model.footprint import Footprint
+from shardtune.model.kernels import attention
+from shardtune.model.kernels.liger import restore_modelling_files
+from shardtune.model.memory import GIB, USABLE, choose_plan, limit_to_memory, plan_memory
+from shardtune.model.objective import FastPath
+from shardtune.model.token_losses import TokenLosses
+from shardtune.options.parse import parse_options, spell_options
+from shardtune.options.training import TrainingOptions
+from shardtune.run.estimate import build_weightless
 from shardtune.world import World
 
 QWEN3_8B = harness.LLAMA_8B | {
@@ -171,7 +171,7 @@ def test_offload_needs_room_on_the_host(describe, host_gib, gpu_gib, offloads):
     with (
         mock.patch.object(torch.cuda, "mem_get_info", lambda _: (gpu_gib * GIB, gpu_gib * GIB)),
         mock.patch.object(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=host_gib * GIB)),
-        mock.patch("shardtune.memory.plan.Path", side_effect=OSError),  # this machine's own container
+        mock.patch("shardtune.model.memory.Path", side_effect=OSError),  # this machine's own container
         pytest.raises(UserError, match=r"of host memory.*--lora") if offloads is None else contextlib.nullcontext(),
     ):
         plan = plan_memory(footprint, options, 4096, None, World(device=torch.device("cuda")), None)

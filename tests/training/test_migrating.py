@@ -11,12 +11,11 @@ import transformers
 import yaml
 
 from shardtune.__main__ import SCRIPT_OPTIONS
-from shardtune.cli import convert_value, declared_fields, option, option_values, parse_options, read_options
 from shardtune.errors import UserError
-from shardtune.migrating import table
-from shardtune.migrating.advice import Advice
-from shardtune.optim.schedule import ScheduleName
-from shardtune.options import TrainingOptions
+from shardtune.options.migrating import table
+from shardtune.options.migrating.advice import Advice
+from shardtune.options.parse import convert_value, declared_fields, option, option_values, parse_options, read_options
+from shardtune.options.training import ScheduleName, TrainingOptions
 
 REQUIRED = "--model_name_or_path m --train_dataset d"
 AXOLOTL = r"""

@@ -14,7 +14,7 @@ from support.runs import read_weights
 
 from benchmarks import kill_and_resume
 from benchmarks.kill_and_resume import list_ranks
-from shardtune.cli import spell_options
+from shardtune.options.parse import spell_options
 
 RUN = {"global_batch_size": 4, "num_train_epochs": 10, "lora": True, "lora_dropout": 0.1, "cpu_threads": 1}
 

@@ -4,11 +4,11 @@ import pytest
 from support.ranks import ROOT
 
 from docs import write_options
-from shardtune.cli import option_values, parse_options
 from shardtune.errors import UserError
-from shardtune.files.options import EncryptOptions
-from shardtune.models.files import needs_download
-from shardtune.options import TrainingOptions
+from shardtune.model.files import needs_download
+from shardtune.options.files import EncryptOptions
+from shardtune.options.parse import option_values, parse_options
+from shardtune.options.training import TrainingOptions
 
 REQUIRED = ["--model_name_or_path", "m", "--train_dataset", "a.jsonl,b/*.jsonl"]
 

@@ -13,10 +13,9 @@ from support import faults, plain, tiny
 from support.runs import read_weights
 
 import sft
-from shardtune.checkpoints.optimizers import TrainingTensors
-from shardtune.cli import parse_options, spell_options
-from shardtune.optim.schedule import follows_metric
-from shardtune.options import TrainingOptions
+from shardtune.options.parse import parse_options, spell_options
+from shardtune.options.training import TrainingOptions, follows_metric
+from shardtune.run.checkpoints.optimizers import TrainingTensors
 from shardtune.world import World
 
 ROWS = tiny.make_rows(10)

@@ -121,7 +121,7 @@ def test_an_fp8_mixture_trains_in_4_bits_and_waits_only_to_count_its_experts_tok
         "save_merged": True,
         "learning_rate": 1e-9,
     }
-    job = gpu(**settings, card={"may_wait": ("kernels/experts.py",)})
+    job = gpu(**settings, card={"may_wait": ("model/kernels/experts.py",)})
     assert job.path["fused_linears"] and job.path["batching"] == "tree", job.output
     loss = plain.compute_loss(plain.load(job.folder / "merged"), tiny.make_tokenizer(), ROWS)
     assert job.column("loss")[0] == pytest.approx(loss.item(), rel=2e-3)

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from support import plain, quantized, tiny
 
 import sft
-from shardtune.cli import parse_options, spell_options
 from shardtune.errors import UserError
-from shardtune.models.load import load_config, load_pretrained
-from shardtune.models.options import LoadOptions
-from shardtune.options import TrainingOptions
+from shardtune.model.load import load_config, load_pretrained
+from shardtune.options.model import LoadOptions
+from shardtune.options.parse import parse_options, spell_options
+from shardtune.options.training import TrainingOptions
 from shardtune.world import World
 
 ROWS = tiny.make_rows(10)

@@ -12,7 +12,7 @@ from support.ranks import ROOT
 
 import infer
 from shardtune import __main__ as command
-from shardtune.places import SCRIPTS, find_script
+from shardtune.options.config_file import SCRIPTS, find_script
 
 LINES = [
     *([name] for name in command.SCRIPT_OPTIONS),

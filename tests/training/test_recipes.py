@@ -14,7 +14,7 @@ from support import commands, faults, plain, tiny
 from support.ranks import ROOT
 from support.runs import read_metrics, read_weights
 
-from shardtune.cli import spell_options
+from shardtune.options.parse import spell_options
 
 RECIPES = dict(re.findall(r"(?s)### ([^\n]*)\n(?:(?!###).)*?```diff\n(.*?)```", (ROOT / "docs/recipes.md").read_text()))
 ROWS = [row | {"importance": n / 4, "weight": (1, 0.3, 2)[n % 3]} for n, row in enumerate(tiny.make_rows(10))]

@@ -12,12 +12,19 @@ from support import tiny
 
 import infer
 from benchmarks.tiny_configs import build_tiny
-from shardtune.cli import spell_options
-from shardtune.data.options import DataOptions
 from shardtune.data.tokenizer import make_chat_format
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.serving.decoding import can_batch, generate, make_sampler
-from shardtune.serving.replies import Exchange, Reply, decode_reply, generate_replies
+from shardtune.inference.decoding import (
+    Exchange,
+    Reply,
+    can_batch,
+    decode_reply,
+    generate,
+    generate_replies,
+    make_sampler,
+)
+from shardtune.model.token_losses import TokenLosses
+from shardtune.options.data import DataOptions
+from shardtune.options.parse import spell_options
 from shardtune.world import World
 
 STOP = 258

@@ -10,11 +10,11 @@ import pytest
 from support import faults, plain, tiny
 from support.ranks import ROOT
 
-from shardtune.checkpoints.recall import recall_options
-from shardtune.checkpoints.state import RunState
-from shardtune.cli import read_options, spell_options
 from shardtune.errors import UserError
-from shardtune.options import TrainingOptions
+from shardtune.options.parse import read_options, spell_options
+from shardtune.options.training import TrainingOptions
+from shardtune.run.checkpoints.resume import recall_options
+from shardtune.run.checkpoints.state import RunState
 
 # Three steps an epoch, the last one short.
 RUN = {"global_batch_size": 4, "num_train_epochs": 3, "max_steps": 7, "lr_scheduler_type": "cosine", "warmup_steps": 2,

@@ -8,7 +8,7 @@ from support import faults, groups, pairs, plain, tiny, toy
 from support.runs import read_weights
 
 import infer
-from shardtune.serving.load import ServingOptions, load_trained
+from shardtune.inference.load import ServingOptions, load_trained
 
 NAME, OLD, NEW = "owner/name", "a" * 40, "b" * 40
 

@@ -10,7 +10,7 @@ import torch
 from support import faults, plain, tiny, watchers
 from support.commands import finish, fork_python
 
-from shardtune.kernels import matmul
+from shardtune.model.kernels import matmul
 
 SPLIT = {"global_batch_size": 10, "num_train_epochs": 2, "micro_batch_tokens": 1, "save_steps": 0}
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shardtune.output.engines import say_how_to_serve, spell_serve_commands
+from shardtune.run.export.engines import say_how_to_serve, spell_serve_commands
 from shardtune.world import World
 
 EXPERTS = ("mlp.experts", "mlp.experts.base_layer")

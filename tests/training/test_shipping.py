@@ -12,8 +12,8 @@ from support import plain, tiny
 from support.runs import read_weights
 
 import infer
-from shardtune.models.adapter_record import read_adapter_record
-from shardtune.models.rounding import dither, round_stochastically
+from shardtune.model.rounding import dither, round_stochastically
+from shardtune.options.model import read_adapter_record
 
 HALVES = [torch.bfloat16, torch.float16]
 SMALL_STEPS = {"learning_rate": 2e-5, "global_batch_size": 10, "num_train_epochs": 2, "save_steps": 0}

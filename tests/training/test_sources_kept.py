@@ -12,15 +12,14 @@ from support import faults, groups, plain, tiny
 from support.runs import read_weights
 
 import infer
-from shardtune.data.options import DataOptions
 from shardtune.data.tokenizer import load_chat_format, make_chat_format
-from shardtune.models.files import read_weights as read_shards
-from shardtune.models.load import load_pretrained, override_config
-from shardtune.models.options import LoadOptions
-from shardtune.output.config import describe_config
-from shardtune.output.leftovers import Leftovers, split_scales
-from shardtune.output.model import ModelWriter
-from shardtune.serving.load import ServingOptions, load_trained
+from shardtune.inference.load import ServingOptions, load_trained
+from shardtune.model.files import read_weights as read_shards
+from shardtune.model.load import load_pretrained, override_config
+from shardtune.options.data import DataOptions
+from shardtune.options.model import LoadOptions
+from shardtune.run.export.leftovers import Leftovers, split_scales
+from shardtune.run.export.model import ModelWriter, describe_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS, MARKERS = tiny.make_rows(3, seed=1), {"sample_format": "fourfourml"}
@@ -99,7 +98,7 @@ def test_shards_of_pickles_with_a_tied_head_become_shards_of_safetensors(models,
         torch.save(part, source / file, _use_new_zipfile_serialization=is_zip)
     index = {"metadata": {}, "weight_map": {name: file for file, part in parts.items() for name in part}}
     (source / "pytorch_model.bin.index.json").write_text(json.dumps(index))
-    monkeypatch.setattr("shardtune.output.model._SHARD_BYTES", 50_000)
+    monkeypatch.setattr("shardtune.run.export.model._SHARD_BYTES", 50_000)
     assert_equal(rewrite(source, tmp_path / "out"), parts["a.bin"] | MTP)
     assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) > 1
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.tie_word_embeddings

@@ -12,13 +12,13 @@ from support import servers
 from support.runs import read_metrics
 
 import sft
-from shardtune.checkpoints.state import RunState
-from shardtune.cli import parse_options, spell_options
 from shardtune.errors import UserError
-from shardtune.options import TrainingOptions
-from shardtune.output.folder import OutputFolder
-from shardtune.tracking import tracker
-from shardtune.tracking.boards import MLflow
+from shardtune.options.parse import parse_options, spell_options
+from shardtune.options.training import TrainingOptions
+from shardtune.run import trackers as tracker
+from shardtune.run.checkpoints.state import RunState
+from shardtune.run.folder import OutputFolder
+from shardtune.run.trackers import MLflow
 from shardtune.world import World
 
 

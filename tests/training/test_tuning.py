@@ -13,10 +13,10 @@ from support import faults, groups, muon, plain, quantized, tiny
 
 import sft
 import shardtune.api as st
-from shardtune.cli import spell_options
 from shardtune.data.tokenizer import make_chat_format
 from shardtune.errors import UserError
-from shardtune.kernels.quantize import round_weights
+from shardtune.model.kernels.quantize import round_weights
+from shardtune.options.parse import spell_options
 
 ROWS, HELD_OUT = tiny.make_rows(10), tiny.make_rows(3, seed=1)
 

@@ -7,14 +7,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from shardtune.drafts import engines
+from shardtune.drafts import method as engines
 from shardtune.drafts.attention import Pair, Spans, attend_to_past, join
-from shardtune.drafts.blocks import BlockMethod
-from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.layers import Attend, Layer, Rotary, complete_config, make_norm, read_shape
 from shardtune.drafts.method import Config, Pick, Propose, TapReader, Weights
+from shardtune.drafts.methods.blocks import BlockMethod
 from shardtune.drafts.rows import Rows
-from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.drafts.target import States, Target, check_taps
 from shardtune.errors import UserError
 

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardtune.batching.packing import Integers
-from shardtune.drafts import engines
-from shardtune.drafts.defaults import DEFAULTS
+from shardtune.data.batching.packing import Integers
+from shardtune.drafts import method as engines
 from shardtune.drafts.loss import Lesson, Prediction
 from shardtune.drafts.method import Config, Pick, Weights
 from shardtune.drafts.methods.dflash import DFlash
 from shardtune.drafts.rows import Rows
-from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.drafts.target import Target
 
 _SIZES = {"gru_hidden_dim": 1024, "emb_dim": 256}

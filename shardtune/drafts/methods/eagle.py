@@ -8,15 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardtune.drafts import engines
+from shardtune.drafts import method as engines
 from shardtune.drafts.attention import Pair
-from shardtune.drafts.defaults import DEFAULTS
-from shardtune.drafts.feedback import Feedback
 from shardtune.drafts.layers import Attend, Layer, Rotary, Rotation, complete_config, read_shape
 from shardtune.drafts.loss import Prediction, Teacher, lose_as
 from shardtune.drafts.method import Config, Weights
+from shardtune.drafts.methods.feedback import Feedback
 from shardtune.drafts.rows import Rows
-from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
 

@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardtune.drafts import engines
+from shardtune.drafts import method as engines
 from shardtune.drafts.attention import Pair, Spans
-from shardtune.drafts.defaults import DEFAULTS
-from shardtune.drafts.feedback import Feedback
 from shardtune.drafts.layers import Attend, Layer, Rotary, Rotation, complete_config, make_norm, read_shape
 from shardtune.drafts.loss import Lesson, Mix, Prediction, Teacher, lose_as
 from shardtune.drafts.method import Census, Config, TapReader, Weights
+from shardtune.drafts.methods.feedback import Feedback
 from shardtune.drafts.rows import Rows
-from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.drafts.target import States, Target, check_taps
 from shardtune.errors import UserError
 

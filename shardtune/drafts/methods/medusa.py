@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.loss import Prediction, Teacher
 from shardtune.drafts.method import Census, Config, Method, Pick, Propose
 from shardtune.drafts.rows import Rows
-from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
 

@@ -10,19 +10,18 @@ import transformers
 from torch import Tensor, nn
 
 from shardtune.data.tokenizer import load_tokenizer
-from shardtune.drafts import engines
+from shardtune.drafts import method as engines
 from shardtune.drafts.cached import CachedModel
-from shardtune.drafts.defaults import DEFAULTS
 from shardtune.drafts.layers import complete_config
 from shardtune.drafts.loss import Lesson, Prediction, Teacher, lose_on_sum
 from shardtune.drafts.method import Method, Pick, Propose, Weights
 from shardtune.drafts.rows import Rows
-from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
-from shardtune.models.load import choose_auto_class, load_config, load_pretrained, override_config
-from shardtune.models.options import LoadOptions
-from shardtune.models.parts import find_layers, has_experts
+from shardtune.model.load import choose_auto_class, load_config, load_pretrained, override_config
+from shardtune.model.parts import find_layers, has_experts
+from shardtune.options.model import LoadOptions
 
 
 class Standalone(Method):

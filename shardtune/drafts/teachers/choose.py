@@ -14,7 +14,7 @@ from shardtune.drafts.teachers.provider import NO_ADAPTER, StateProvider
 from shardtune.drafts.teachers.served import Producers
 from shardtune.drafts.teachers.sparse import SparseFormat, SparseRows, is_sparse
 from shardtune.errors import UserError
-from shardtune.models.load import load_config
+from shardtune.model.load import load_config
 from shardtune.world import World
 
 

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 
-from shardtune.cli import parse_command
 from shardtune.data import frozen
 from shardtune.data.commands import write_splits
 from shardtune.data.load import list_sources, load_datasets
-from shardtune.data.options import describe_selection
 from shardtune.data.store import split_by_size
 from shardtune.drafts.methods import METHODS
 from shardtune.drafts.options import DumpOptions, ProducerOptions, choose_dump_options, take_defaults
@@ -26,9 +24,11 @@ from shardtune.drafts.teachers.served import produce
 from shardtune.errors import UserError
 from shardtune.files.atomic import write_atomically
 from shardtune.files.sources import hash_source
-from shardtune.models.fingerprint import fits
-from shardtune.output.disk import require_space
-from shardtune.places import name_program
+from shardtune.model.files import fits
+from shardtune.options.config_file import name_program
+from shardtune.options.data import describe_selection
+from shardtune.options.parse import parse_command
+from shardtune.run.published import require_space
 from shardtune.world import World
 
 

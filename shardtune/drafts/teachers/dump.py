@@ -23,7 +23,7 @@ from shardtune.drafts.target import States, Target
 from shardtune.drafts.teachers.provider import StateProvider, StateReader, hash_target, require_same_target
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.files.atomic import write_atomically
-from shardtune.output.disk import explain_write_failure
+from shardtune.run.published import explain_write_failure
 
 FORMAT_VERSION = 2  # in version 1, `target_hash` is only the sample of a fingerprint
 MANIFEST = "dump.json"

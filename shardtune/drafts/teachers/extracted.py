@@ -28,7 +28,7 @@ from shardtune.data.sample import Sample
 from shardtune.drafts.target import States, Target
 from shardtune.drafts.teachers.provider import StateProvider, hash_target, require_same_target
 from shardtune.errors import BAD_JSON, UserError, explain_errors
-from shardtune.models.parts import find_text_model
+from shardtune.model.parts import find_text_model
 from shardtune.world import World
 
 _NUM_REQUESTS = 16  # that a rank has open at a time, for the server to batch

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtune.batching.dealing import assign
-from shardtune.batching.packing import pack
+from shardtune.data.batching.dealing import assign
+from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.drafts.loss import Mix, count_rows
 from shardtune.drafts.rows import trace_samples
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
-from shardtune.fastpath.choose import prove_for_inference
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.models.fingerprint import fits
+from shardtune.model.fast_path import prove_for_inference
+from shardtune.model.files import fits
+from shardtune.model.token_losses import TokenLosses
 from shardtune.world import World
 
 NO_ADAPTER = "Without its layers, a target cannot be an adapter. Give its merged/ as --model_name_or_path."

@@ -26,8 +26,8 @@ from shardtune.drafts.target import States, Target
 from shardtune.drafts.teachers.provider import StateProvider, StateReader, hash_target, require_same_target
 from shardtune.errors import UserError
 from shardtune.files.atomic import write_atomically
-from shardtune.output.disk import explain_write_failure
-from shardtune.places import name_program
+from shardtune.options.config_file import name_program
+from shardtune.run.published import explain_write_failure
 from shardtune.world import World
 
 _POLL_SECONDS, _BEAT_SECONDS = 0.01, 0.25

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from shardtune.data.encode import Counts, Encoder, is_unwanted
-from shardtune.data.options import DataOptions
 from shardtune.data.sample import LABEL, REPLY, START, Sample, unpack
 from shardtune.data.tally import Tally
 from shardtune.data.tokenizer import ChatFormat
@@ -20,6 +19,7 @@ from shardtune.drafts.teachers.provider import StateProvider
 from shardtune.files.faults import BadRow
 from shardtune.files.rows import Row, read_rows
 from shardtune.files.sources import Source
+from shardtune.options.data import DataOptions
 
 
 def is_sparse(file: Source, options: DataOptions, password: str | None) -> bool:

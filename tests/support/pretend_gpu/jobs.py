@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from shardtune import api
-from shardtune.cli import spell_options
-from shardtune.fastpath.objective import FastPath, Objective
-from shardtune.tracking import log
+from shardtune.model.objective import FastPath, Objective
+from shardtune.options.parse import spell_options
+from shardtune.run import log
 from support import forks
 from support.pretend_gpu import card as device
 from support.pretend_gpu import kernels

@@ -11,9 +11,9 @@ import transformers
 from torch import nn
 
 from shardtune import api
-from shardtune.fastpath.token_losses import TokenLosses
-from shardtune.kernels import masks
-from shardtune.memory.footprint import Footprint
+from shardtune.model.footprint import Footprint
+from shardtune.model.kernels import masks
+from shardtune.model.token_losses import TokenLosses
 from support.faults import before, before_each_clip, before_each_step
 from support.pretend_gpu.card import card
 

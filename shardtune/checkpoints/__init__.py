@@ -1,1 +1,0 @@
-"""Save a run, and resume it on any number of ranks."""

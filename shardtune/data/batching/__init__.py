@@ -1,0 +1,1 @@
+"""From rows to steps, micro-batches and prefix trees."""

@@ -1,0 +1,175 @@
+"""The step plan: which rows form step N follows from the data, the seed and the global batch size alone.
+
+End training on every rank, between two steps, when the data fails on any.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from shardtune.data.batching.dealing import Packing, Step, deal
+from shardtune.data.batching.packing import Integers
+from shardtune.data.batching.rank_groups import GroupReader, RankGroups, Rows, S, Share
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.stream import RowStream
+from shardtune.errors import UserError
+from shardtune.world import World
+
+T = TypeVar("T")
+
+
+class DataFailed(UserError):
+    """The next step's rows cannot be read. Every rank raises it after the same step, so they can still save."""
+
+
+def receive_step(coming: Future[T], rows: SupervisedDataset | RowStream, world: World) -> T:
+    """Wait for the step that a thread is making of `rows`. Every rank must call this."""
+    if not rows.may_change or world.host_group is None:  # a benchmark only imagines its ranks
+        return coming.result()
+    error = coming.exception()
+    try:
+        rows.require_unchanged()  # a change explains any other error
+    except UserError as change:
+        error = change
+    message = str(error) if isinstance(error, UserError) else None
+    if world.agree(message is not None)[0]:
+        raise DataFailed(next(filter(None, world.gather(message))))
+    return coming.result()
+
+
+_EVAL_ROWS_PER_RANK = 256  # dealt at a time
+
+
+class StepTokens(NamedTuple):
+    most: int | None = None  # no rank's part of a step has more
+    usual_row: int | None = None  # only outliers have more
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPlan:
+    """The steps of a run. Each row counts once an epoch, so an epoch's last step may be short."""
+
+    deals_in_groups: ClassVar[bool] = True  # or `deal_step` is given the whole step and the whole world
+
+    rows: SupervisedDataset | RowStream
+    global_batch_size: int
+    seed: int
+    num_epochs: float
+    max_steps: int | None  # required for a stream, whose length is unknown
+
+    @property
+    def num_steps(self) -> int:
+        if isinstance(self.rows, RowStream):
+            assert self.max_steps is not None
+            return self.max_steps
+        by_epochs = math.ceil(round(self.num_epochs * math.ceil(len(self.rows) / self.global_batch_size), 9))
+        return max(1, min(by_epochs, self.max_steps or by_epochs))
+
+    def count_most_tokens(self, world: World) -> StepTokens | None:
+        """Return what the memory plan needs to know of the steps."""
+        if isinstance(self.rows, RowStream):
+            most, lengths = None, np.array([sum(map(len, row)) for row in self.rows.peek()])
+        else:
+            lengths = self.rows.measure_rows()
+            most = int(lengths.max()) * (-(-self.global_batch_size // world.data_size) + 1)
+        return StepTokens(most, int(np.percentile(lengths, 99, method="lower")))
+
+    def count_epochs(self, num_steps: int) -> int:
+        """Return how many epochs end within so many steps. For a stream that is unknown, and this returns 0."""
+        return (
+            0 if isinstance(self.rows, RowStream) else num_steps // math.ceil(len(self.rows) / self.global_batch_size)
+        )
+
+    def describe(self, unit: str = "row") -> str:
+        steps, size = self.num_steps, self.global_batch_size
+        return f"Training for {steps:,} step{'s' * (steps != 1)} of {size:,} {unit}{'s' * (size != 1)}."
+
+    def steps(
+        self, num_done: int, stream_state: dict[str, Any] | None, packing: Packing, world: World
+    ) -> Generator[Any, None, None]:
+        """Yield `deal_step`'s steps after `num_done`, each prepared while the last runs. Every rank must iterate."""
+        if isinstance(self.rows, RowStream) and stream_state is not None:
+            self.rows.restore(stream_state)
+        steps = self.prepare(num_done, packing, world)
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            coming = pool.submit(next, steps, None)
+            while (prepared := receive_step(coming, self.rows, world)) is not None:
+                coming = pool.submit(next, steps, None)
+                step, groups = prepared
+                yield groups.join(step)  # not on the thread: all ranks' collectives must come in one order
+
+    def report_stream(self, world: World) -> None:
+        """Say which rows a stream cut or dropped, which is known only after training."""
+        if isinstance(self.rows, RowStream) and (report := self.rows.report()):
+            world.say(report)
+
+    def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> Step:
+        """Return this rank's micro-batches of step `number`.
+
+        Other objectives override this. Their random choices must follow from the seed, the step and each row.
+        `rows` and `world` are those of this rank's group. The step's `counts` are added up over the groups afterwards.
+        """
+        return deal_rows(rows, packing, world)
+
+    def _read_steps(self, num_done: int, packing: Packing, world: World) -> Iterator[tuple[Share, int | None]]:
+        """Yield this rank's group's share of each later step, and the epoch that the step ends, if it ends one."""
+        rows, size = self.rows, self.global_batch_size
+        if isinstance(rows, RowStream):  # its order depends on the rows' tokens, so every rank reads them all
+            while (epoch := rows.epoch) < self.num_epochs:
+                yield Share(rows.take(size), packing, RankGroups(world)), rows.epoch if rows.epoch > epoch else None
+            return
+
+        @functools.lru_cache(maxsize=1)
+        def shuffle(epoch: int) -> Integers:
+            # RandomState, unlike Generator, promises the same numbers in every NumPy version.
+            return np.random.RandomState([self.seed % 2**32, epoch]).permutation(len(rows))
+
+        reader = GroupReader(rows)
+        if self.deals_in_groups:
+            reader = GroupReader.fit(rows, shuffle(0)[:size], packing, world)  # by step 1, so alike after any resume
+        for number in itertools.count(num_done):
+            epoch, place = divmod(number, math.ceil(len(rows) / size))
+            step_rows = shuffle(epoch)[place * size : (place + 1) * size]
+            yield reader.read(step_rows, packing, world), epoch + 1 if (place + 1) * size >= len(rows) else None
+
+    def prepare(self, num_done: int, packing: Packing, world: World) -> Iterator[tuple[Step, RankGroups]]:
+        """Yield each later step as this rank's group has it. This makes no collective."""
+        shares = self._read_steps(num_done, packing, world)
+        for number, (share, finished_epoch) in zip(range(num_done + 1, self.num_steps + 1), shares, strict=False):
+            step = self.deal_step(share.rows, number, share.packing, share.groups.own_world)
+            seed = int(np.random.SeedSequence([self.seed, number, world.rank]).generate_state(1, np.uint64)[0])
+            is_last, state = number == self.num_steps, None
+            if isinstance(self.rows, RowStream):
+                is_last, state = is_last or self.rows.epoch >= self.num_epochs, self.rows.state()
+            step = dataclasses.replace(
+                step, number=number, seed=seed, finished_epoch=finished_epoch, is_last=is_last, stream_state=state
+            )
+            yield step, share.groups
+
+
+def deal_rows(rows: Rows, packing: Packing, world: World) -> Step:
+    return deal([sample for row in rows for sample in row], packing, world)
+
+
+def chunk_rows(rows: SupervisedDataset, world: World) -> Iterator[Rows]:
+    """Yield each row exactly once, in as many at a time as are worth dealing for evaluation."""
+    size = _EVAL_ROWS_PER_RANK * world.data_size
+    for start in range(0, len(rows), size):
+        yield [rows.samples(row) for row in range(start, min(start + size, len(rows)))]
+
+
+def deal_evaluation(
+    rows: SupervisedDataset, deal: Callable[[Rows, Packing, World], S], packing: Packing, world: World
+) -> Iterator[S]:
+    """Yield steps that hold each row exactly once. Every rank must iterate."""
+    numbers, size = np.arange(len(rows)), _EVAL_ROWS_PER_RANK * world.data_size
+    reader = GroupReader.fit(rows, numbers[:size], packing, world)
+    for start in range(0, len(rows), size):
+        share = reader.read(numbers[start : start + size], packing, world)
+        yield share.groups.join(deal(share.rows, share.packing, share.groups.own_world))

@@ -1,1 +1,0 @@
-"""Run a micro-batch through the model by the fastest path that equals its plain forward."""

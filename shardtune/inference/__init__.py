@@ -1,0 +1,1 @@
+"""Using what was trained: generating, and infer.py's commands."""

@@ -1,0 +1,220 @@
+"""Generate each prompt's reply as it would be alone: whatever shares its batch, and whatever the model's settings.
+
+The prompt and the stop tokens of a reply, as training had them.
+
+Take prompts and their reference replies out of tokenised rows, and generate the model's own in batches.
+"""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.sample import LABEL, REPLY, unpack
+from shardtune.data.template import Message, TemplateFailure, Tools
+from shardtune.data.tokenizer import ChatFormat, load_chat_format
+from shardtune.data.turns import TurnCutter
+from shardtune.errors import UserError
+from shardtune.inference.options import ServingOptions
+from shardtune.model.parts import (
+    count_positions,
+    count_vocabulary,
+    find_solo_length,
+    forget_rope_length,
+    has_experts,
+    list_end_ids,
+)
+from shardtune.model.token_losses import TokenLosses
+from shardtune.options.data import DataOptions
+
+
+def encode_prompt(
+    chat_format: ChatFormat, cutter: TurnCutter, messages: list[Message], tools: Tools = None
+) -> list[int]:
+    try:
+        as_text, tools = cutter.prepare(messages, tools)  # a typed marker opens no turn
+        return chat_format.text.encode(cutter.template.render(as_text, tools, prompt=True))
+    except TemplateFailure as error:
+        raise UserError(f"The chat template refuses this conversation ({error}).") from None
+
+
+def list_stop_ids(model: Any, chat_format: ChatFormat) -> list[int]:
+    return [*chat_format.stop_token_ids, *list_end_ids(model.generation_config)]
+
+
+def load_served_format(options: ServingOptions, data_options: DataOptions) -> ChatFormat:
+    chat_format = load_chat_format(options.find_tokenizer(), data_options, revision=options.tokenizer_revision)
+    if chat_format.added_token_ids:
+        raise UserError(f"{options.model_name_or_path} was not trained with this chat format. Fine-tune it first.")
+    return chat_format
+
+
+Processor = Callable[[Tensor, Tensor], Tensor]  # takes the tokens so far and the logits, and returns logits
+_NOISE_FACTOR = 4
+_FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
+
+
+def generate(
+    model: Any,
+    prompts: list[list[int]],
+    stop_ids: list[int],
+    max_new_tokens: int,
+    processors: Sequence[Processor] = (),
+    streamer: Any = None,
+) -> list[list[int]]:
+    """Return the greedy replies to a batch from `group_prompts`, padded with a stop token."""
+    inner, device = _unwrap(model)
+    width, pad = max(map(len, prompts)), stop_ids[0]
+    input_ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    mask = input_ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    max_new_tokens = min(max_new_tokens, (count_positions(inner) or sys.maxsize) - width)
+    config = transformers.GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=pad)
+    forget_rope_length(inner, width)
+    with _blanked(inner.generation_config):
+        return model.generate(
+            input_ids=input_ids,
+            attention_mask=mask,
+            generation_config=config,
+            logits_processor=transformers.LogitsProcessorList(processors),
+            streamer=streamer,
+        )[:, width:].tolist()
+
+
+def _unwrap(model: Any) -> tuple[Any, torch.device]:
+    return (model.model, model.world.device) if isinstance(model, TokenLosses) else (model, model.device)
+
+
+@contextlib.contextmanager
+def _blanked(config: transformers.GenerationConfig) -> Iterator[None]:
+    """transformers fills whatever a call leaves unset from the model's own config, which peft's wrappers share."""
+    settings = dict(vars(config))
+    vars(config).clear()
+    vars(config).update(vars(transformers.GenerationConfig()))
+    try:
+        yield
+    finally:
+        vars(config).update(settings)
+
+
+def make_sampler(temperature: float, top_p: float, randoms: list[np.random.Generator]) -> list[Processor]:
+    """Return the processors that make `generate` sample, each reply with its own random numbers."""
+    if not temperature:
+        return []
+
+    def draw(_: Tensor, logits: Tensor) -> Tensor:
+        totals = logits.double().softmax(1).cumsum(1)
+        points = totals.new_tensor([[random.random()] for random in randoms]) * totals[:, -1:]
+        return torch.zeros_like(logits).scatter_(1, torch.searchsorted(totals, points, right=True), 1)
+
+    warpers: list[Any] = [transformers.TemperatureLogitsWarper(float(temperature))]
+    if top_p < 1:
+        warpers.append(transformers.TopPLogitsWarper(top_p))
+    return [*warpers, draw]
+
+
+def group_prompts(model: Any, lengths: list[int], max_new_tokens: int, batch_size: int) -> list[list[int]]:
+    """Return the prompts' numbers in batches, longest first, since like lengths need little padding.
+
+    One that may reach the last position, or a length at which the model changes for a whole batch, goes alone.
+    """
+    inner, _ = _unwrap(model)
+    config = inner.config.get_text_config()
+    limits = [count_positions(inner), find_solo_length(config)]
+    if getattr(config, "attn_temperature_tuning", False):  # from this place in the row on, padding included
+        limits.append(config.floor_scale)
+    room = min(filter(None, limits), default=sys.maxsize) - max_new_tokens
+    order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
+    alone = [[number] for number in order if lengths[number] > room]
+    return alone + [order[start : start + batch_size] for start in range(len(alone), len(order), batch_size)]
+
+
+def can_batch(model: Any, stop_ids: list[int]) -> bool:
+    """Return whether padding and a neighbour move a prompt's logits no more than rounding does.
+
+    Some families ignore the mask, or count positions from the row's start. Every rank must call this.
+    """
+    inner, _ = _unwrap(model)
+    size = min(count_vocabulary(inner), count_vocabulary(inner, of_head=True), 2000)
+    ordinary = np.setdiff1d(np.arange(min(16, size // 4), size), stop_ids)
+    *tokens, other_pad, forced = np.random.RandomState(0).choice(ordinary, 30).tolist()
+    short, long = tokens[:5], tokens[5:]
+
+    def read_logits(*prompts: list[int], pad: int = stop_ids[0]) -> Tensor:
+        seen = []
+
+        def note(_: Tensor, logits: Tensor) -> Tensor:
+            seen.append(logits[-1].cpu())
+            return torch.zeros_like(logits).index_fill_(1, torch.tensor([forced], device=logits.device), 1)
+
+        generate(model, list(prompts), [pad], 3, [note])
+        return torch.stack(seen).nan_to_num(neginf=0)
+
+    alone, batched = read_logits(short), read_logits(long, short)
+    with inner.get_input_embeddings().register_forward_hook(_nudge):
+        noise = (read_logits(short) - alone).norm()
+    allowed = _NOISE_FACTOR * noise + _FLOOR * alone.norm()
+    # Other padding keeps the shapes, and so the rounding unless it shares experts. That shows a small leak in 16 bits.
+    leak = (read_logits(long, short, pad=other_pad) - batched).norm()
+    return bool((batched - alone).norm() <= allowed and leak <= (allowed if has_experts(inner) else 0.1 * noise))
+
+
+def _nudge(_: Any, __: Any, embeddings: Tensor) -> Tensor:
+    """Move the input by a rounding error. Every later rounding then falls differently."""
+    noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings.device)
+    return (embeddings * (1 + torch.finfo(embeddings.dtype).eps * noise)).to(embeddings.dtype)
+
+
+class Reply(NamedTuple):
+    text: str  # without what ends the turn
+    is_whole: bool  # whether it came to that end
+
+
+class Exchange(NamedTuple):
+    row: int  # of the user's data, from 0
+    prompt_ids: np.ndarray  # with the data's own earlier replies
+    reference: Reply
+
+
+def list_exchanges(rows: SupervisedDataset, index: int, chat_format: ChatFormat) -> Iterator[Exchange]:
+    """Yield a row's trained replies, each with the very tokens that precede it in training."""
+    tokens, row = rows.locate(index)
+    for sample in unpack(np.where(tokens & REPLY, tokens, tokens & ~np.uint32(LABEL)), False):  # undoes --no_mask
+        for start, end in np.flatnonzero(np.diff(sample.trained, prepend=False, append=False)).reshape(-1, 2):
+            reference = decode_reply(sample.input_ids[start:end].tolist(), chat_format.stop_token_ids, chat_format)
+            yield Exchange(row, sample.input_ids[:start], reference)
+
+
+def decode_reply(token_ids: list[int], stop_ids: list[int], chat_format: ChatFormat) -> Reply:
+    kept = list(itertools.takewhile(lambda token: token not in stop_ids, token_ids))
+    text = whole = chat_format.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+    for stop in set(chat_format.template.stops) - chat_format.text.added.keys():  # one that is trained as text
+        text = text.partition(stop)[0]
+    return Reply(text, len(kept) < len(token_ids) or text != whole)
+
+
+def generate_replies(
+    model: TokenLosses, exchanges: list[Exchange], chat_format: ChatFormat, max_new_tokens: int, batch_size: int
+) -> list[Reply]:
+    """Answer each prompt greedily, `batch_size` at a time on each rank. Every rank must call this, and gets all."""
+    world, stop_ids, replies = model.world, list_stop_ids(model.model, chat_format), dict[int, Reply]()
+    prompts = [exchange.prompt_ids for exchange in exchanges]
+    if batch_size > 1 and len(prompts) > world.size and not all(world.gather(can_batch(model, stop_ids))):
+        batch_size = 1
+    batches = group_prompts(model, list(map(len, prompts)), max_new_tokens, batch_size * world.size)
+    is_shown = world.is_main and len(batches) > 1
+    with tqdm(desc="generating", total=len(prompts), unit=" replies", leave=False, disable=not is_shown or None) as bar:
+        for numbers in batches:
+            own = numbers[world.rank :: world.size] or numbers[-1:]  # a rank without a prompt must lend its shards
+            generated = generate(model, [prompts[number].tolist() for number in own], stop_ids, max_new_tokens)
+            replies |= zip(own, (decode_reply(ids, stop_ids, chat_format) for ids in generated), strict=True)
+            bar.update(len(numbers))
+    replies = {number: reply for theirs in world.gather(replies) for number, reply in theirs.items()}
+    return [replies[number] for number in range(len(prompts))]

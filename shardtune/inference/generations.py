@@ -1,0 +1,98 @@
+"""--eval_generations: the model's replies to the same held-out prompts at each evaluation, for people to read."""
+
+import itertools
+import json
+from collections.abc import Iterator
+
+from shardtune.data.batching.dealing import Packing
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.load import reads_protected
+from shardtune.data.tokenizer import ChatFormat
+from shardtune.errors import BAD_JSON, UserError, explain_os_errors
+from shardtune.files.encryption import decrypt_bytes, encrypt_bytes
+from shardtune.inference.decoding import Exchange, decode_reply, generate_replies, list_exchanges
+from shardtune.model.token_losses import TokenLosses
+from shardtune.options.training import TrainingOptions
+from shardtune.run.folder import OutputFolder
+from shardtune.run.trackers import Tracker
+from shardtune.world import World
+
+_COLUMNS = ["step", "eval_set", "row", "prompt", "reference", "reply", "is_cut"]
+
+
+class Generations:
+    """Writes generations.jsonl and a tracker's table. Without --eval_generations it does nothing.
+
+    If any of the run's data is protected, the model may repeat it. Then the file is encrypted, and there is no table.
+    """
+
+    def __init__(
+        self,
+        eval_sets: dict[str, SupervisedDataset],
+        chat_format: ChatFormat,
+        options: TrainingOptions,
+        folder: OutputFolder,
+        world: World,
+    ) -> None:
+        self._chat_format, self._folder, self._world = chat_format, folder, world
+        self._max_new_tokens = options.eval_generation_tokens
+        self._prompts = list(itertools.islice(_take_in_turn(eval_sets, chat_format), options.eval_generations))
+        self._password = world.password if self._prompts and reads_protected(options) else None
+        self._name = "generations.jsonl" if self._password is None else "generations.jsonl.age"
+        self._content: bytes | None = None  # the whole file, in the clear
+        if self._prompts:
+            assert self._password is not None or not reads_protected(options), "ask_password must come first"
+            count = f"{len(self._prompts):,}" + ", all there are" * (len(self._prompts) < options.eval_generations)
+            private = " The data is protected, so no tracker gets them." * (self._password is not None)
+            world.say(f"Replies to held-out rows ({count}) go to {folder.path / self._name}.{private}")
+
+    def write(self, model: TokenLosses, packing: Packing, step: int, tracker: Tracker) -> None:
+        """Generate greedily, which draws no random number. Every rank must call this."""
+        if not self._prompts:
+            return
+        exchanges, decode = [exchange for _, exchange in self._prompts], self._chat_format.tokenizer.decode
+        longest = max(len(exchange.prompt_ids) for exchange in exchanges) + self._max_new_tokens
+        batch_size = max(1, packing.micro_batch_tokens // self._world.context_size // longest)
+        replies = generate_replies(model, exchanges, self._chat_format, self._max_new_tokens, batch_size)
+        if not self._world.is_main:
+            return
+        rows = [
+            [step, name, row, decode(ids.tolist(), clean_up_tokenization_spaces=False), reference.text, text, not whole]
+            for (name, (row, ids, reference)), (text, whole) in zip(self._prompts, replies, strict=True)
+        ]
+        lines = "".join(json.dumps(dict(zip(_COLUMNS, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)
+        earlier = self._read_earlier(step) if self._content is None else self._content
+        self._content = earlier + lines.encode(errors="backslashreplace")  # a file's name need not be UTF-8
+        if self._password is None:
+            self._folder.write_log(self._name, self._content)
+            tracker.log_table("eval_generations", _COLUMNS, rows, step)
+        else:
+            self._folder.write_log(self._name, encrypt_bytes(self._content, self._password))
+
+    def _read_earlier(self, step: int) -> bytes:
+        """A resumed run keeps the lines from before `step`, and writes the later ones again."""
+        path = self._folder.path / self._name
+        try:
+            content = path.read_bytes()
+            content = content if self._password is None else decrypt_bytes(content, self._password, str(path))
+            return b"".join(line for line in content.splitlines(True) if json.loads(line)["step"] < step)
+        except FileNotFoundError:
+            return b""
+        except (*BAD_JSON, UserError):
+            with explain_os_errors(str(path), "rename"):
+                kept = path.rename(path.with_name(f"before_step_{step}_{path.name}"))
+            self._world.say(f"{path} cannot be read, so it begins anew at step {step}. It is kept as {kept.name}.")
+            return b""
+
+
+def _take_in_turn(eval_sets: dict[str, SupervisedDataset], chat_format: ChatFormat) -> Iterator[tuple[str, Exchange]]:
+    """Yield each set's first row, then each one's second. A chat gives its first reply, and text its second half."""
+    for index in range(max(map(len, eval_sets.values()), default=0)):
+        for name, rows in ((name, rows) for name, rows in eval_sets.items() if index < len(rows)):
+            exchange = next(list_exchanges(rows, index, chat_format), None)
+            if exchange is None:
+                sample = rows.samples(index)[0]
+                half = len(sample) // 2
+                rest = decode_reply(sample.input_ids[half:].tolist(), chat_format.stop_token_ids, chat_format)
+                exchange = Exchange(sample.row, sample.input_ids[:half], rest)
+            yield name, exchange

@@ -1,0 +1,64 @@
+"""Load a model or an adapter, with its base, for inference."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from shardtune.data.tokenizer import load_tokenizer
+from shardtune.errors import UserError
+from shardtune.inference.options import ServingOptions
+from shardtune.model.load import load_config, load_pretrained, quieten_transformers
+from shardtune.model.lora.load import apply_adapter
+from shardtune.options.config_file import name_program
+from shardtune.run.hardware import has_gpu, require_kernels
+from shardtune.world import set_gpu_defaults
+
+
+def choose_device() -> torch.device:
+    set_gpu_defaults()
+    if not has_gpu():
+        return torch.device("cpu")
+    require_kernels(device := torch.device("cuda"))
+    return device
+
+
+def _require_language_model(path: Path) -> None:
+    if (path / "scorer.json").exists():
+        raise UserError(f"{path} is a scorer, which writes no text. Use it with {name_program('infer')} score.")
+    if (path / "draft.json").exists() and json.loads((path / "draft.json").read_text()).get("method") != "standalone":
+        raise UserError(f"{path} is a draft, which needs its target. Use it with {name_program('infer')} speculate.")
+
+
+def load_served_config(options: ServingOptions) -> Any:
+    """Return the config of a language model, or of an adapter's base."""
+    _require_language_model(Path(options.model_name_or_path))
+    return load_config(
+        dataclasses.replace(options, model_name_or_path=options.find_base() or options.model_name_or_path)
+    )
+
+
+def load_served_tokenizer(options: ServingOptions) -> Any:
+    """Return the tokenizer of a model, or of an adapter, which may leave it to its base."""
+    return load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision)
+
+
+def load_on_cpu(options: ServingOptions, dtype: torch.dtype | str) -> Any:
+    """Return a language model, or peft's model of an adapter on its base."""
+    quieten_transformers()
+    path, base = Path(options.model_name_or_path), options.find_base()
+    _require_language_model(path)
+    if base is None:
+        return load_pretrained(options, dtype)
+    model = load_pretrained(dataclasses.replace(options, model_name_or_path=base), dtype, adapter=path)
+    if (path / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(path)
+    return apply_adapter(model, path)
+
+
+def load_trained(options: ServingOptions) -> Any:
+    device = choose_device()
+    return load_on_cpu(options, options.compute_dtype(device)).to(device).eval()

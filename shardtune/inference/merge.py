@@ -1,0 +1,51 @@
+"""The command `infer.py merge`: write an adapter and its base as one plain model."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardtune.errors import UserError, explain_errors, say
+from shardtune.files.paths import refuse_mistyped
+from shardtune.inference.load import load_on_cpu, load_served_tokenizer
+from shardtune.inference.options import MergeOptions
+from shardtune.model.lora.merge import merge_adapter
+from shardtune.options.config_file import spell_command
+from shardtune.options.parse import parse_command
+from shardtune.run.export.companions import Companions, repair_generation_config
+from shardtune.run.export.exporter import Contents, publish_checked
+from shardtune.run.export.model import ModelWriter
+from shardtune.run.published import NO_RUN
+from shardtune.world import DTYPES, World
+
+
+def run_merge(argv: Sequence[str]) -> None:
+    options = parse_command(MergeOptions, argv)
+    path, base = options.model_name_or_path, options.find_base()
+    target = Path(options.output_dir).expanduser().resolve()
+    refuse_mistyped(path)
+    if base is None:
+        raise UserError(f"{path} has no adapter_config.json. Name an adapter's folder, such as a LoRA run's final/.")
+    if Path(path, "scorer.json").exists():
+        raise UserError(f"{path} is a scorer. decide.py merges one, with --init_adapter, --dry_run and --save_merged.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} already exists. Choose another --output_dir.")
+    merged = merge_adapter(load_on_cpu(options, DTYPES.get(options.save_dtype, "auto")))
+    tokenizer = load_served_tokenizer(options)
+    end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    generation_config = repair_generation_config(merged, end_ids, World())
+    dtype = merged.get_input_embeddings().weight.dtype
+    with explain_errors(f"Cannot read {base} for the export", "Check its files."):
+        writer = ModelWriter(merged, dataclasses.replace(options, model_name_or_path=base), dtype)
+        companions = Companions(tokenizer, generation_config, base, options)
+
+    def write(folder: Path) -> Contents:
+        companions.write(folder)
+        return {folder: writer.write(merged.state_dict(), folder)}
+
+    num_bytes = merged.get_memory_footprint() + writer.count_extra_bytes() + companions.num_bytes
+    fix = "Choose another --output_dir."
+    with explain_errors(f"Cannot write {target}", fix):
+        if target.exists():
+            target.rmdir()
+        publish_checked(target, write, num_bytes, fix, owner=NO_RUN)
+    say(f"Saved {target}. Talk to it: {spell_command('chat', target)}")

@@ -1,0 +1,142 @@
+"""The options of infer.py's commands on language models."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from shardtune.errors import BAD_JSON, UserError, explain_errors
+from shardtune.options.data import DataOptions, Length
+from shardtune.options.files import PasswordOptions
+from shardtune.options.model import LoadOptions, read_adapter_record
+from shardtune.options.parse import Options, declared_fields, option
+
+
+@dataclasses.dataclass(kw_only=True)
+class ServingOptions(LoadOptions):
+    tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name (default: the model's)")
+    base_model: str | None = option(None, "an adapter's base, if it is no longer where the adapter says")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.revision and not self.base_model:  # an adapter goes with the commit that it was trained on
+            self.revision = self._read_adapter_config().get("revision")
+        recorded = read_adapter_record(self.model_name_or_path).get("config_overrides", {})
+        self.config_overrides = recorded | self.config_overrides
+
+    def _read_adapter_config(self) -> dict[str, Any]:
+        path = Path(self.model_name_or_path) / "adapter_config.json"
+        with explain_errors(f"{path} is damaged", "Copy the adapter again.", BAD_JSON):
+            return json.loads(path.read_text()) if path.exists() else {}
+
+    def find_base(self) -> str | None:
+        """Return the base model's path, or None if the model is no adapter."""
+        config = self._read_adapter_config()
+        return self.base_model or config.get("base_model_name_or_path") if config else None
+
+    def find_tokenizer(self) -> str:
+        has_own = (Path(self.model_name_or_path) / "tokenizer_config.json").exists()
+        return self.tokenizer_path or (None if has_own else self.find_base()) or self.model_name_or_path
+
+    def check(self) -> None:
+        super().check()
+        if self._read_adapter_config() and not self.find_base():
+            raise UserError(f"The adapter {self.model_name_or_path} does not name its base. Give it as --base_model.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class SamplingOptions(Options):
+    max_new_tokens: int = option(512, "the longest reply", at_least=1)
+    temperature: float = option(0.0, "0 takes the likeliest token; no repetition penalty applies", at_least=0)
+    top_p: float = option(
+        1.0, "sample among the likeliest tokens that make up this much probability", above=0, at_most=1
+    )
+    seed: int | None = option(None, "makes sampling repeatable", at_least=0)
+
+
+@dataclasses.dataclass(kw_only=True)
+class ChatOptions(PasswordOptions, SamplingOptions, ServingOptions):
+    """Talk to a model or an adapter. /tool RESULT answers a call, /reset starts again, and /exit or Ctrl-D leaves."""
+
+    command_name: ClassVar = "chat"
+
+    prompt: str | None = option(None, "answer this and exit, instead of reading messages from standard input")
+    system: str | None = option(None, "a system prompt")
+    tools: str | None = option(None, "a JSON file of the tools' schemas")
+    messages: str | None = option(
+        None, "a file of earlier turns: a list of messages, or one chat of the training data, with its tools"
+    )
+    sample_format: str = option("auto", "as in training; an export brings the format that it was trained with")
+    template_kwargs: dict[str, Any] = option({}, "arguments of the chat template, such as enable_thinking=false")
+
+
+@dataclasses.dataclass(kw_only=True)
+class EvaluateOptions(DataOptions, ServingOptions):
+    """Give loss and token accuracy and, with --max_new_tokens, how often replies and tool calls match the data's."""
+
+    command_name: ClassVar = "evaluate"
+    omitted: ClassVar = ("mask_mode", "seed")
+    # These describe the machine and not the rows, so --held_out never takes them from the run.
+    local: ClassVar = ("tokenizer_path", "trust_remote_code", "askpass", "password_file", "cache_dir", "num_proc")
+
+    dataset: tuple[str, ...] = option(
+        (), "anything that --eval_dataset takes; with --held_out, where its files now are"
+    )
+    held_out: bool | str = option(
+        False, "take an eval set, with its data options, from the run that holds the model, or from the one named"
+    )
+    eval_set: str | None = option(None, "which of the run's (default: --eval_fraction's rows, else the first)")
+    max_length: Length = option("auto", "the most tokens in a sequence; auto is the models' positions", at_least=2)
+    max_rows: int | None = option(None, "take only the first so many rows", at_least=1)
+    list_rows: bool = option(False, "print where each row stands in its file, and evaluate nothing")
+    against: str | None = option(None, "a second model or adapter to compare with, such as the base")
+    against_revision: str | None = option(
+        None, "its commit on the Hub (default: the one that was trained on, if known)"
+    )
+    max_new_tokens: int | None = option(
+        None, "also generate each reply, greedily and up to this long, and match it with the data's", at_least=1
+    )
+    batch_size: int = option(16, "replies generated at once", at_least=1)
+    micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
+    output: str | None = option(None, "a JSONL file for each row's metrics and replies; protected data adds .age")
+    json: bool = option(False, "print only one JSON object")
+
+    def check(self) -> None:
+        super().check()
+        if not self.dataset and not self.held_out:
+            raise UserError("Name the rows: --dataset FILE, or --held_out RUN for those that a run evaluated on.")
+        for name, needed in (("eval_set", "held_out"), ("against_revision", "against")):
+            if getattr(self, name) and not getattr(self, needed):
+                raise UserError(f"--{name} needs --{needed}.")
+        of_the_run = self.given & declared_fields(DataOptions).keys() - set(self.local)
+        for name in sorted(of_the_run) if self.held_out else ():
+            raise UserError(f"--held_out reads the rows as the run did, so it takes no --{name}. Remove it.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class MergeOptions(ServingOptions):
+    """Merge a LoRA adapter into its base, on the CPU. The result is a plain transformers model, with its tokenizer."""
+
+    command_name: ClassVar = "merge"
+    omitted: ClassVar = ("dtype",)
+
+    model_name_or_path: str = option(dataclasses.MISSING, "the folder of a peft adapter")
+    output_dir: str = option(dataclasses.MISSING, "a new folder for the merged model")
+    save_dtype: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "the merged model's type; auto is the base's")
+
+
+@dataclasses.dataclass(kw_only=True)
+class RegenerateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: ignore[misc]
+    """Rewrite each reply with the model's own, for a draft to learn. The same command goes on after an interruption."""
+
+    command_name: ClassVar = "regenerate"
+    omitted: ClassVar = (
+        "max_length", "preformatted", "no_mask", "mask_mode", "overlong", "min_completion_tokens", "cache_dir",
+        "num_proc", "text_rows", "eos_token", "added_tokens",
+    )  # fmt: skip
+
+    dataset: tuple[str, ...] = option(dataclasses.MISSING, "chats, in any layout that training reads")
+    output: str = option(dataclasses.MISSING, "the JSONL file to write; .age is added if the input is protected")
+    last_turn_only: bool = option(False, "rewrite only the last reply of each conversation")
+    batch_size: int = option(32, "conversations generated at once", at_least=1)
+    part_rows: int = option(256, "rows saved at a time, which is the most that an interruption loses", at_least=1)

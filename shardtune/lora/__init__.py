@@ -1,1 +1,0 @@
-"""A LoRA adapter: its targets, how it starts, and its saved form."""

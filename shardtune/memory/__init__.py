@@ -1,1 +1,0 @@
-"""Predict a run's memory, and choose the settings that fit."""

@@ -1,1 +1,0 @@
-"""What the options of TRL, axolotl and LLaMA-Factory are called here."""

@@ -1,0 +1,1 @@
+"""Loading, adapters, kernels, sharding, memory and the self-check."""

@@ -1,0 +1,205 @@
+"""Take the fastest path that passes the self-check, and say what was turned off and why."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import register_fsdp_forward_method
+
+from shardtune.data.batching.dealing import Packing
+from shardtune.data.batching.packing import Batching
+from shardtune.errors import UserError
+from shardtune.model.kernels.attention import allow_recompiling, has_flash_3
+from shardtune.model.kernels.recurrence import has_fla
+from shardtune.model.objective import FastPath, Objective
+from shardtune.model.selfcheck import SelfCheck
+from shardtune.model.sharding import guard_collectives, reshard
+from shardtune.options.model import LoadOptions, ModelOptions
+from shardtune.world import Mismatch, World, has_modern_gpu
+
+_LEAST_SAVING_FOR_FLEX = 0.1  # below this, flash attention on unshared rows is taken to be the faster
+_NAMES = {
+    "tree": "shared prefixes", "packed": "packed rows", "padded": "padded rows",
+    "auto": "flash or FlexAttention", "blocks": "blockwise attention", "model": "the model's own attention",
+    "liger": "Liger's loss", "chunked": "the fused loss", "logits": "the model's own logits",
+    "liger_layers": "Liger's layers", "fused_linears": "fused linear layers", "flash_3": "FlashAttention-3",
+    "folded": "prefixes shared outside attention",
+}  # fmt: skip
+
+Setting = dict[str, Any]  # values for some of FastPath's fields, which are chosen together
+
+
+def prove_fast_path(
+    objective: Objective, options: ModelOptions, micro_batch_tokens: int, world: World, saved: FastPath | None = None
+) -> Packing:
+    """Switch on the fastest path that equals the plain forward, and return how to pack its micro-batches.
+
+    A resumed run tries its `saved` path first. Weights, gradients and random state are left as they were.
+    Every rank must call this.
+    """
+    choices = [_list_batchings(objective, options, world), *_list_kernels(objective, options)]
+    if objective.mixers.use_fla and world.device.type == "cuda" and not has_fla(world.device):
+        world.say("Linear attention is far faster with its kernels: pip install flash-linear-attention causal-conv1d")
+    if objective.training and not any(weight.requires_grad for weight in objective.parameters()):
+        raise UserError("Every weight is frozen, so there is nothing to train. Freeze fewer.")
+    if options.compile:
+        allow_recompiling()
+    register_fsdp_forward_method(objective, "run_gathered")
+    guard_collectives(objective, world)
+    objective.eval()
+    with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
+        try:
+            check = SelfCheck(objective, options.compute_dtype(world.device), world)
+        except Mismatch as mismatch:
+            fix = "Try --dtype bf16 or fp32." if options.compute_dtype(world.device) == torch.float16 else ""
+            raise UserError(f"The model's own forward and backward pass fails: {mismatch}. {fix}".strip()) from None
+        path = _find_fastest(check, choices, saved, options, world)
+    objective.take_path(path)
+    objective.train()
+    reshard(objective)
+    world.say(
+        f"Self-check passed with {_describe({key: vars(path)[key] for setting, *_ in choices for key in setting})}."
+    )
+    return Packing(
+        path.batching,
+        micro_batch_tokens * world.context_size,
+        least_saving=_LEAST_SAVING_FOR_FLEX if path.attention == "auto" and options.batching == "auto" else 0.0,
+        solo_length=objective.solo_length,
+    )
+
+
+def prove_for_inference(objective: Objective, options: LoadOptions, micro_batch_tokens: int) -> Packing:
+    """Do what `prove_fast_path` does in a lone process that only runs the model, and leave that in eval mode."""
+    objective.eval()
+    automatic = ModelOptions(model_name_or_path=options.model_name_or_path, dtype=options.dtype)
+    packing = prove_fast_path(objective, automatic, micro_batch_tokens, objective.world)
+    objective.eval()
+    return packing
+
+
+def foresee_batching(model: Any, shares_prefixes: bool, options: ModelOptions, world: World) -> Batching:
+    """For a model without weights, return what the self-check should choose on a GPU, or raise what it would."""
+    objective = Objective(model, None, torch.bfloat16, world)
+    objective.shares_prefixes = shares_prefixes
+    return _list_batchings(objective, options, world)[0]["batching"]
+
+
+def _list_batchings(objective: Objective, options: ModelOptions, world: World) -> list[Setting]:
+    """Return the ways to batch and attend that the options allow, fastest first."""
+    on_gpu, kernel = has_modern_gpu(world.device), options.attn_impl
+    pairs: list[tuple[str, str]]
+    if kernel == "auto":
+        pairs = [("tree", "auto"), ("tree", "flex_attention"), ("packed", "auto")] if on_gpu else []
+        pairs += [("tree", "blocks"), ("packed", "blocks"), ("padded", "model")]
+    else:
+        pairs = [("tree", kernel)] if kernel != "flash_attention_2" else []
+        pairs += [("packed", kernel), ("padded", "model" if kernel in ("sdpa", "eager") else kernel)]
+    pairs = [pair for pair in pairs if objective.shares_prefixes or pair[0] != "tree"]
+    wanted = options.batching
+    if world.context_size > 1:
+        if objective.solo_length is not None:
+            raise UserError("This model's RoPE depends on the length, which --cp_size hides from it. Drop --cp_size.")
+        if objective.mixers.modules or not objective.mixers.follow_trees:
+            raise UserError("This model's layers carry state along the row, which --cp_size cuts. Drop --cp_size.")
+        wanted = "packed"
+    if obstacle := _find_hidden_obstacle(objective):
+        if wanted not in ("auto", "padded"):
+            raise UserError(
+                f"{wanted.capitalize()} batches would be wrong: {obstacle}. Use --batching auto, without --cp_size."
+            )
+        world.say(f"Using padded rows: {obstacle}.")
+        pairs = [pair for pair in pairs if pair[0] == "padded"]
+    flash_3s = [True, False] if on_gpu and all(world.gather(has_flash_3(world.device))) else [False]
+    foldings = [True, False] if wanted == "auto" and _can_fold(objective, options) else [False]
+    return [
+        {"batching": batching, "attention": name, "flash_3": flash_3, "folded": folded}
+        for batching, name in pairs
+        if wanted in ("auto", batching)
+        for flash_3 in (flash_3s if name == "auto" else [False])
+        for folded in (foldings if name == "model" else [False])
+    ]
+
+
+def _can_fold(objective: Objective, options: ModelOptions) -> bool:
+    """Return whether padded rows may be folded into a tree, as model/kernels/layout.py does.
+
+    The hooks would cut a compiled layer into pieces, and a router outside them would count padding in its balance.
+    """
+    is_balanced = objective.folding.covers_experts or not objective.balancing_weight
+    return objective.shares_prefixes and bool(objective.folding.modules) and is_balanced and not options.compile
+
+
+def _find_hidden_obstacle(objective: Objective) -> str | None:
+    """Return a reason against sharing a row that the self-check could miss."""
+    if getattr(objective.config, "attn_temperature_tuning", False):  # from the 8,192nd token on
+        return "this model's attention depends on the place in the row"
+    if not objective.mixers.follow_trees:  # in 16 bits, a small leak could hide among tokens that change experts
+        return "this model's recurrent layers cannot start from a prefix's state"
+    return None
+
+
+def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Setting]]:
+    """Return the settings to try, fastest first, for each of the loss, the layers and the linear layers."""
+    losses, layers = ["chunked", "logits"], [False]
+    if objective.liger:
+        is_named = options.liger == "on"
+        losses = ["liger"] if is_named else ["liger", *losses]
+        if objective.liger.changes:
+            layers = [True] if is_named else [True, False]
+    fused = [True, False] if objective.fused_linears.swaps else [False]
+    choices: dict[str, list[Any]] = {"loss": losses} if objective.fuses_loss else {}
+    choices |= {"liger_layers": layers, "fused_linears": fused}
+    return [[{key: value} for value in values] for key, values in choices.items()]
+
+
+def _find_fastest(
+    check: SelfCheck, choices: list[list[Setting]], saved: FastPath | None, options: ModelOptions, world: World
+) -> FastPath:
+    """Try everything at once. If that fails, start from the plain path, and add one setting of each kind at a time."""
+    failures: dict[FastPath, str | None] = {}
+
+    def find_failure(path: FastPath) -> str | None:
+        if path not in failures:
+            try:
+                check.verify(path)
+                failures[path] = None
+            except Mismatch as mismatch:
+                failures[path] = str(mismatch).rstrip(".")
+        return failures[path]
+
+    fastest = FastPath(**{key: value for alternatives in choices for key, value in alternatives[0].items()})
+    is_allowed = saved and all(
+        any(setting.items() <= vars(saved).items() for setting in alternatives) for alternatives in choices
+    )
+    first = saved if saved and is_allowed else fastest
+    if find_failure(first) is None:
+        return first
+    path = FastPath()
+    for alternatives in choices:
+        for setting in alternatives:
+            if (failure := find_failure(dataclasses.replace(path, **setting))) is None:
+                path = dataclasses.replace(path, **setting)
+                break
+            if setting is alternatives[-1]:
+                raise UserError(
+                    f"The self-check failed with {_describe(setting)}: {failure}. {_advise(setting, options, world)}"
+                )
+            world.say(f"Turned off {_describe(setting)}: {failure}.")
+    return path
+
+
+def _describe(setting: Setting) -> str:
+    return (
+        ", ".join(_NAMES.get(key if value is True else value, str(value)) for key, value in setting.items() if value)
+        or "plain layers"
+    )
+
+
+def _advise(setting: Setting, options: ModelOptions, world: World) -> str:
+    if "batching" in setting and world.context_size > 1:
+        return "--cp_size needs packed rows; drop it."
+    names = ("batching", "attn_impl") if "batching" in setting else ("liger",)
+    chosen = [f"--{name} auto" for name in names if getattr(options, name) != "auto"]
+    if options.compile:
+        return "Drop --compile."
+    return f"Use {' and '.join(chosen)}." if chosen else "The model may not be causal: check its config."

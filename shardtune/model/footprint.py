@@ -1,0 +1,291 @@
+"""Predict a run's memory from the model's shapes alone, so that it also works on a model with no weights.
+
+Count what a decoder layer keeps of each token for the backward pass, from the shapes of its weights.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+
+from shardtune.model.kernels.attention import FLASH_GROUPS_HEADS
+from shardtune.model.kernels.experts import count_factor_elements
+from shardtune.model.kernels.loss import count_chunk_rows
+from shardtune.model.kernels.quantize import count_packed_bytes
+from shardtune.model.kernels.recurrence import count_scan_bytes
+from shardtune.model.lora.start import find_dora_layers
+from shardtune.model.lora.targets import count_chosen_experts
+from shardtune.model.optimizers import WORKING_BYTES, find_hidden_matrices
+from shardtune.model.parts import find_layers, find_other_modalities, has_experts
+from shardtune.options.model import ModelOptions
+
+
+def count_saved_bytes(
+    layer: nn.Module, config: Any, width: int, dtype: torch.dtype, device_type: str, has_dropout: bool
+) -> tuple[float, float]:
+    """Return the bytes with the model's own norms and MLP, and with Liger's. `has_dropout` is about LoRA's.
+
+    Each projection keeps its inner side once, and attention and the MLP keep their inputs. A plain gated MLP also
+    keeps its activation, a plain norm an fp32 copy of its input, and a recurrent layer many intermediate values.
+    """
+    shared, plain, liger = 2.0 * width, 0.0, 0.0  # in elements of the compute type
+    for name, weight in layer.named_parameters():
+        if "lora_A" in name and "expert" not in name:  # with dropout, the mask and the dropped input too
+            shared += weight.size(0) + (1.5 * weight.size(1) if has_dropout and name.endswith("weight") else 0)
+        if weight.ndim < 2 or "lora_" in name or "A_log" in name:
+            continue
+        inner = share_in_use(name, weight, config) * weight.numel() / width
+        is_mlp = any(word in name for word in ("mlp", "expert", "ffn", "feed_forward"))
+        shared += inner
+        if weight.ndim == 3 and "expert" in name:  # each chosen expert keeps its input, and its result in two orders
+            shared += 1.5 * share_in_use(name, weight, config) * len(weight) * width
+        plain += inner / 3 * is_mlp
+        liger += inner / 3 * is_mlp * has_experts(layer)  # whose MLPs stay the model's own
+    for parent in layer.modules():
+        shared += _count_attention_copies(parent, device_type) + count_scan_bytes(parent, device_type) / dtype.itemsize
+        for name, norm in parent.named_children():
+            if "norm" in type(norm).__name__.lower():
+                # A q_norm's weight is as wide as one head, and its input as wide as q_proj's output.
+                size = _count_outputs(parent, name.replace("norm", "proj")) or width
+                plain += size * (4 / dtype.itemsize + any(weight.requires_grad for weight in norm.parameters()))
+                liger += size
+    return (shared + plain) * dtype.itemsize, (shared + liger) * dtype.itemsize
+
+
+def _count_outputs(parent: nn.Module, name: str) -> int:
+    return getattr(getattr(parent, name, None), "out_features", 0)
+
+
+def _count_attention_copies(attention: nn.Module, device_type: str) -> int:
+    """Return what the hungriest of our kernels keeps besides one copy each of q, k, v and the output."""
+    num_outputs = getattr(getattr(attention, "o_proj", None), "in_features", 0)
+    group_size = getattr(attention, "num_key_value_groups", 1)
+    repeats = 2 * (num_outputs - num_outputs // group_size) * (device_type == "cuda")  # k and v, a copy for each head
+    by_flash = 0 if FLASH_GROUPS_HEADS else repeats
+    # FlexAttention and the blockwise kernels give their output in another order than o_proj reads.
+    return max(by_flash, num_outputs + (repeats if group_size & (group_size - 1) else 0))
+
+
+def share_in_use(name: str, weight: Tensor, config: Any) -> float:
+    """Return the part of a weight that one token meets: all of it, unless it belongs to routed experts."""
+    if "expert" not in name or "shared" in name:
+        return 1.0
+    counts = (getattr(config, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
+    num_experts = len(weight) if weight.ndim == 3 else next(filter(None, counts), 1)
+    return min(1.0, count_chosen_experts(config) / num_experts)
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryPlan:
+    """The settings that trade memory for time. None of them changes the result."""
+
+    micro_batch_tokens: int
+    recomputed_layers: tuple[int, ...]  # of a full micro-batch, in the order in which they are chosen
+    cpu_offload: bool
+    reshard: bool
+    shard_size: int
+    room_token_layers: int | None = None  # tokens times layers whose activations fit; lets small batches recompute less
+    # What it was made for, on one rank.
+    longest: int = 1  # a sample is never split, whatever the budget
+    most_tokens: int | None = None  # that the data can put into a micro-batch
+    free_bytes: int = 0
+
+    @property
+    def fullest(self) -> int:
+        """The tokens of the largest micro-batch that the run can meet."""
+        return max(self.longest, min(self.micro_batch_tokens, self.most_tokens or self.micro_batch_tokens))
+
+    def list_choices(self) -> dict[str, Any]:
+        """Return what a resumed run takes over."""
+        return {key: value for key, value in vars(self).items() if key not in ("longest", "most_tokens", "free_bytes")}
+
+    def choose_mesh(self, num_ranks: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
+        """Return the device mesh's shape and names. Groups of fewer than all ranks are replicas of each other."""
+        if self.shard_size == num_ranks:
+            return (num_ranks,), ("shard",)
+        return (num_ranks // self.shard_size, self.shard_size), ("replicate", "shard")
+
+    def list_recomputed(self, num_tokens: int, num_layers: int) -> tuple[int, ...]:
+        """Return the layers that a micro-batch of `num_tokens` recomputes: a small one may need only some."""
+        if self.room_token_layers is None:
+            return self.recomputed_layers
+        return self.recomputed_layers[: max(0, num_layers - self.room_token_layers // num_tokens)]
+
+    def describe(self) -> str:
+        return (
+            f"micro-batches of up to {self.micro_batch_tokens:,} tokens, {len(self.recomputed_layers)} layers "
+            f"recomputed, sharded over {self.shard_size}, resharding {'on' if self.reshard else 'off'}, "
+            f"CPU offload {'on' if self.cpu_offload else 'off'}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """The parameters that FSDP gathers together."""
+
+    num_trainable: int
+    num_frozen: int
+    frozen_bytes: float
+
+    @classmethod
+    def of(cls, weights: Collection[nn.Parameter], item_bytes: int, packed: Mapping[Tensor, float] = {}) -> "Unit":
+        frozen = [weight for weight in weights if not weight.requires_grad]
+        return cls(
+            sum(weight.numel() for weight in weights if weight.requires_grad),
+            sum(weight.numel() for weight in frozen),
+            sum(packed.get(weight, weight.numel() * item_bytes) for weight in frozen),
+        )
+
+    def __add__(self, other: "Unit") -> "Unit":
+        return Unit(*(vars(self)[name] + value for name, value in vars(other).items()))
+
+
+class Peak(NamedTuple):
+    """The bytes on a device at its fullest."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+
+
+class Footprint:
+    """Bytes of tensors on one rank, for any plan, and a step's arithmetic. Take it before the model is sharded."""
+
+    other_token_bytes = other_bytes = 0.0  # what another objective keeps outside the layers
+    shares_prefixes = True
+
+    def __init__(self, model: Any, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
+        config, layers, item = model.config.get_text_config(), find_layers(model), dtype.itemsize
+        packed: dict[Tensor, float] = {}
+        for layer in layers if options.load_in_4bit else ():
+            packed |= count_packed_bytes(layer, options.quantize_experts)
+        in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+        self.layers = [Unit.of(list(layer.parameters()), item, packed) for layer in layers]
+        self.root = Unit.of(set(model.parameters()) - in_layers - find_other_modalities(model), item)
+        self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
+        self.num_frozen = sum(unit.num_frozen for unit in (self.root, *self.layers))
+        self.model, self.model_dtype = model, model.config.dtype
+        self.num_stored = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" not in name)
+        self._pinned_bytes = [  # of each weight and gradient
+            weight.numel() * size
+            for weight in set(model.parameters()) - find_other_modalities(model)
+            for size in ((4, 4) if weight.requires_grad else (0.5 if weight in packed else item,))
+        ]
+        self.item_bytes, self._adam_bytes, self.device_type = item, options.adam_bytes, device_type
+        self._muon_shapes = [weight.shape for weight in find_hidden_matrices(layers) if options.optim == "muon"]
+        # The fast path that is hoped for. If the self-check steps down, the rehearsal corrects these.
+        self.liger_layers = device_type == "cuda" and options.liger != "off"
+        self.loss = "liger" if self.liger_layers else "chunked"
+        # glibc's per-thread caches pin small blocks between freed tensors, so batches of other shapes fit the holes
+        # badly. The heap grows for a few steps, until it holds about a third more than the activations.
+        self.heap_factor = 1.35 if device_type == "cpu" else 1.0
+        self.layer_types = getattr(config, "layer_types", None) or []
+        self.width = model.get_input_embeddings().weight.size(1)
+        head = model.get_output_embeddings()
+        self.vocabulary_size = len(head.weight) if head is not None else 0
+        self.head_trains = head is not None and head.weight.requires_grad
+        has_dropout = bool(options.lora_dropout)
+        self.saved_bytes = [
+            count_saved_bytes(layer, config, self.width, dtype, device_type, has_dropout) for layer in layers
+        ]
+        # The experts' factors are copied into the order that their products need, and kept, for any batch.
+        self.factor_bytes = [
+            sum(count_factor_elements(module) * item for module in layer.modules() if isinstance(module, ParamWrapper))
+            for layer in layers
+        ]
+        self._dora_bytes = 0
+        for index, layer in enumerate(layers):
+            starts = (weight for name, weight in layer.named_parameters() if name.endswith(".default.start"))
+            self.factor_bytes[index] += sum(2 * weight.numel() * item for weight in starts)  # joined to their changes
+            for linear, _ in find_dora_layers(layer):
+                # It keeps the base's and the branch's outputs. Its norm takes an identity matrix and whole weights.
+                size, kept = linear.in_features * linear.out_features, 2 * linear.out_features * item
+                self.saved_bytes[index] = (self.saved_bytes[index][0] + kept, self.saved_bytes[index][1] + kept)
+                self.factor_bytes[index] += size * item * (has_dropout and linear.base_layer.weight in packed)
+                self._dora_bytes = max(self._dora_bytes, (linear.in_features**2 + 4 * size) * item)
+        in_use = [
+            (weight.numel() * share_in_use(name, weight, config), weight.requires_grad)
+            for layer in layers
+            for name, weight in layer.named_parameters()
+        ]
+        self.forward_flops = sum(2 * size for size, _ in in_use)  # of one token
+        self.token_flops = sum((6 if trains else 4) * size for size, trains in in_use)
+
+    @property
+    def adam_bytes(self) -> int:
+        """The optimizer's state for each trained value, on average and rounded up."""
+        return self._adam_bytes - 4 * sum(shape.numel() for shape in self._muon_shapes) // max(1, self.num_trainable)
+
+    @property
+    def token_bytes(self) -> list[float]:
+        """What each layer keeps of one token, unless it is recomputed."""
+        return [with_liger if self.liger_layers else plain for plain, with_liger in self.saved_bytes]
+
+    def count_flops(self, num_tokens: int, num_labels: int) -> float:
+        """Products with weights, forward and backward. Attention's own and recomputed ones do not count."""
+        label_flops = self.vocabulary_size * self.width * (4 + 2 * self.head_trains)
+        return num_tokens * self.token_flops + num_labels * label_flops
+
+    def count_host_bytes(self, plan: MemoryPlan) -> float:
+        """What offload keeps in the host's memory. The pinned allocator rounds each shard up to a power of two."""
+        if not plan.cpu_offload:
+            return 0
+        shards = [math.ceil(size / plan.shard_size) for size in self._pinned_bytes if self.device_type == "cuda"]
+        return sum(self._count_sharded_bytes(plan)) + sum(2 ** (size - 1).bit_length() - size for size in shards)
+
+    def count_peak_bytes(self, plan: MemoryPlan) -> float:
+        return sum(self.itemise_peak(plan))
+
+    def itemise_peak(self, plan: MemoryPlan) -> Peak:
+        """The device's peak, in a step of several of the fullest micro-batches, whose tokens are all labels."""
+        item, num_tokens, size, root = self.item_bytes, plan.fullest, plan.shard_size, self.root
+        layer = max(self.layers, key=lambda unit: unit.num_trainable + unit.num_frozen, default=Unit(0, 0, 0))
+        is_on_device = not plan.cpu_offload or self.device_type == "cpu"
+        weights, gradients, optimizer = self._count_sharded_bytes(plan) if is_on_device else (0, 0, 0)
+        gathered = 2.0 * max(self.factor_bytes, default=0) + self._dora_bytes  # a recomputed copy, and its gradient
+        if plan.reshard:
+            weights += root.num_trainable * item + root.frozen_bytes
+            gathered += (layer.num_trainable * item + layer.frozen_bytes) * (2 if size > 1 else 1)  # one is in flight
+        else:  # the gathered weights stay, and whole gradients pile up in place of sharded ones
+            weights += self.num_trainable * item
+            gradients += self.num_trainable * (4 - 4 / size)
+        recomputed, token_bytes = set(plan.recomputed_layers), self.token_bytes
+        kept = [self.width * item if index in recomputed else full for index, full in enumerate(token_bytes)]
+        saved = num_tokens * (sum(kept) + self.other_token_bytes)
+        saved += sum(copy for index, copy in enumerate(self.factor_bytes) if index not in recomputed)
+
+        # What comes on top of that at three moments: in the head, in a layer's backward pass, and at the end.
+        head = self.vocabulary_size * self.width * self.head_trains
+        chunk = min(num_tokens, count_chunk_rows(self.vocabulary_size or 1, self.device_type))
+        logits = (
+            self.vocabulary_size
+            * {
+                "liger": chunk * item,
+                "chunked": chunk * (item if item == 4 else 2 * item + 4),
+                "logits": num_tokens * 12,  # in fp32: their log-softmax, its gradient, and their own
+            }[self.loss]
+        )
+        by_labels = num_tokens * self.width * (4 + 4 * item) + max(logits, head * item * (item < 4))
+        running = num_tokens * max(token_bytes, default=0) * (1.3 if recomputed else 0.3)
+        moments = [
+            Peak(0, head * 4, 0, self.heap_factor * (saved + by_labels)),
+            Peak(gathered, head * item + layer.num_trainable * (item + 4), 0, self.heap_factor * (saved + running)),
+            # The root's gradients are reduced last, through an fp32 copy, once its gathered weights are freed.
+            Peak(0, root.num_trainable * (4 if plan.reshard else 4 - item), 0, 0),
+        ]
+        if self._muon_shapes:  # a rank works on one whole matrix, or on its own experts
+            largest = max(max(shape[-2:].numel(), shape.numel() / size) for shape in self._muon_shapes)
+            moments.append(Peak(0, 0, WORKING_BYTES * largest, 0))
+        held = Peak(weights, gradients, optimizer, self.other_bytes)
+        return Peak(*map(sum, zip(held, max(moments, key=sum), strict=True)))
+
+    def _count_sharded_bytes(self, plan: MemoryPlan) -> tuple[float, float, float]:
+        """Weights, gradients and Adam's state."""
+        frozen = sum(unit.frozen_bytes for unit in (self.root, *self.layers)) / (plan.shard_size if plan.reshard else 1)
+        num_trained = self.num_trainable / plan.shard_size
+        return frozen + 4 * num_trained, 4 * num_trained, self.adam_bytes * num_trained

@@ -1,0 +1,1 @@
+"""Attention and recurrent layers over trees; faster linear layers, experts and the loss."""

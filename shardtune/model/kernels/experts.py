@@ -1,0 +1,199 @@
+"""Fused experts with LoRA branches or 4-bit weights, without ever building a whole stack of their matrices.
+
+A mixture keeps each projection of all its experts as one tensor, to a copy of which peft would add the adapter's change
+on every pass. Here the family's own forward runs, with its routing, gates and biases, and finds a `_Stack` in that
+tensor's place. A product with it is the base's product plus two of low rank, and 4 bits expand one expert at a time.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+
+from shardtune.model.kernels.matmul import multiply
+from shardtune.model.kernels.quantize import PackedStack, list_stacks, pack_stack
+
+_RANK_MULTIPLE = 8  # a grouped product needs rows of a multiple of 16 bytes
+_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")  # torch's, and transformers' for where that cannot run
+
+
+class ExpertAdapter(ParamWrapper):
+    """peft's layer with its weights and their names. The experts inside apply them, one expert after another."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.base_layer(*args, **kwargs)
+
+
+class GroupedExpertAdapter(ExpertAdapter):
+    """An `ExpertAdapter` whose factors are applied by grouped products, once the self-check has passed those."""
+
+
+class _Experts(nn.Module):
+    """A mixin for a family's class of experts. For the length of a forward pass, `_Stack`s replace its weights."""
+
+    adapters: list[Any]
+    packed: dict[str, tuple[tuple[int, int], torch.dtype]]  # one expert's shape, and the type that it expands to
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        names = {*self.packed, *(adapter.parameter_name for adapter in self.adapters)}
+        stacks = {name: _Stack(self._find_base(name)) for name in names}
+        vars(self).update(stacks)  # attribute look-up finds these before the parameters
+        try:
+            for adapter in self.adapters:
+                stacks[adapter.parameter_name].adapt(adapter)
+            return super().forward(*args, **kwargs)
+        finally:
+            for name in names:
+                del vars(self)[name]
+
+    def _find_base(self, name: str) -> Tensor | PackedStack:
+        weight = getattr(self, name)
+        return (
+            PackedStack(weight, getattr(self, f"{name}_scales"), *self.packed[name]) if name in self.packed else weight
+        )
+
+
+@functools.cache
+def _derive_class(own: type) -> type:
+    return type(own.__name__, (_Experts, own), {})
+
+
+def _take_over(experts: Any) -> _Experts:
+    """Give a module of experts the `_Experts` mixin, in place."""
+    if not isinstance(experts, _Experts):
+        own: type = type(experts)
+        experts.__class__, experts.adapters, experts.packed = _derive_class(own), [], {}
+        if getattr(getattr(experts, "config", None), "_experts_implementation", None) == "auto":
+            experts.config._experts_implementation = "grouped_mm"  # or a short batch copies an expert for each token
+    return experts
+
+
+def adopt_adapter(module: Any) -> bool:
+    """If this is peft's layer around a stack of experts, make it an `ExpertAdapter`. Return whether it is one."""
+    if type(module) is ParamWrapper and module.get_param().ndim == 3:
+        _take_over(module.get_base_layer()).adapters.append(module)
+        module.__class__ = ExpertAdapter
+    return isinstance(module, ExpertAdapter)
+
+
+def count_factor_elements(adapter: Any) -> int:
+    """Return the size of the copies that a pass makes of the weights of peft's layer around a parameter."""
+    num_ranks = sum(rank + -rank % _RANK_MULTIPLE for rank in adapter.r.values())
+    return adapter.num_experts * num_ranks * (adapter.in_features + adapter.out_features)
+
+
+def keep_experts_wide(model: nn.Module) -> None:
+    """Keep the model's fused experts in the compute type, whatever `quantize_experts` is asked to do."""
+    for experts, _ in list_stacks(model):
+        vars(experts)["stays_wide"] = True
+
+
+def quantize_experts(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    for module in layer.modules():
+        adopt_adapter(module)  # peft's own layer would add its change to the codes
+    for experts, name in list_stacks(layer):
+        if getattr(experts, "stays_wide", False):
+            continue
+        stack = pack_stack(getattr(experts, name), device, dtype)
+        setattr(experts, name, nn.Parameter(stack.codes, requires_grad=False))
+        setattr(experts, f"{name}_scales", nn.Parameter(stack.scales, requires_grad=False))
+        _take_over(experts).packed[name] = stack.matrix_shape, dtype
+
+
+@dataclasses.dataclass
+class _Stack:
+    """Acts as the tensor `base + left @ right`, summed over the `factors`, of [experts, rows, columns].
+
+    It can be transposed, indexed by an expert and multiplied. Any other use builds that tensor, and so is only slow.
+    """
+
+    base: Tensor | PackedStack
+    factors: list[tuple[Tensor, Tensor]] = dataclasses.field(default_factory=list)
+    is_grouped: bool = False
+
+    def adapt(self, adapter: Any) -> None:
+        self.is_grouped = isinstance(adapter, GroupedExpertAdapter)
+        names = [] if adapter.disable_adapters or adapter.merged else adapter.active_adapters
+        for left, right, scale in (adapter.get_delta_factors(name) for name in names if name in adapter.lora_A):
+            padding = -left.size(-1) % _RANK_MULTIPLE
+            left, right = F.pad(left * scale, (0, padding)), F.pad(right, (0, 0, 0, padding))
+            self.factors.append((left.contiguous(), right.contiguous()))
+
+    @functools.cached_property
+    def whole(self) -> Tensor:
+        base = self.base if isinstance(self.base, Tensor) else self.base.expand_all()
+        return sum((left @ right for left, right in self.factors), base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.base if name in ("shape", "dtype", "device") else self.whole, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        if len(self.shape) != 3 or not (isinstance(index, int) or (torch.is_tensor(index) and index.ndim == 0)):
+            return self.whole[index]
+        return _Stack(self.base[index], [(left[index], right[index]) for left, right in self.factors])
+
+    def transpose(self, first: int, second: int) -> Any:
+        if {first % len(self.shape), second % len(self.shape)} != {len(self.shape) - 2, len(self.shape) - 1}:
+            return self.whole.transpose(first, second)
+        return _Stack(self.base.mT, [(right.mT, left.mT) for left, right in self.factors], self.is_grouped)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name, kwargs = function.__name__, kwargs or {}
+        extras = {key for key, value in kwargs.items() if value is not None}
+        if len(args) == 2 and isinstance(args[0], Tensor) and isinstance(args[1], cls):
+            inputs, stack = args
+            if name in _GROUPED_PRODUCTS and extras == {"offs"}:
+                return stack.multiply_groups(inputs, kwargs["offs"], functools.partial(function, **kwargs))
+            if name in ("bmm", "matmul", "linear") and not extras and inputs.ndim == len(stack.shape):
+                return (stack.transpose(-2, -1) if name == "linear" else stack).multiply_evenly(inputs)
+        args, kwargs = torch.utils._pytree.tree_map_only(cls, lambda stack: stack.whole, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def multiply_groups(self, inputs: Tensor, ends: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`inputs` are [tokens, rows], sorted by expert, and `ends` says where each expert's tokens end."""
+
+        def count() -> list[int]:
+            return ends.diff(prepend=ends.new_zeros(1)).tolist()  # waits for the GPU
+
+        if isinstance(self.base, PackedStack):
+            outputs = _PackedProduct.apply(inputs, self.base, count())
+        else:
+            outputs = product(inputs, self.base)
+        for left, right in self.factors:
+            if self.is_grouped:
+                outputs += product(product(inputs, left), right)
+            else:
+                parts = zip(inputs.split(count()), left, right, strict=True)
+                outputs += torch.cat([part @ first @ second for part, first, second in parts])
+        return outputs
+
+    def multiply_evenly(self, inputs: Tensor) -> Tensor:
+        """`inputs` are [experts, tokens, rows], or [tokens, rows] for one expert."""
+        if isinstance(self.base, PackedStack):
+            counts = [inputs.size(-2)] * self.shape[:-2].numel()
+            outputs = _PackedProduct.apply(inputs.flatten(0, -2), self.base, counts)
+            outputs = outputs.view(*inputs.shape[:-1], self.shape[-1])
+        else:
+            outputs = inputs @ self.base
+        return sum((inputs @ left @ right for left, right in self.factors), outputs)
+
+
+class _PackedProduct(torch.autograd.Function):
+    """Multiplies `counts[0]` rows by the first expert, and so on. The backward pass expands each expert again."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, stack: PackedStack, counts: list[int]) -> Tensor:
+        ctx.stack, ctx.counts = stack, counts
+        parts = [multiply(part, stack.expand(number)) for number, part in enumerate(inputs.split(counts)) if len(part)]
+        return torch.cat(parts) if parts else inputs.new_empty(0, stack.shape[-1])
+
+    @staticmethod
+    def backward(ctx: Any, outputs_grad: Tensor) -> tuple[Tensor, None, None]:
+        return _PackedProduct.apply(outputs_grad, ctx.stack.mT, ctx.counts), None, None

@@ -1,0 +1,211 @@
+"""What surrounds `from_pretrained`: the config before it, the checks after it, and its errors in plain words.
+
+Weights stay in the checkpoint's type, mapped from its files, so a node's ranks share one copy of them.
+Sharding converts them a layer at a time.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from shardtune.errors import UserError, say, suggest, summarise
+from shardtune.files.paths import refuse_mistyped, suggest_path
+from shardtune.model.files import needs_download
+from shardtune.model.parts import declare_tying, freeze_other_modalities, is_tied, needs_towers, says_tied
+from shardtune.model.quantized import WAY_OUT, accept_quantization, make_plain
+from shardtune.options.model import LoadOptions
+from shardtune.world import World
+
+SCORE = "score.weight"  # what transformers' classifiers call their head
+
+
+def quieten_transformers() -> None:
+    """Its bars and notes would repeat on every rank. What matters in them is checked here and reported once."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    names = ["bitsandbytes", "kernels"]  # peft imports the first wherever it is installed, and that the second
+    for name in names + ["huggingface_hub"] * (not _is_first_on_node()):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def _is_first_on_node() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def load_config(options: LoadOptions, needs_head: bool = True) -> Any:
+    """Return the model's config, with --config_overrides. A scorer does not need the vocabulary's head."""
+    path, revision = options.model_name_or_path, options.revision
+    refuse_mistyped(path)
+    if (adapter := getattr(options, "init_adapter", None)) and not os.path.exists(adapter):
+        raise UserError(f"--init_adapter {adapter} does not exist.{suggest_path(adapter) or ' Name a local folder.'}")
+    if (Path(path) / "adapter_config.json").exists():
+        raise UserError(f"{path} is an adapter. Give its base as --model_name_or_path, and it as --init_adapter.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            path, revision=revision, trust_remote_code=options.trust_remote_code
+        )
+    except Exception as error:
+        raise _explain_failure(path, revision, error) from None
+    config = override_config(config, options.config_overrides) if options.config_overrides else config
+    accept_quantization(config, options)
+    if not needs_head and is_classifier(config):  # its files hold no head, and a tied one takes no room
+        declare_tying(config, True)
+    return config
+
+
+@contextlib.contextmanager
+def explain_loading(path: str, revision: str | None = None) -> Iterator[None]:
+    """Wrap `from_pretrained`. Announces a download, and turns a failure into advice."""
+    if _is_first_on_node() and needs_download(path, revision):
+        say(f"Downloading the weights of {path}.")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise _explain_failure(path, revision, error) from None
+
+
+def _explain_failure(path: str, revision: str | None, error: Exception) -> UserError:
+    if "trust_remote_code" in str(error):
+        return UserError(f"{path} comes with Python code of its own. Pass --trust_remote_code if you trust it.")
+    folder = Path(path)
+    if (folder / "run_config.json").exists():
+        return UserError(f"Cannot load the model {path}: it is a run's folder. Name an export, such as {folder}/final.")
+    where = f" at --revision {revision}" if revision and not folder.exists() else ""
+    return UserError(
+        f"Cannot load the model {path}{where} ({summarise(error)}). "
+        "Give a Hugging Face name that you have access to, or a folder with config.json and weights."
+        + suggest_path(path)
+    )
+
+
+def override_config(config: Any, overrides: dict[str, Any]) -> Any:
+    values = config.to_dict()
+    places = dict(_list_keys(values))
+    for key, value in overrides.items():
+        # A bare name reaches into the text model's config, or into rope_parameters.
+        paths = (f"text_config.{key}", key, f"text_config.rope_parameters.{key}", f"rope_parameters.{key}")
+        path = next((path for path in paths if path in places), None)
+        if path is None:
+            raise UserError(f"--config_overrides: the model's config has no {key}.{suggest(key, places)}")
+        places[path][path.rpartition(".")[2]] = value
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:
+        raise UserError(f"--config_overrides gives an invalid config: {' '.join(str(error).split())}") from None
+
+
+def _list_keys(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, value in values.items():
+        yield f"{prefix}{key}", values
+        if isinstance(value, dict):
+            yield from _list_keys(value, f"{prefix}{key}.")
+
+
+def choose_auto_class(config: Any, adapter: str | Path | None = None) -> Any:
+    """Return AutoModelForCausalLM, or AutoModelForImageTextToText where the model or `adapter` needs a vision tower."""
+    if needs_towers(config, adapter):
+        return transformers.AutoModelForImageTextToText
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_causal |= "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    if not is_causal:
+        raise UserError(f"A {config.model_type} model is not a causal language model. Choose a decoder-only one.")
+    return transformers.AutoModelForCausalLM
+
+
+def choose_attention(config: Any, attn_impl: str = "auto") -> str | None:
+    """Return the `attn_implementation` to load with. It is the self-check's reference, and SDPA cannot soft-cap."""
+    return (
+        "eager" if attn_impl == "eager" or getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    )
+
+
+def check_loaded(
+    model: Any, report: dict[str, Any], path: str, needs_head: bool = True, keeps_4bit: bool = False
+) -> list[str]:
+    """Refuse a model whose files left a weight unfilled. Return the names in them that it has no place for.
+
+    A quantised model becomes a plain one. With `keeps_4bit`, bitsandbytes' codes stay packed for `WeightPlacer`.
+    """
+    unfilled = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+    unfilled += [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]
+    if not needs_head:
+        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        unfilled = [name for name in unfilled if not name.startswith(f"{head}.")]
+    if unfilled and getattr(model, "hf_quantizer", None):
+        raise UserError(f"transformers cannot load {unfilled[0]} from the quantised files of {path}. {WAY_OUT}")
+    if unfilled:
+        raise UserError(
+            f"{path} lacks {len(unfilled)} of the model's weights, or has them in other shapes: "
+            f"{', '.join(unfilled[:3])}. They would train from noise. Check the files and --config_overrides."
+        )
+    make_plain(model, report["unexpected_keys"], path, keeps_4bit)
+    return sorted(name for name in report["unexpected_keys"] if needs_head or name != SCORE)
+
+
+def load_pretrained(
+    options: LoadOptions, dtype: torch.dtype | str = "auto", needs_head: bool = True, adapter: Path | None = None
+) -> Any:
+    """Load a model in one process, to run it or to merge into it. The scripts load the one that they train."""
+    config, path = load_config(options, needs_head), options.model_name_or_path
+    with explain_loading(path, options.revision):
+        model, report = choose_auto_class(config, adapter).from_pretrained(
+            path, revision=options.revision, config=config, dtype=dtype, attn_implementation=choose_attention(config),
+            trust_remote_code=options.trust_remote_code, output_loading_info=True, ignore_mismatched_sizes=True,
+            use_kernels=False, device_map="cpu",
+        )  # fmt: skip
+    check_loaded(model, report, path, needs_head)
+    return model
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def prepare_to_train(model: Any, attn_impl: str, dtype: torch.dtype, world: World) -> None:
+    """Give the model's constants the compute type, and freeze its vision and audio towers."""
+    if attn_impl == "sdpa" and model.config.get_text_config()._attn_implementation != "sdpa":
+        raise UserError(f"A {model.config.model_type} model does not support SDPA. Use --attn_impl auto.")
+    _rebuild_buffers(model, dtype)
+    if says_tied(model) and not is_tied(model):
+        world.say("The model's config says that its head is tied, but its files hold one of their own, which is kept.")
+    if others := freeze_other_modalities(model):
+        world.say(
+            f"Training the text model only; {sum(p.numel() for p in others):,} other parameters stay as they are."
+        )
+
+
+def _rebuild_buffers(model: Any, dtype: torch.dtype) -> None:
+    """Make constants such as an embedding's scale what they would be had the model been loaded in `dtype`."""
+    for owner, module in _list_with_owners(model, model):
+        stale = [name for name, buffer in module._buffers.items() if buffer is not None and buffer.is_floating_point()]
+        stale = [name for name in stale if module._buffers[name].dtype not in (dtype, torch.float32)]
+        for name in stale:
+            module._buffers[name] = module._buffers[name].to(dtype)
+        if module._non_persistent_buffers_set.intersection(stale) and not list(module.children()):
+            parameters, buffers = module._parameters, dict(module._buffers)
+            module._parameters = {
+                name: p if p is None else nn.Parameter(p.to("meta")) for name, p in parameters.items()
+            }
+            stored = buffers.keys() - module._non_persistent_buffers_set
+            module._buffers.update({name: buffers[name].to("meta") for name in stored if buffers[name] is not None})
+            owner._init_weights(module)  # with all that was loaded out of its reach
+            module._parameters = parameters
+            module._buffers.update({name: buffers[name] for name in stored})
+
+
+def _list_with_owners(module: nn.Module, owner: Any) -> Iterator[tuple[Any, Any]]:
+    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+    yield owner, module
+    for child in module.children():
+        yield from _list_with_owners(child, owner)

@@ -1,0 +1,1 @@
+"""Adapters: their targets, start, loading and merging."""

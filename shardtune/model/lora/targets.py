@@ -1,0 +1,148 @@
+"""Choose the layers that LoRA adapts, for any family."""
+
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from shardtune.errors import UserError, suggest
+from shardtune.model.parts import find_text_model, has_experts
+
+_HARMLESS_WARNINGS = (
+    "fan_in_fan_out is set|Unsupported layer type|.*has been changed to|The PEFT config's `base_model_name"
+    "|Model has `tie_word_embeddings=True`"  # merging unties them
+)
+
+
+def find_lora_targets(
+    model: Any, module_names: Sequence[str] = (), parameter_names: Sequence[str] = ()
+) -> tuple[list[str], list[str] | None]:
+    """Return LoraConfig's `target_modules` and `target_parameters`, and refuse a name that matches nothing.
+
+    Without names, these are every linear layer of the text model but the head, and its fused experts. A module's name
+    also covers the fused experts that hold such a projection, unless `parameter_names` choose among those.
+    """
+    text_modules = set(find_text_model(model).modules()) - {model.get_output_embeddings()}
+    modules = {name: module for name, module in model.named_modules() if module in text_modules}
+    # A subclass with its own forward, such as a router that returns several values, is no linear layer to LoRA.
+    linear = [name for name, module in modules.items() if _is_linear(module)]
+    fused = [
+        f"{name}.{leaf}"
+        for name, module in modules.items()
+        for leaf, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3 and "expert" in name.lower()
+    ]
+    if module_names:
+        aliases = [alias for name in fused for alias in _list_aliases(name)]
+        named = set(_match(module_names, [*linear, *fused, *aliases], "--lora_target_modules", "linear layers"))
+        targets = [name for name in linear if name in named]
+    else:
+        targets = [name for name in linear if not _is_read_directly(model, name)]
+    if list(parameter_names) == ["none"]:
+        fused = []
+    elif parameter_names:
+        fused = _match(parameter_names, fused, "--lora_target_parameters", "fused expert weights")
+    elif module_names:
+        fused = [name for name in fused if name in named or named.issuperset(_list_aliases(name))]
+    covered = [*targets, *fused, *(alias for name in fused for alias in _list_aliases(name))]
+    for suffix in module_names if not parameter_names else ():
+        if suffix != "all-linear" and not any(_ends_with(name, suffix) for name in covered):
+            raise UserError(
+                f"--lora_target_modules names {suffix}, but this model's experts hold gate_proj and up_proj as one "
+                "weight. Name both, or neither."
+            )
+    return (
+        _shorten(targets, [name for name, _ in model.named_modules()]),
+        _shorten(fused, [name for name, _ in model.named_parameters()]) or None,
+    )
+
+
+def count_chosen_experts(config: Any) -> int:
+    """Return how many routed experts a token uses, by a text model's config, which may give a number for each layer."""
+    counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk"))
+    count = next(filter(None, counts), 2)
+    return max(count) if isinstance(count, list) else count
+
+
+def choose_expert_rank(model: Any, rank: int) -> int:
+    """Return the dense layers' `rank`, shared among the routed experts that a token uses."""
+    return max(1, rank // count_chosen_experts(model.config.get_text_config())) if has_experts(model) else rank
+
+
+def find_whole_modules(model: Any, names: Sequence[str]) -> list[str] | None:
+    """Return LoraConfig's `modules_to_save`, within the text model, and refuse a name that matches nothing."""
+    own = {*find_text_model(model).modules(), model.get_output_embeddings()}
+    with_weights = [
+        name for name, module in model.named_modules() if module in own and name and list(module.parameters())
+    ]
+    chosen = _match(names, with_weights, "--lora_modules_to_save", "modules")
+    outermost = [name for name in chosen if not any(name.startswith(f"{other}.") for other in chosen)]
+    return (list(names) if outermost == spell_out(names, model) else outermost) or None
+
+
+def spell_out(suffixes: Sequence[str], model: Any) -> list[str]:
+    """Return the full names of the modules that peft finds by these `modules_to_save`."""
+    return [name for name, _ in model.named_modules() if any(_ends_with(name, suffix) for suffix in suffixes)]
+
+
+@contextlib.contextmanager
+def explain_peft() -> Iterator[None]:
+    """Wrap `get_peft_model`. Its refusals become one message, and its warnings come from one rank only."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "" if int(os.environ.get("RANK", 0)) else _HARMLESS_WARNINGS)
+            yield
+    except (ValueError, TypeError, IndexError) as error:
+        fix = "See --lora_target_modules and LoraConfig."
+        if "ParamWrapper" in str(error):
+            fix = "That is its layer for fused experts. Leave them out, as with --lora_target_modules q_proj,v_proj."
+        raise UserError(f"peft cannot adapt this model: {error} {fix}") from None
+
+
+def _list_aliases(fused_name: str) -> list[str]:
+    """Return the linear layers that a fused weight would be in a dense model. Experts with no gate answer for one."""
+    parent, _, leaf = fused_name.rpartition(".")
+    return [f"{parent}.gate_proj", f"{parent}.up_proj"] if leaf in ("gate_up_proj", "up_proj") else [fused_name]
+
+
+def _is_linear(module: nn.Module) -> bool:
+    is_other = type(module).forward is not nn.Linear.forward and re.search("(?i)router|grouped", type(module).__name__)
+    return isinstance(module, Conv1D) or (isinstance(module, nn.Linear) and not is_other)
+
+
+def _is_read_directly(model: Any, name: str) -> bool:
+    """A state-space mixer hands some weights straight to its kernel, past any adapter. peft refuses them."""
+    parent, _, leaf = name.rpartition(".")
+    mixer = model.get_submodule(parent)
+    return leaf in ("out_proj", "dt_proj") and hasattr(mixer, "A_log") and hasattr(mixer, "D")
+
+
+def _ends_with(name: str, suffix: str) -> bool:
+    return name == suffix or name.endswith(f".{suffix}")
+
+
+def _match(suffixes: Iterable[str], names: list[str], flag: str, kind: str) -> list[str]:
+    leaves = sorted({name.rpartition(".")[2] for name in names if not name[-1].isdigit()})
+    if list(suffixes) == ["all-linear"] and flag.startswith("--lora_target"):
+        return names
+    for suffix in suffixes:
+        if not any(_ends_with(name, suffix) for name in names):
+            raise UserError(
+                f"{flag} names {suffix}, which matches nothing.{suggest(suffix, leaves)} "
+                f"The model's {kind} are: {', '.join(leaves) or 'none'}."
+            )
+    return [name for name in names if any(_ends_with(name, suffix) for suffix in suffixes)]
+
+
+def _shorten(chosen: list[str], names: list[str]) -> list[str]:
+    """Name the targets by their last one or two parts, as serving engines expect, where that picks the same ones."""
+    for num_parts in (1, 2):
+        suffixes = sorted({".".join(name.split(".")[-num_parts:]) for name in chosen})
+        if {name for name in names if any(_ends_with(name, suffix) for suffix in suffixes)} == set(chosen):
+            return suffixes
+    return chosen

@@ -1,0 +1,201 @@
+"""The FSDP root: a small module that holds the model, and runs a micro-batch through it by the chosen path.
+
+It is the root, and not the model itself, so that the head's weight is still gathered when a fused loss reads it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardtune.data.batching.packing import Batch, Batching
+from shardtune.model.footprint import MemoryPlan
+from shardtune.model.kernels.attention import NAME, register_tree_attention, switch_flash_3
+from shardtune.model.kernels.layout import CURRENT, Folding, Layout, fold_rows, follow
+from shardtune.model.kernels.liger import Liger
+from shardtune.model.kernels.linear import FusedLinears
+from shardtune.model.kernels.masks import Kernel, TreeAttention
+from shardtune.model.kernels.recurrence import Mixers
+from shardtune.model.parts import (
+    find_layer_list,
+    find_layers,
+    find_solo_length,
+    find_text_model,
+    forget_rope_length,
+    has_experts,
+)
+from shardtune.model.sharding import reshard
+from shardtune.world import World
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class FastPath:
+    """How a micro-batch is run. The defaults are the plain path, which leaves everything to the model."""
+
+    batching: Batching = "padded"
+    attention: Kernel | Literal["model"] = "model"
+    loss: Literal["liger", "chunked", "logits"] = "logits"
+    liger_layers: bool = False
+    fused_linears: bool = False
+    flash_3: bool = False
+    folded: bool = False  # padded rows share their prefixes wherever a module needs no rows
+
+
+class Objective(nn.Module):
+    """A subclass's `forward` takes a micro-batch, and returns one differentiable value for each of its labels.
+
+    For a mixture of experts, `balancing_loss` is then that micro-batch's part of the step's router loss, and
+    `balancing_weight` the config's coefficient. Both are 0 for a dense model.
+    """
+
+    fuses_loss = False  # whether `path.loss` matters
+    shares_prefixes = True
+    memory: MemoryPlan
+
+    def __init__(self, model: Any, liger: Liger | None, dtype: torch.dtype, world: World) -> None:
+        super().__init__()
+        self.model, self.world, self.path = model, world, FastPath()
+        self.liger = liger if liger and liger.is_usable else None
+        self.config = model.config.get_text_config()
+        self.own_attention = self.config._attn_implementation
+        self.has_experts = has_experts(model)
+        self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0) * self.has_experts
+        self.fused_linears = FusedLinears(find_layers(model), world.device, dtype)
+        self.mixers = Mixers(find_layer_list(model), self.config)
+        self.folding = Folding(find_layer_list(model), self.mixers.scanning)
+        self.balancing_loss = self._zero = torch.zeros((), device=world.device)
+        self.num_tokens = 1  # of the latest micro-batch
+        register_tree_attention()
+
+    def list_layers(self) -> list[nn.Module]:
+        """Return the layers that are sharded and compiled one by one. All else belongs to the root."""
+        return find_layers(self.model)
+
+    def list_trained_layers(self) -> list[nn.Module]:
+        """Return the layers that keep activations, and so can be recomputed."""
+        return self.list_layers()
+
+    def plan_recomputing(self, memory: MemoryPlan, may_grow: bool) -> dict[nn.Module, Callable[..., Any]]:
+        """Return the layers that may be recomputed, each with its `checkpoint_fn`, which follows `self.memory`.
+
+        A small micro-batch recomputes only some. If the plan `may_grow` to more layers, all of them are returned.
+        """
+        self.memory, layers = memory, self.list_trained_layers()
+        num_layers = len(layers)
+
+        def run(index: int, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled() and index in self.memory.list_recomputed(self.num_tokens, num_layers):
+                call = functools.partial(_call_layer, CURRENT.get(), layer, kwargs)
+                return checkpoint(call, *args, use_reentrant=False)
+            return layer(*args, **kwargs)
+
+        indices = range(num_layers) if may_grow else memory.recomputed_layers
+        return {layers[index]: functools.partial(run, index) for index in indices}
+
+    def take_path(self, path: FastPath) -> None:
+        """Switch the model's attention and kernels to those of `path`."""
+        self.path = path
+        switch_flash_3(path.flash_3)
+        self.fused_linears.switch(path.fused_linears)
+        self.folding.switch(path.folded)
+        if path.folded or path.batching != "padded":
+            self.mixers.wrap_functions()
+        if self.liger:
+            self.liger.switch(path.liger_layers)
+        wanted = self.own_attention if path.attention == "model" else NAME
+        find_text_model(self.model).set_attn_implementation(wanted)  # type: ignore[operator]
+        if self.config._attn_implementation != wanted:
+            raise NotImplementedError("the model does not let its attention be replaced")
+
+    def run_gathered(self, function: Callable[[], T]) -> T:
+        """Call `function` with the root's weights gathered, as in a forward pass. Every rank must call this."""
+        return function()
+
+    @contextlib.contextmanager
+    def evaluating(self, path: FastPath | None = None, as_shipped: bool = True) -> Iterator[None]:
+        """Switch dropout and gradients off for the block, and take another `path` if one is given.
+
+        With `as_shipped`, the weights are rounded as an export would be, so that what is measured is true of that.
+        """
+        was_training, earlier = self.training, self.path
+        shipped = getattr(self.model, "shipped_weights", None) if as_shipped else None
+        self.eval()
+        self.take_path(path or earlier)
+        reshard(self)
+        with torch.no_grad(), shipped.put_in_place() if shipped else contextlib.nullcontext():
+            yield
+            reshard(self)
+        self.take_path(earlier)
+        self.train(was_training)
+
+    def study_model(self, batch: Batch) -> None:
+        """Learn what the fast path needs to know about the model, before the self-check."""
+
+    def run_plainly(self, batch: Batch) -> Tensor:
+        """Return what `forward` does, from padded rows and nothing but the model's forward: the check's reference."""
+        raise NotImplementedError
+
+    def run_for_check(self, batch: Batch, plain: bool) -> tuple[Tensor, Tensor]:
+        """Return a sum to differentiate, and each label's value. Uneven factors prove each label's own gradient."""
+        values = self.run_gathered(lambda: self.run_plainly(batch)) if plain else self(batch)
+        return values @ (0.2 + batch.labels % 7 / 10), values
+
+    def run_for_rehearsal(self, batch: Batch) -> Tensor:
+        """Return a sum to differentiate, for which a made-up batch takes as much memory as a real one."""
+        return self(batch).sum()
+
+    def run_model(self, batch: Batch) -> Any:
+        """Return the output of the transformers model, run by the current path, and set `balancing_loss`."""
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        layout: Layout | None = fold_rows(batch, self.world.device) if self.path.folded else None
+        if self.balancing_weight:  # right padding needs no mask, but must not count towards the balance
+            inputs |= {"output_router_logits": True, "attention_mask": None if layout else batch.is_real.long()}
+        if self.path.attention != "model":
+            # Without a mask, transformers would search position_ids for packed samples, and wait for the device.
+            inputs |= {"position_ids": batch.position_ids, "attention_mask": batch.is_real.long()}
+            inputs["tree_attention"] = attention = TreeAttention(batch.tree, self.path.attention, self.world)
+            layout = Layout(batch.tree, self.world.device, attention)
+        forget_rope_length(self.model, int(batch.tree.depths.max()) + 1)
+        self.num_tokens = batch.num_tokens
+        with follow(layout):
+            output = self.model(**inputs)
+        is_balanced = self.balancing_weight and torch.is_tensor(getattr(output, "aux_loss", None))
+        self.balancing_loss = output.aux_loss.float() * batch.share_of_step if is_balanced else self._zero
+        return output
+
+    def run_to_head(self, batch: Batch, runs_head: bool = False) -> tuple[Tensor | None, Any]:
+        """Return the head's input for each prediction, if the model calls its head, and the model's output."""
+        taken = []
+
+        def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+            if inputs[0].ndim > 3:  # several streams of predictions, of which the model picks one
+                return None
+            taken.append(inputs[0].flatten(0, 1).index_select(0, batch.prediction_positions))
+            return taken[0][None] if runs_head else taken[0].detach()[None, :0]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(select):
+            output = self.run_model(batch)
+        return next(iter(taken), None), output
+
+    def draw_tokens(self, count: int, random: np.random.RandomState) -> np.ndarray:
+        """Return ordinary tokens. Special ones gather at both ends of a vocabulary, and may have no row in the head."""
+        size = min(len(self.model.get_input_embeddings().weight), getattr(self.config, "vocab_size", 2000))
+        return random.randint(min(16, size // 4), min(size, 2000), count).astype(np.int32)
+
+    @property
+    def solo_length(self) -> int | None:
+        """The length beyond which this model's RoPE changes for everything in a batch."""
+        return find_solo_length(self.config)
+
+
+def _call_layer(layout: Layout | None, layer: nn.Module, kwargs: dict[str, Any], *args: Any) -> Any:
+    with follow(layout):
+        return layer(*args, **kwargs)

@@ -1,0 +1,164 @@
+"""Compare a fast path with the model's plain forward, on the real device, the real kernels and the sharded model."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardtune.data.batching.packing import Batch, Batching, pack, split_tokens
+from shardtune.data.sample import Sample
+from shardtune.errors import UserError, summarise
+from shardtune.model.kernels.layout import LEAST_HANDED_TOKENS
+from shardtune.model.objective import FastPath, Objective
+from shardtune.model.parts import name_parameters
+from shardtune.model.sharding import abandon_pass, local_part, reshard
+from shardtune.world import Mismatch, World
+
+_NOISE_FACTOR = 4
+_FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
+_CEILING = 0.5  # however noisy the model
+
+
+@dataclasses.dataclass(frozen=True)
+class _Distance:
+    """How far a path's result is from the plain forward's, relative to the size of that."""
+
+    losses: float
+    gradient: float
+    per_weight: np.ndarray
+
+
+class SelfCheck:
+    """Holds the reference: one copy of the gradients, in the room that Adam's state will take later.
+
+    Every rank must create it and make every call. The objective must be in eval mode.
+    """
+
+    def __init__(self, objective: Objective, dtype: torch.dtype, world: World) -> None:
+        self.objective, self.dtype, self.world = objective, dtype, world
+        self.weights = {name: weight for name, weight in name_parameters(objective).items() if weight.requires_grad}
+        self._random = np.random.RandomState(0)
+        self.samples = self._make_samples()
+        # Each row is one sample run alone. What follows a sample's end cannot reach it in a causal model.
+        batch = pack(self.samples, "padded", pad_token_id=int(self._draw(1)[0])).to(world.device)
+        with torch.compiler.set_stance("force_eager"):
+            with in_lockstep(self.objective):
+                objective.take_path(FastPath())
+                objective.study_model(batch)
+            self.losses, self.gradients = self._run(batch, plain=True)
+            with objective.model.get_input_embeddings().register_forward_hook(self._nudge):
+                self.noise = self._measure(*self._run(batch, plain=True))
+        if not np.isfinite([self.noise.losses, self.noise.gradient]).all():
+            raise Mismatch("its loss or gradient is not finite")
+
+    def verify(self, path: FastPath) -> None:
+        """Raise Mismatch unless the path equals the reference and keeps samples apart."""
+        with in_lockstep(self.objective):
+            self.objective.take_path(path)
+        trials: list[tuple[list[Sample], Batching]] = [(self.samples, path.batching)]
+        if path.attention in ("auto", "flex_attention"):  # a second length compiles the kernel that training will use
+            unlabelled = Sample(self._draw(200), np.zeros(200, dtype=np.bool_))
+            trials.append(([*self.samples, unlabelled], path.batching))
+        if path.attention == "auto" and path.batching == "tree":  # a step that shares little runs another kernel
+            trials.append((self.samples, "packed"))
+        self._verify_apart(path.batching)
+        for samples, batching in trials:
+            distance = self._measure(*self._run(self._pack(samples, batching)))
+            for name in ("losses", "gradient"):
+                found = getattr(distance, name)
+                allowed = min(_NOISE_FACTOR * getattr(self.noise, name) + _FLOOR, _CEILING)
+                if not found <= allowed:
+                    raise Mismatch(f"{name} off by {found:.1e} of the plain forward's; rounding explains {allowed:.1e}")
+            # A small tensor's lost gradient would hide in the total.
+            for name, found, noise in zip(self.weights, distance.per_weight, self.noise.per_weight, strict=True):
+                if not found <= _CEILING + 4 * _NOISE_FACTOR * noise:
+                    raise Mismatch(f"the gradient of {name} is off by {found:.1e} of the plain forward's")
+
+    def _draw(self, count: int) -> np.ndarray:
+        return self.objective.draw_tokens(count, self._random)
+
+    def _make_samples(self) -> list[Sample]:
+        """Return three samples of different lengths, two of which share a prefix, in depth-first order."""
+        is_scanned = self.objective.shares_prefixes and self.objective.mixers.scanning
+        prefix = self._draw(6 + (LEAST_HANDED_TOKENS if is_scanned else 0))  # long enough to hand on its state
+        rows = [np.concatenate([prefix, self._draw(10)]), np.concatenate([prefix, self._draw(7)]), self._draw(11)]
+        firsts = [len(prefix) - 2, len(prefix) - 2, 4]  # labels: more of them in the prefix would dilute an error
+        samples = [Sample(row, np.arange(len(row)) >= first) for row, first in zip(rows, firsts, strict=True)]
+        return sorted(samples, key=lambda sample: bytes(sample.input_ids))
+
+    def _verify_apart(self, batching: Batching) -> None:
+        """Raise Mismatch if changing one sample's tokens moves the others' losses."""
+        first, *others = self.samples
+        input_ids = first.input_ids.copy()
+        input_ids[-4:] = self._draw(4)
+        with torch.no_grad():
+            before, after = (
+                self._run(self._pack([sample, *others], batching))[0][first.num_labels :]
+                for sample in (first, Sample(input_ids, first.trained))
+            )
+        moved = float((after - before).norm() / before.norm())
+        # The shapes are the same, so the neighbours' rounding is too, unless they share experts with the change.
+        allowed = _NOISE_FACTOR * self.noise.losses + _FLOOR if self.objective.has_experts else 0.1 * self.noise.losses
+        if any(self.world.gather(not moved <= allowed)):
+            raise Mismatch("one sample changes its neighbours' loss, as with recurrent or convolutional layers")
+
+    def _pack(self, samples: list[Sample], batching: Batching) -> Batch:
+        batch = split_tokens(pack(samples, batching), self.world.context_rank, self.world.context_size)
+        return batch.to(self.world.device)
+
+    def _nudge(self, _: Any, __: Any, embeddings: Tensor) -> Tensor:
+        """Move the input by a rounding error. Every later rounding then falls differently."""
+        noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings.device)
+        return (embeddings * (1 + torch.finfo(self.dtype).eps * noise)).to(embeddings.dtype)
+
+    def _run(self, batch: Batch, plain: bool = False) -> tuple[Tensor, list[Tensor | None]]:
+        """Return each label's loss, in the samples' order, and this rank's gradients, which leave the model."""
+        num_parts = 1 if plain else self.world.context_size
+        with in_lockstep(self.objective):
+            total, per_label = self.objective.run_for_check(batch, plain)
+            if total.requires_grad:
+                (total * num_parts).backward()  # of a size that fp16 holds without a loss scale
+            per_label = per_label.detach().float().cpu()
+        reshard(self.objective)
+        gradients = [None if weight.grad is None else local_part(weight.grad) for weight in self.weights.values()]
+        self.objective.zero_grad()
+        first = self.world.rank - self.world.rank % num_parts
+        return torch.cat(self.world.gather(per_label)[first : first + num_parts]), gradients
+
+    def _measure(self, losses: Tensor, gradients: list[Tensor | None]) -> _Distance:
+        zero, norms = torch.zeros(()), []
+        for found, expected in zip(gradients, self.gradients, strict=True):
+            found, expected = (zero if gradient is None else gradient for gradient in (found, expected))
+            norms.append([float((found - expected).norm()), float(expected.norm())])
+        squares = np.array(norms, dtype=np.float64).reshape(-1, 2) ** 2
+        reports = self.world.gather((float((losses - self.losses).norm() / self.losses.norm()), squares))
+        errors, sizes = np.sqrt(sum(report[1] for report in reports)).T
+        total = float(np.linalg.norm(sizes)) or 1.0
+        # Some true gradients are zero, such as a key bias's, and what is left of those is all rounding.
+        per_weight = errors / (sizes + torch.finfo(self.dtype).eps * total + _FLOOR * total)
+        return _Distance(float(np.max([report[0] for report in reports])), np.linalg.norm(errors) / total, per_weight)
+
+
+@contextlib.contextmanager
+def in_lockstep(objective: Objective) -> Iterator[None]:
+    """Turn an exception on any one rank into a Mismatch on all, where it would leave the others hanging."""
+    world = objective.world
+    world.in_lockstep = True
+    try:
+        try:
+            yield
+        except (Mismatch, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            world.keep_lockstep(str(error) if isinstance(error, UserError) else summarise(error))
+        world.keep_lockstep()
+    except Mismatch:
+        world.in_lockstep = False
+        abandon_pass(objective, world)
+        raise
+    finally:
+        world.in_lockstep = False

@@ -1,0 +1,201 @@
+"""Get a module's weights ready for `fully_shard`: their device, their types, and which of them stay whole.
+
+Work with a model that FSDP has sharded: its tensors' shards, accumulating gradients, and a pass that raised.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from shardtune.data.batching.packing import Batch
+from shardtune.errors import UserError
+from shardtune.model.kernels.experts import quantize_experts
+from shardtune.model.kernels.linear import quantize_layer
+from shardtune.model.parts import find_other_modalities
+from shardtune.world import World
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's shard, sharing its memory."""
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def count_shards(tensor: Tensor) -> int:
+    return tensor.device_mesh.size(-1) if isinstance(tensor, DTensor) else 1
+
+
+def find_local_rows(tensor: Tensor) -> slice:
+    """Return which rows of the whole tensor this rank holds."""
+    if not isinstance(tensor, DTensor):
+        return slice(0, None)
+    mesh = tensor.device_mesh
+    num_rows = -(-len(tensor) // mesh.size(-1))
+    start = mesh.get_local_rank(mesh.ndim - 1) * num_rows
+    return slice(start, start + num_rows)
+
+
+def take_local_rows(whole: Tensor, like: Tensor) -> Tensor:
+    """Return the rows of `whole` that this rank holds of `like`."""
+    return whole[find_local_rows(like)] if isinstance(like, DTensor) else whole
+
+
+@torch.no_grad()
+def gather_to_main(tensor: Tensor, world: World, dtype: torch.dtype | None = None) -> Tensor | None:
+    """Return a copy of the whole tensor in rank 0's host memory, and None elsewhere. Every rank must call this."""
+    is_gathered = count_shards(tensor) > 1  # and so is a copy already
+    if isinstance(tensor, DTensor):
+        tensor = tensor.detach().to(world.device, dtype).full_tensor()  # type: ignore[attr-defined]
+    return tensor.detach().to("cpu", dtype, copy=not is_gathered) if world.is_main else None
+
+
+def read_scalars(*scalars: Tensor) -> list[float]:
+    """Return one-element tensors as numbers, with a single wait for the device. Every rank must call this."""
+    whole = [scalar.full_tensor() if isinstance(scalar, DTensor) else scalar for scalar in scalars]
+    return torch.stack([scalar.to(whole[0].device) for scalar in whole]).tolist()
+
+
+B = TypeVar("B", bound=Batch)
+
+
+def accumulate(root: Any, micro_batches: Sequence[B], reshard: bool, device: torch.device) -> Iterator[B]:
+    """Yield the micro-batches on the device. Without `reshard`, weights are gathered and gradients reduced once."""
+    for number, batch in enumerate(micro_batches, start=1):
+        if not reshard and len(micro_batches) > 1 and number in (1, len(micro_batches)):
+            root.set_requires_gradient_sync(number > 1)
+            root.set_reshard_after_backward(number > 1)
+        yield batch.to(device)
+
+
+@dataclasses.dataclass
+class _Collective:
+    """One of FSDP's collectives, as it is by default, after `World.keep_lockstep`."""
+
+    function: Callable[..., Any]
+    world: World
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        self.world.keep_lockstep()  # FSDP comes here even where it only all-reduces, which has no hook of its own
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **arguments: Any) -> Any:
+        return self.function(output_tensor, input_tensor, **arguments)
+
+
+def guard_collectives(root: nn.Module, world: World) -> None:
+    """Let FSDP's collectives take part in the self-check's lockstep."""
+    is_renamed = hasattr(dist, "all_gather_single")  # since torch 2.13
+    gather = dist.all_gather_single if is_renamed else dist.all_gather_into_tensor
+    scatter = dist.reduce_scatter_single if is_renamed else dist.reduce_scatter_tensor
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.set_custom_all_gather(_Collective(gather, world))  # type: ignore[arg-type]
+            module.set_custom_reduce_scatter(_Collective(scatter, world))  # type: ignore[arg-type]
+
+
+def reshard(root: nn.Module) -> None:
+    """Put the sharded weights back in their modules. A forward pass with no backward leaves some gathered."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def abandon_pass(root: nn.Module, world: World) -> None:
+    """Forget a forward or backward pass that raised, with its gradients, so that another can begin."""
+    root.zero_grad()  # of the weights that were left gathered
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()  # type: ignore[operator]
+    elif isinstance(root, FSDPModule):
+        _reset_older_fsdp(root._get_fsdp_state(), world.device)
+    root.zero_grad()
+
+
+def _reset_older_fsdp(root: Any, device: torch.device) -> None:
+    """Do what `reset_iter_state` does, which torch has only since 2.13."""
+    if device.type == "cuda" and any(map(vars(root._comm_ctx).get, ("all_gather_state", "reduce_scatter_state"))):
+        torch.cuda.synchronize(device)  # a collective of the broken pass may still use the buffers that are freed here
+    vars(root._comm_ctx).update(all_gather_state=None, reduce_scatter_state=None, post_forward_order=[])
+    vars(root._state_ctx).update(iter_forward_root=None, post_backward_final_callback_queued=False)
+    for state in root._state_ctx.all_states:
+        state._training_state = idle = type(state._training_state).IDLE
+        state._modules_to_run_forward.clear()
+        for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+            group._training_state, group._partial_reduce_output = idle, None
+            group.finalize_backward()
+            group.reshard()
+
+
+class WeightPlacer:
+    """Call `place` on each decoder layer just before it is sharded, and on the root last.
+
+    Going a layer at a time keeps a rank from ever holding a converted copy of the whole model.
+    """
+
+    def __init__(self, model: Any, dtype: torch.dtype, reshard: bool, load_in_4bit: bool, world: World) -> None:
+        """`model` is the transformers model. Without `reshard`, its frozen weights stay whole on every rank."""
+        if load_in_4bit and reshard and torch.__version__ < "2.12":
+            raise UserError("FSDP shards 4-bit weights only in torch 2.12 or newer. Upgrade, or use --reshard off.")
+        self._dtype, self._reshard, self._load_in_4bit, self._world = dtype, reshard, load_in_4bit, world
+        self._whole = find_other_modalities(model)  # these stay where they were loaded
+        for module in model.modules():
+            if self._whole.intersection(module.parameters(recurse=False)):
+                module.register_forward_pre_hook(functools.partial(_bring_to_device, world.device))
+        wide_names = getattr(model, "_keep_in_fp32_modules_strict", None) or ()  # such as a router's bias
+        self._wide = {
+            weight
+            for name, weight in model.named_parameters()
+            if not weight.requires_grad and any(part in name for part in wide_names)
+        }
+
+    def place(self, module: nn.Module, is_root: bool) -> set[nn.Parameter]:
+        """Make trainable weights fp32, and frozen ones the compute type or 4 bits. Return the `ignored_params`."""
+        if self._load_in_4bit and not is_root:
+            quantize_layer(module, self._world.device)
+            quantize_experts(module, self._world.device, self._dtype)
+        if not is_root and _has_separate_experts(module):
+            module.register_forward_hook(_touch_every_weight)
+        for weight in module.parameters():
+            if isinstance(weight, DTensor) or weight in self._whole:  # an earlier call has dealt with it
+                continue
+            if weight.is_floating_point():
+                is_wide = weight.requires_grad or weight in self._wide
+                weight.data = weight.data.to(self._world.device, torch.float32 if is_wide else self._dtype)
+            # A frozen base that stays gathered may as well never be cut up, and FSDP would round a wide weight.
+            if weight.ndim == 0 or weight in self._wide or not (weight.requires_grad or self._reshard):
+                self._whole.add(weight)
+                if weight.requires_grad:
+                    weight.register_hook(functools.partial(_average_over_ranks, self._world))
+        return self._whole
+
+
+def _average_over_ranks(world: World, gradient: Tensor) -> Tensor:
+    """Reduce the gradient of a scalar weight, which FSDP can neither shard nor reduce."""
+    world.keep_lockstep()
+    dist.all_reduce(average := gradient / world.size)
+    return average
+
+
+def _bring_to_device(device: torch.device, module: nn.Module, _: Any) -> None:
+    """Move a tower's weights to the device if it runs, as Gemma 3n's image and sound embeddings do even on text."""
+    for weight in module.parameters(recurse=False):
+        weight.data = weight.data.to(device)
+
+
+def _has_separate_experts(layer: nn.Module) -> bool:
+    lists = (module for name, module in layer.named_modules() if name.endswith("experts"))
+    return any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in lists)
+
+
+def _touch_every_weight(layer: nn.Module, _: Any, output: Any) -> Any:
+    """Give an expert that saw no token a zero gradient. FSDP would leave it out, and ranks' reductions would differ."""
+    if not torch.is_grad_enabled():
+        return output
+    zero = sum(parameter.flatten()[0] for parameter in layer.parameters() if parameter.requires_grad) * 0
+    return output + zero if isinstance(output, Tensor) else (output[0] + zero, *output[1:])

@@ -1,1 +1,0 @@
-"""Load a model on the CPU, and find its parts."""

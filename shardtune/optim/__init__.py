@@ -1,1 +1,0 @@
-"""What surrounds the optimizer's step: the loss scale, the schedule, and Adam in 8 bits."""

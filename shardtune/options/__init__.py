@@ -1,0 +1,1 @@
+"""Every option, parsed once and then frozen."""

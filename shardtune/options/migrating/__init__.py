@@ -1,0 +1,1 @@
+"""Other trainers' names for our options."""

@@ -1,0 +1,316 @@
+"""Fill a dataclass of options from its defaults, a flat YAML file and the command line, in that order."""
+
+import argparse
+import dataclasses
+import inspect
+import itertools
+import json
+import math
+import re
+import sys
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NoReturn, TypeVar
+
+from shardtune.errors import UserError, exit_on_user_error, suggest
+from shardtune.options.config_file import (
+    SCRIPTS,
+    TRUTH,
+    Entry,
+    adapt_commands,
+    name_program,
+    parse_scalar,
+    read_config_or_preset,
+)
+from shardtune.options.migrating.review import Review
+
+
+def option(
+    default: Any, help: str, *,
+    at_least: float | None = None, at_most: float | None = None, above: float | None = None, below: float | None = None,
+) -> Any:  # fmt: skip
+    """Declare a field of an Options class.
+
+    Its type may be bool, int, float, str, a Literal, tuple[str, ...] (by commas or spaces), dict[str, Any]
+    (JSON or key=value pairs), or a union of those and None. A default of dataclasses.MISSING makes it required.
+    """
+    metadata = {"help": help, "at_least": at_least, "at_most": at_most, "above": above, "below": below}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Options:
+    """The base of every group of options. A script's options inherit from the groups that it uses."""
+
+    omitted: ClassVar[tuple[str, ...]] = ()  # inherited options that make no sense here, and keep their defaults
+    rivals: ClassVar[tuple[tuple[str, str], ...]] = ()  # one on the command line unsets the other in a config file
+    decided_by: ClassVar[dict[str, str]] = {}  # likewise, but one way: the value on the command line unsets the key
+    varying_defaults: ClassVar[dict[str, str]] = {}  # words for those that `check` decides
+    first_in_help: ClassVar[tuple[str, ...]] = ()  # after the required ones; by default, those of the class itself
+    knows_other_trainers: ClassVar[bool] = False  # whether it takes TRL's names, and explains axolotl's
+    command_name: ClassVar[str] = ""  # these two are for `parse_command`
+    positional_name: ClassVar[str] = ""
+
+    given: frozenset[str] = frozenset()  # the names that the user set, in the config file or on the command line
+    config_file: str | None = None  # what --config named, which is one of the run's inputs
+    notes: list[str] = dataclasses.field(default_factory=list)  # from check: what the user set to no effect
+
+    def check(self) -> None:
+        """Refuse combinations that make no sense. An override calls super().check() first."""
+
+    def check_with_torch(self) -> None:
+        """Follows `check`, with what takes seconds to import. The shardtune command runs `check` before any of that."""
+
+
+O = TypeVar("O", bound=Options)  # noqa: E741
+
+
+def declared_fields(cls: type[Options]) -> dict[str, dataclasses.Field[Any]]:
+    fields = (field for field in dataclasses.fields(cls) if "help" in field.metadata)
+    return {field.name: field for field in fields if field.name not in cls.omitted}
+
+
+def option_values(options: Options) -> dict[str, Any]:
+    """Return the options as they read back from JSON."""
+    values = {name: getattr(options, name) for name in declared_fields(type(options))}
+    return json.loads(json.dumps(values))
+
+
+def parse_options(
+    cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
+) -> O:
+    """Build and check `cls`. The fields named in `positional` need no flag."""
+    options = read_options(cls, argv, description, positional)
+    options.check_with_torch()
+    return options
+
+
+def parse_command(cls: type[O], argv: Sequence[str], parse: Callable[..., O] = parse_options) -> O:
+    """Parse the options of a command of infer.py or mydataset.py. The docstring of `cls` is the command's help."""
+    return parse(cls, argv, cls.__doc__, cls.positional_name.split())
+
+
+def read_options(
+    cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
+) -> O:
+    """Do all of `parse_options` that needs no torch."""
+    fields, hints = declared_fields(cls), typing.get_type_hints(cls)
+    words = _normalise_flags(argv)
+    positional = [name for name in positional if not any(word.split("=")[0] == f"--{name}" for word in words)]
+    flags = _read_flags(_build_parser(cls, description, positional), words, fields, hints, bool(positional))
+    config = flags.pop("config", None)
+    entries = [] if config is None else read_config_or_preset(config)
+    beaten = {*flags, *(name for pair in cls.rivals if flags.keys() & pair for name in pair)}
+    beaten |= {name for name, flag in cls.decided_by.items() if flag in flags}
+    entries = [entry for entry in entries if entry.name not in beaten] + [Entry(*flag) for flag in flags.items()]
+    review = Review(
+        entries, fields, lambda name, raw: convert_value(fields[name], hints[name], raw), cls.knows_other_trainers
+    )
+    if review.mistakes:
+        raise review.explain()
+    values = review.defaults | review.values
+    try:
+        for name in (name for name in fields if name not in values and _is_required(fields[name])):
+            spelling = name.upper() if name in positional else f"--{name}"
+            raise UserError(f"{spelling} is required: {fields[name].metadata['help']}")
+        options = cls(given=frozenset(review.values), config_file=config, notes=review.notes, **values)
+        options.check()
+    except UserError as error:
+        raise review.explain(then=error) if review.changes else error from None
+    if review.changes:
+        raise review.explain()
+    return options
+
+
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is field.default_factory is dataclasses.MISSING
+
+
+def _build_parser(cls: type[Options], description: str | None, positional: Sequence[str]) -> argparse.ArgumentParser:
+    fields, hints = declared_fields(cls), typing.get_type_hints(cls)
+    script = Path(sys.argv[0])
+    program = name_program(script.stem) if script.stem in SCRIPTS.values() else script.name
+    parser = _Parser(
+        prog=f"{program} {cls.command_name}".strip(),
+        description=description and adapt_commands(inspect.cleandoc(description)),
+        usage=" ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+        add_help=False,
+    )
+    main, others = parser.add_argument_group("main options"), parser.add_argument_group("other options")
+    required = [name for name in fields if _is_required(fields[name])]
+    first = [name for name in (*required, *(cls.first_in_help or inspect.get_annotations(cls))) if name in fields]
+    (main if cls.first_in_help else others).add_argument(
+        "--config", metavar="FILE|PRESET", help="a flat YAML file of these options; the command line wins"
+    )
+    for name in dict.fromkeys([*first, *fields]):
+        group, default = main if name in first else others, describe_default(cls, name)
+        text = (fields[name].metadata["help"] + f" (default: {default})" * bool(default)).replace("%", "%%")
+        kinds = [typing.get_origin(kind) or kind for kind in list_alternatives(hints[name])]
+        if name in positional:
+            main.add_argument(name, nargs="?", metavar=name.upper(), help=text)
+        elif bool in kinds or name == "activation_checkpointing":  # which is a switch in transformers
+            group.add_argument(f"--{name}", metavar=name_type(hints[name]), help=text, nargs="?", const="true")
+        elif tuple in kinds and not positional:  # or the list would take FILE
+            group.add_argument(f"--{name}", metavar=("A", "B"), help=text, nargs="+")
+        else:
+            group.add_argument(f"--{name}", metavar=name_type(hints[name]), help=text)
+    others.add_argument("-h", "--help", action="help", help="show this")
+    return parser
+
+
+def _read_flags(
+    parser: argparse.ArgumentParser, words: list[str], names: Collection[str], hints: dict[str, Any], has_file: bool
+) -> dict[str, str]:
+    """Return the command line's values by name, those of unknown flags too."""
+    for flag in dict.fromkeys(word.split("=")[0] for word in words if re.match(r"--\w+(=|$)", word)):
+        if flag[2:] not in (*names, "config", "help"):
+            parser.add_argument(flag, nargs="?" if has_file else "*", help=argparse.SUPPRESS)
+    for place, (word, following) in enumerate(itertools.pairwise(words.copy())) if has_file else ():
+        if word.startswith("--") and hints.get(word[2:]) is bool and following.lower() not in TRUTH:
+            words[place] += "=true"  # or the switch would take FILE for its value
+    namespace, strays = parser.parse_known_args(words)
+    if strays:  # never echoed: it may be a password
+        raise UserError("An argument belongs to no option. Join several values with commas, and quote globs.")
+    return {
+        name: value if isinstance(value, str) else ",".join(value or ["true"])
+        for name, value in vars(namespace).items()
+    }
+
+
+def is_given(name: str, argv: Sequence[str]) -> bool:
+    """Tell whether the command line or its config file sets an option, before the rest is parsed."""
+    flag, config = find_flag(name, argv), find_flag("config", argv)
+    entries = read_config_or_preset(config) if config else []
+    return flag is not None or any(entry.name == name and entry.value is not None for entry in entries)
+
+
+def find_flag(name: str, argv: Sequence[str]) -> str | None:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument(f"--{name}")
+    return getattr(parser.parse_known_args(_normalise_flags(argv))[0], name)
+
+
+def run_command(
+    commands: Mapping[str, Callable[[Sequence[str]], None]], argv: Sequence[str] | None, description: str | None
+) -> None:
+    """Call the command that the first argument names, with the others."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    with exit_on_user_error():
+        if name in ("-h", "--help"):
+            print(adapt_commands(description or ""))
+        elif name in commands:
+            commands[name](arguments)
+        else:
+            raise UserError(f"Start with a command: {', '.join(commands)}.{suggest(name, commands)}")
+
+
+def spell_options(values: dict[str, Any]) -> list[str]:
+    """Return keyword arguments as a command line, so that a Python caller gets the same checks."""
+    given = {name: value for name, value in values.items() if value is not None}
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}" for name, value in given.items()]
+
+
+def repeat_options(options: Options, *names: str) -> list[str]:
+    """Return the words that give another command those of these options that are set and not at their defaults."""
+    words = []
+    for name, field in declared_fields(type(options)).items():
+        if name in names and (value := getattr(options, name)) and value != field.default:
+            value = ",".join(value) if isinstance(value, tuple) else value
+            text = json.dumps(value) if isinstance(value, dict) else str(value)
+            words += [f"--{name}"] if value is True else [f"--{name}", text]
+    return words
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def _normalise_flags(argv: Sequence[str] | None) -> list[str]:
+    words = []
+    for word in sys.argv[1:] if argv is None else argv:
+        if word.startswith("--"):
+            flag, equals, value = word[2:].partition("=")
+            word = f"--{flag.replace('-', '_')}{equals}{value}"
+        words.append(word)
+    return words
+
+
+def describe_default(cls: type[Options], name: str) -> str:
+    """Return nothing for an option that is off, empty or required."""
+    default = declared_fields(cls)[name].default
+    is_silent = default is False or default in (dataclasses.MISSING, None, ())
+    return cls.varying_defaults.get(name) or ("" if is_silent else str(default))
+
+
+def list_alternatives(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def name_type(hint: Any) -> str:
+    names = {bool: "true|false", int: "INTEGER", float: "NUMBER", str: "TEXT", tuple: "A,B,...", dict: "KEY=VALUE,..."}
+    return "|".join(
+        "|".join(map(str, typing.get_args(kind)))
+        if typing.get_origin(kind) is Literal
+        else names[typing.get_origin(kind) or kind]
+        for kind in list_alternatives(hint)
+        if kind is not types.NoneType
+    )
+
+
+def convert_value(field: dataclasses.Field[Any], hint: Any, raw: Any) -> Any:
+    kinds = list_alternatives(hint)
+    if raw is None and types.NoneType in kinds:
+        return None
+    for kind in kinds:
+        try:
+            value = _convert_to(kind, raw)
+        except (ValueError, KeyError):
+            continue
+        if type(value) in (int, float):
+            _check_bounds(field, value)
+        return value
+    choices = [str(choice) for kind in kinds if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)]
+    raise UserError(f"--{field.name} takes {name_type(hint)}, not {raw!r}.{suggest(str(raw), choices, likeness=0.8)}")
+
+
+def _convert_to(kind: Any, raw: Any) -> Any:
+    origin = typing.get_origin(kind)
+    if origin is dict:
+        return raw if isinstance(raw, dict) else _parse_mapping(str(raw))
+    if not isinstance(raw, str) or kind is types.NoneType:
+        raise ValueError(raw)
+    if origin is Literal:
+        choices = {str(choice): choice for choice in typing.get_args(kind)}
+        switch = {"true": "on", "false": "off"}.get(raw.lower(), raw)
+        return choices[raw if raw in choices else switch]
+    if origin is tuple:
+        return tuple(part.strip() for part in raw.split(",") if part.strip())
+    return TRUTH[raw.lower()] if kind is bool else kind(raw)
+
+
+def _parse_mapping(text: str) -> dict[str, Any]:
+    if text.lstrip().startswith("{"):
+        return json.loads(text)
+    pairs = (pair.split("=", 1) for pair in text.split(",") if pair.strip())
+    return {key.strip(): parse_scalar(value.strip()) for key, value in pairs}
+
+
+def _check_bounds(field: dataclasses.Field[Any], value: float) -> None:
+    at_least, at_most, above, below = (field.metadata[bound] for bound in ("at_least", "at_most", "above", "below"))
+    for broken, rule in (
+        (not math.isfinite(value), "finite"),
+        (at_least is not None and value < at_least, f"at least {at_least}"),
+        (at_most is not None and value > at_most, f"at most {at_most}"),
+        (above is not None and value <= above, f"above {above}"),
+        (below is not None and value >= below, f"below {below}"),
+    ):
+        if broken:
+            raise UserError(f"--{field.name} must be {rule}, not {value}.")

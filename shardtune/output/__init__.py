@@ -1,1 +1,0 @@
-"""The output folder, and the models that are exported to it."""

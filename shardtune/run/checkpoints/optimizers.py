@@ -1,0 +1,186 @@
+"""Turn the trained weights and the state of any optimizers into tensors that reshard, and back.
+
+The state is read directly: torch's state-dict helpers take a dummy step on an optimizer that has taken none, and leave
+out weights that have had no gradient. state.json describes each entry, so loading needs no step either:
+
+    {"value": V}                 a Python value
+    {"value": V, "dtype": T}     a tensor of one number
+    {"dtype": T}                 a tensor that is shaped and sharded like its weight
+    {"dtype": T, "shape": S}     any other, stored whole; "on_mesh" says that it was a DTensor
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from safetensors.torch import load
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from shardtune.errors import UserError
+from shardtune.model.optimizers import AdamW8bit
+from shardtune.model.parts import name_parameters
+from shardtune.model.sharding import local_part, take_local_rows
+from shardtune.options.training import follows_metric
+from shardtune.run.checkpoints.disk import LORA_START, Checkpoint
+from shardtune.world import World, list_differences
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class TrainingTensors:
+    """The trained weights, with the state of the optimizers and the schedulers.
+
+    Create it while the weights are sharded, and before the first step. Every rank must make every call.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], world: World
+    ) -> None:
+        self.optimizers, self.schedulers, self.world = optimizers, schedulers, world
+        self._weights = name_parameters(model)
+        self._names = {weight: name for name, weight in self._weights.items()}
+        self._trained = {name for name, weight in self._weights.items() if weight.requires_grad}
+        self._first_groups = [[dict(group) for group in optimizer.param_groups] for optimizer in optimizers]
+        held = {weight for optimizer in optimizers for weight in _list_weights(optimizer)}
+        if held - self._names.keys():
+            raise UserError(
+                "An optimizer holds a tensor that is none of the sharded model's weights. "
+                "Build it after fully_shard, and add any weight of your own to the model before that."
+            )
+        for name in sorted(name for name in self._trained if self._weights[name] not in held):
+            raise UserError(
+                f"{name} requires a gradient, but no optimizer that Checkpoints was given holds it. "
+                "Give it every optimizer, or freeze the weight with requires_grad_(False)."
+            )
+
+    def collect(self) -> tuple[dict[str, Tensor], list[dict[str, Any]], list[dict[str, Any]]]:
+        """Return the tensors to save, and what state.json says of the optimizers and of the schedulers."""
+        self._trained |= {name for name, weight in self._weights.items() if weight.requires_grad}
+        tensors = {f"weight.{name}": weight.detach() for name, weight in self._weights.items() if name in self._trained}
+        described = []
+        for number, optimizer in enumerate(self.optimizers):
+            entries: dict[str, dict[str, Any]] = {}
+            for weight in (weight for weight in _list_weights(optimizer) if self._names[weight] in self._trained):
+                name, state = self._names[weight], optimizer.state.get(weight, {})
+                if state and isinstance(optimizer, AdamW8bit):
+                    state = optimizer.export_state(weight, self.world.device)
+                entries[name] = {}
+                for key, value in state.items():
+                    entries[name][key], tensor = _describe(key, value, weight)
+                    tensors |= {} if tensor is None else {_name_tensor(number, key, name): tensor}
+            described.append(
+                {"class": type(optimizer).__name__, "groups": self._list_changes(number), "state": entries}
+            )
+        sums = {name: repr(value.sum().item()) for name, value in tensors.items() if not isinstance(value, DTensor)}
+        for name in (name for theirs in self.world.gather(sums) for name in list_differences(sums, theirs)):
+            raise UserError(f"{name} differs between ranks, so it cannot be saved. Keep it in a DTensor.")
+        return tensors, described, [each.state_dict() if follows_metric(each) else {} for each in self.schedulers]
+
+    def _list_changes(self, number: int) -> list[dict[str, Any]]:
+        """Return the settings that training has changed in each group. The others stay the script's to choose."""
+        optimizer = self.optimizers[number]
+        is_scheduled = any(each.optimizer is optimizer and not follows_metric(each) for each in self.schedulers)
+        return [
+            {
+                key: value
+                for key, value in group.items()
+                if isinstance(value, _PLAIN) and value != first.get(key) and not (key == "lr" and is_scheduled)
+            }
+            for group, first in zip(optimizer.param_groups, self._first_groups[number], strict=False)
+        ]
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Restore the trained weights, with any that were frozen during the run and that an optimizer still holds."""
+        names = self._trained.union(*(saved["state"] for saved in checkpoint.state.optimizers))
+        for name in sorted(names - self._weights.keys()):
+            raise checkpoint.refuse([f"it trained {name}, which this model lacks"])
+        checkpoint.read_tensors({f"weight.{name}": self._weights[name].detach() for name in sorted(names)})
+        self._trained = names
+        if checkpoint.state.stored_version < 3 and (start := checkpoint.read(LORA_START)):
+            self._subtract_start(load(start), names)
+
+    def _subtract_start(self, start: dict[str, Tensor], loaded_names: set[str]) -> None:
+        """Before version 3, a checkpoint holds OLoRA's and PiSSA's whole factors, and not their change."""
+        for key, factor in start.items():
+            layer, _, letter = key.rpartition(".")
+            if (name := f"{layer}.lora_{letter}.default.weight") in loaded_names:
+                own = local_part(weight := self._weights[name].detach())
+                own -= take_local_rows(factor, weight).to(own.device)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Restore the weights, the optimizers and the schedulers."""
+        state, classes = checkpoint.state, [type(optimizer).__name__ for optimizer in self.optimizers]
+        if (before := [saved["class"] for saved in state.optimizers]) != classes:
+            raise checkpoint.refuse([f"the optimizer was {' and '.join(before)} and is now {' and '.join(classes)}"])
+        for scheduler, saved in itertools.zip_longest(self.schedulers, state.schedulers[: len(self.schedulers)]):
+            if not follows_metric(scheduler):  # replaying it, unlike its state dict, also serves a run that is extended
+                for _ in range(state.step):
+                    scheduler.step()
+            elif saved:
+                scheduler.load_state_dict(saved)
+        for number, saved in enumerate(state.optimizers):
+            self._load_optimizer(number, saved, checkpoint)
+        self.load_weights(checkpoint)
+
+    def _load_optimizer(self, number: int, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
+        optimizer, num_shards = self.optimizers[number], checkpoint.state.choices["memory"]["shard_size"]
+        places = {self._names[weight]: place for place, weight in enumerate(_list_weights(optimizer))}
+        for name in sorted(saved["state"].keys() - places.keys()):
+            raise checkpoint.refuse([f"{saved['class']} trained {name}, and now does not"])
+        states, tensors = {}, dict[str, Tensor]()
+        for name, entries in filter(lambda pair: pair[1], saved["state"].items()):
+            weight = self._weights[name]
+            if isinstance(optimizer, AdamW8bit):
+                states[name] = optimizer.expect_state(weight, entries["step"]["value"], num_shards)
+            else:
+                states[name] = {key: _allocate(entry, weight) for key, entry in entries.items()}
+            stored = (key for key in states[name] if "value" not in entries.get(key, ()))
+            tensors |= {_name_tensor(number, key, name): states[name][key] for key in stored}
+        checkpoint.read_tensors(tensors)
+        for group, changes in zip(optimizer.param_groups, saved["groups"], strict=False):
+            group.update(changes)
+        if isinstance(optimizer, AdamW8bit):
+            for name, state in states.items():
+                optimizer.import_state(self._weights[name], state, num_shards)
+            return
+        for name, state in states.items():
+            for key in (key for key, entry in saved["state"][name].items() if entry.get("on_mesh")):
+                mesh = self._weights[name].device_mesh  # type: ignore[attr-defined]
+                state[key] = DTensor.from_local(state[key], mesh, [Replicate()] * mesh.ndim)
+        # This puts each tensor on the device where this kind of optimizer keeps it.
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": {places[name]: states[name] for name in states}})
+
+
+def _list_weights(optimizer: Optimizer) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _name_tensor(optimizer_number: int, key: str, weight_name: str) -> str:
+    return f"{optimizer_number or ''}{key}.{weight_name}"
+
+
+def _describe(key: str, value: Any, weight: Tensor) -> tuple[dict[str, Any], Tensor | None]:
+    """Return an entry of the state's description, and the tensor to store with it, if there is one."""
+    if isinstance(value, _PLAIN):
+        return {"value": value}, None
+    if not torch.is_tensor(value):
+        raise UserError(f"The optimizer's {key} is a {type(value).__name__}. Checkpoints hold tensors and numbers.")
+    entry: dict[str, Any] = {"dtype": str(value.dtype).removeprefix("torch.")}
+    if value.shape == weight.shape and isinstance(value, DTensor) == isinstance(weight, DTensor) and key != "step":
+        is_moved = isinstance(weight, DTensor) and value.placements != weight.placements  # type: ignore[attr-defined]
+        return entry, value.redistribute(placements=weight.placements) if is_moved else value  # type: ignore[attr-defined]
+    if isinstance(value, DTensor):
+        return entry | {"shape": list(value.shape), "on_mesh": True}, value.full_tensor()
+    return (entry | {"shape": list(value.shape)}, value) if value.ndim else (entry | {"value": value.item()}, None)
+
+
+def _allocate(entry: dict[str, Any], weight: Tensor) -> Any:
+    if "dtype" not in entry:
+        return entry["value"]
+    dtype = getattr(torch, entry["dtype"])
+    if "value" in entry:
+        return torch.tensor(entry["value"], dtype=dtype)
+    return torch.zeros(entry["shape"], dtype=dtype) if "shape" in entry else torch.zeros_like(weight, dtype=dtype)

@@ -1,0 +1,302 @@
+"""Save checkpoints: in the background where memory allows, published atomically, pruned only after success.
+
+Work out the most disk that a run will hold at once, so that too little is found before step 1.
+"""
+
+import contextlib
+import functools
+import json
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save, save_file
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardtune.data.batching.plan import DataFailed, StepPlan
+from shardtune.errors import Stopped, UserError
+from shardtune.files.atomic import begin_folder, name_partial
+from shardtune.model.gradients import Diverged
+from shardtune.model.memory import measure_free_host_bytes
+from shardtune.model.sharding import local_part
+from shardtune.options.training import TrainingOptions
+from shardtune.run.checkpoints import disk
+from shardtune.run.checkpoints.disk import Checkpoint, list_checkpoints, mark_checkpoint
+from shardtune.run.checkpoints.optimizers import TrainingTensors
+from shardtune.run.checkpoints.state import RunState
+from shardtune.run.checkpoints.verify import is_resumable
+from shardtune.run.evaluation import Best
+from shardtune.run.export.exporter import Exporter
+from shardtune.run.folder import OutputFolder
+from shardtune.run.published import (
+    explain_write_failure,
+    find_existing,
+    list_files,
+    publish,
+    remove_folder,
+    require_space,
+    set_aside,
+)
+from shardtune.world import World
+
+_PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
+_FIX = "Free some space, choose another --output_dir, or keep less: --save_total_limit, --save_state_only."
+
+
+def count_state_bytes(exporter: Exporter, optimizers: Sequence[Optimizer], adam_bytes: int, num_ranks: int) -> int:
+    """Return the size of a checkpoint's state/: fp32 weights, their moments, and OLoRA's or PiSSA's start."""
+    trained = [weight.numel() for weight in exporter.model.parameters() if weight.requires_grad]
+    has_start = bool(exporter.adapter and exporter.adapter.start)
+    by_muon = (group["params"] for each in optimizers for group in each.param_groups if group.get("is_muon"))
+    num_bytes = sum(trained) * (4 + adam_bytes + 4 * has_start)
+    num_bytes -= 4 * sum(weight.numel() for weights in by_muon for weight in weights)  # one moment, not two
+    return num_bytes + 3 * len(trained) * num_ranks * _PIECE_BYTES
+
+
+def require_room(
+    checkpoint_bytes: int,
+    exporter: Exporter,
+    plan: StepPlan,
+    num_done: int,
+    options: TrainingOptions,
+    folder: OutputFolder,
+    world: World,
+) -> None:
+    """Refuse a disk that cannot hold what the run is sure to write, and warn if saving by the clock may fill it."""
+    every, num_steps = options.save_steps, num_done if options.dry_run else plan.num_steps
+    num_saves = -(-num_steps // every) - num_done // every if every else int(every is None)
+    if options.save_strategy == "epoch":  # the last step may end none
+        num_saves = plan.count_epochs(num_steps - 1) - plan.count_epochs(num_done) + 1
+    num_saves = max(num_saves, options.keep_best) if num_steps > num_done else 0
+    earlier = [path for path in list_checkpoints(folder.path).values() if folder.may_remove(path)]
+    replaced = folder.list_own() if options.overwrite_output_dir else earlier if num_saves else []
+    num_saves += len(earlier) if num_saves and not options.overwrite_output_dir else 0
+    freed_bytes = sum(map(_count_bytes, replaced))
+
+    num_epochs = plan.count_epochs(num_steps) - plan.count_epochs(num_done) if options.save_epochs else 0
+    merged_bytes = exporter.count_merged_bytes() if options.save_merged else 0
+    is_beside = find_existing(folder.final).stat().st_dev == folder.path.stat().st_dev
+    if not is_beside:
+        require_space(folder.final, exporter.num_bytes, "the export", "Free some space, or choose another --save_path.")
+    export_bytes = exporter.num_bytes * is_beside + merged_bytes
+
+    def count_peak(num_saves: float) -> tuple[int, str]:
+        """A new checkpoint is written before the oldest goes, and the exports come after the last."""
+        num_kept = options.save_total_limit + options.keep_best
+        at_a_save, at_the_end = int(min(num_saves, num_kept + 1)), int(min(num_saves, num_kept))
+        num_bytes, purpose = max(
+            (at_a_save * checkpoint_bytes, f"holding {at_a_save} checkpoint(s) at once"),
+            (at_the_end * checkpoint_bytes + export_bytes, f"the export with {at_the_end} checkpoint(s)"),
+        )
+        return num_bytes + num_epochs * exporter.num_bytes - freed_bytes, purpose
+
+    require_space(folder.path, *count_peak(num_saves), _FIX)
+    most_bytes, purpose = count_peak(num_saves + num_steps - num_done if every is None else num_saves)
+    if most_bytes > shutil.disk_usage(folder.path).free:
+        world.say(
+            f"If this run lasts over half an hour, the disk of {folder.path} will fill: {purpose} needs "
+            f"{most_bytes / 2**20:,.0f} MiB. {_FIX}"
+        )
+
+
+def _count_bytes(published: Path) -> int:
+    return sum(size for name, size in list_files(published).items() if (published / name).exists())
+
+
+_SECONDS_BETWEEN_SAVES = 30 * 60
+
+
+class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
+    """Writes step_N/. Every rank must create it, and make every call.
+
+    If the data fails between two steps, leaving the `with` block saves the steps since the last checkpoint.
+    """
+
+    def __init__(
+        self,
+        exporter: Exporter,
+        optimizers: Sequence[torch.optim.Optimizer],
+        schedulers: Sequence[Any],
+        options: TrainingOptions,
+        folder: OutputFolder,
+        world: World,
+    ) -> None:
+        exporter.require_trained_weights()
+        exporter.shipped.match_dither(was_dithered=False)
+        self._exporter, self._options, self._folder, self._world = exporter, options, folder, world
+        self._tensors = TrainingTensors(exporter.model, optimizers, schedulers, world)
+        self._writer = ThreadPoolExecutor(max_workers=1)
+        self._pending: Future[None] | None = None
+        self._unsaved: RunState | None = None
+        self._saved: Path | None = None
+        self._earlier_best: Best | None = None  # of the checkpoint that was loaded
+        self._last_save, self._has_tried_state = time.monotonic(), False
+        self._export_bytes = 0 if options.save_state_only else exporter.num_bytes
+        self._num_bytes = count_state_bytes(exporter, optimizers, options.adam_bytes, world.size) + self._export_bytes
+
+    def require_room(self, plan: StepPlan, state: RunState) -> None:
+        """Refuse a disk that is too small for the checkpoints that are kept, or for the exports."""
+        if self._options.warmup_ratio is None:  # so that a longer run does not warm up again
+            state.options["warmup_steps"] = self._options.count_warmup_steps(plan.num_steps)
+        with self._world.together():
+            if self._world.is_main and not self._options.timed_steps:
+                require_room(
+                    self._num_bytes, self._exporter, plan, state.step, self._options, self._folder, self._world
+                )
+
+    @functools.cached_property
+    def _group(self) -> Any:
+        """The background writer's own process group, since the main thread goes on using the others."""
+        return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+
+    def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
+        if isinstance(error, DataFailed) and self._unsaved:
+            self.save(self._unsaved)
+        if error is None or isinstance(error, Diverged | Stopped | DataFailed):  # only then are all ranks surely here
+            self.wait()
+        self._writer.shutdown(wait=False)
+        if isinstance(error, DataFailed) and self._saved:
+            raise UserError(f"{error} Saved {self._saved}, which --resume continues on the data as it was.") from None
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Restore the weights, the optimizers and the schedulers."""
+        self._tensors.load(checkpoint)
+        self._exporter.shipped.match_dither(checkpoint.state.is_dithered)
+        self._earlier_best = checkpoint.state.best if self._options.keep_best else None
+
+    def _spare_better_export(self, best: Best) -> None:
+        """A resumed run that lacks its best step's checkpoint seeks the best anew. Then final/ is the only copy."""
+        earlier, self._earlier_best, final = self._earlier_best, None, self._folder.final
+        if earlier is None or earlier.cost is None or earlier.metric != best.metric:
+            return
+        with self._world.together(), explain_write_failure(final):
+            if self._world.is_main and (best.cost is None or best.cost > earlier.cost) and self._folder.is_own(final):
+                self._world.say(f"{final} may be better than what follows, so it is now {set_aside(final, 'earlier')}.")
+
+    def finish(self) -> None:
+        """Wait for the last checkpoint, then free the optimizers' state and drop a merged/ that would be stale."""
+        self.wait()
+        with self._world.together(), explain_write_failure(self._folder.path):
+            if self._world.is_main:
+                self._folder.remove_stale_merged()
+        for optimizer in self._tensors.optimizers:
+            optimizer.state.clear()
+
+    def load_best(self, state: RunState) -> None:
+        """Put the weights of the best step back in the model."""
+        self._spare_better_export(state.best)
+        if (best := state.best).step is None or best.cost is None:
+            return
+        self._world.say(f"Exporting step {best.step}, whose {best.metric} of {best.sign * best.cost:.4f} is the best.")
+        if best.step != state.step:
+            checkpoint = disk.locate_if_intact([self._folder.path / f"step_{best.step}"], self._world)
+            if checkpoint is None:
+                raise UserError(
+                    f"The best checkpoint, step_{best.step}, is gone or damaged. Use --resume to export the last step."
+                )
+            self._tensors.load_weights(checkpoint)
+            self._exporter.shipped.match_dither(checkpoint.state.is_dithered)
+            state.fitted = checkpoint.state.fitted
+
+    def is_due(self, state: RunState, is_last: bool) -> bool:
+        """Return whether this rank wants a checkpoint now. Ranks' clocks differ, so they must still agree on it."""
+        self._unsaved = state
+        if not self._has_tried_state:  # state that cannot be saved must fail now, not at the first checkpoint
+            self._has_tried_state = bool(self._tensors.collect())
+        if self._pending is not None and self._pending.done() and self._pending.exception():
+            return True  # so that `save` reports the failed write at once
+        every = self._options.save_steps
+        if self._options.keep_best and state.best.step == state.step:
+            return True
+        if self._options.save_strategy == "epoch":
+            return is_last or state.ends_epoch
+        if every is None:
+            return is_last or time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES
+        return every > 0 and (is_last or state.step % every == 0)
+
+    def save(self, state: RunState) -> Path:
+        """Start writing the checkpoint, and return where it will be. Leaving the `with` block waits for it."""
+        self.wait()
+        self._spare_better_export(state.best)
+        world, target = self._world, self._folder.path / f"step_{state.step}"
+        partial, shards = name_partial(target), None
+        tensors, state.optimizers, state.schedulers = self._tensors.collect()
+        state.is_dithered = self._exporter.shipped.is_dithered
+        with world.together(), self._discard_on_failure(target):
+            if world.is_main:
+                require_space(self._folder.path, self._num_bytes, "a checkpoint")
+                (begin_folder(target) / disk.TENSORS).mkdir(parents=True)
+                (partial / disk.METRICS).write_bytes(self._folder.metrics)
+                (partial / disk.STATE).write_text(json.dumps(state.to_json(), indent=1))
+                if constants := self._exporter.name_constants():
+                    (partial / disk.CONSTANTS).write_bytes(save(constants))
+        in_background = self._can_save_in_background(tensors)
+        with self._discard_on_failure(target):  # both ways raise on all ranks
+            if self._folder.is_shared:
+                shards = disk.write_shards(tensors, partial / disk.TENSORS, self._group, in_background)
+            else:
+                disk.write_gathered(tensors, partial / disk.TENSORS, world)
+                mark_checkpoint(self._folder.path, state.step, 0, world)
+        weights = None if self._options.save_state_only else self._exporter.full_state_dict()
+        best_step = state.best.step if self._options.keep_best else None
+        self._pending = self._writer.submit(self._finish, shards, weights, target, best_step)
+        if not in_background:
+            self.wait()
+        self._last_save, self._unsaved, self._saved = time.monotonic(), None, target
+        return target
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is published, or raise on every rank why it was not."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            with self._world.together():
+                pending.result()
+
+    def _can_save_in_background(self, tensors: dict[str, Tensor]) -> bool:
+        if self._options.async_save != "auto":
+            return self._options.async_save == "on"
+        copy_bytes = sum(local_part(tensor).nbytes for tensor in tensors.values()) * self._world.local_size
+        return all(self._world.gather(2 * (copy_bytes + self._export_bytes) < measure_free_host_bytes()))
+
+    def _finish(
+        self, shards: Future[Any] | None, weights: dict[str, Tensor] | None, target: Path, best_step: int | None
+    ) -> None:
+        """On the writer's thread: wait for the shards, add the loadable model, publish, and prune."""
+        partial, adapter = name_partial(target), self._exporter.adapter
+        with self._discard_on_failure(target):
+            if shards is not None:
+                shards.result()
+            if self._world.is_main:
+                if weights is not None:
+                    self._exporter.write(weights, partial)
+                if adapter and adapter.start:
+                    save_file(adapter.start, partial / disk.LORA_START)
+                publish(target, self._folder.run_config["run_id"])
+                self._prune(best_step)
+
+    @contextlib.contextmanager
+    def _discard_on_failure(self, target: Path) -> Iterator[None]:
+        try:
+            with explain_write_failure(target):
+                yield
+        except BaseException:
+            if self._world.is_main:
+                shutil.rmtree(name_partial(target), ignore_errors=True)  # gives a full disk its space back
+            raise
+
+    def _prune(self, best_step: int | None) -> None:
+        num_kept = 0
+        for step, path in disk.list_checkpoints(self._folder.path).items():
+            if step != best_step and self._folder.may_remove(path):
+                if num_kept < self._options.save_total_limit and is_resumable(path):
+                    num_kept += 1
+                else:
+                    remove_folder(path)

@@ -1,0 +1,249 @@
+"""An export's model card, README.md: where the model comes from, how it was trained, and how to use it.
+
+A card is made to be published. It holds no text of the data, and of a local file only the name. With protected data
+it leaves out those names too, and every option that could quote the data, such as a column's name.
+
+Write Markdown in which users' strings stay text, whatever they hold.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import yaml
+
+from shardtune.data.tokenizer import load_tokenizer
+from shardtune.errors import UserError, summarise
+from shardtune.model.files import find_file
+from shardtune.options.model import MODEL_PATHS, ModelOptions
+from shardtune.options.parse import declared_fields, repeat_options
+from shardtune.options.training import TrainingOptions
+from shardtune.run.export.engines import spell_serve_commands
+from shardtune.run.folder import OutputFolder
+from shardtune.run.published import add_file
+from shardtune.world import World
+
+
+def spell_text(value: Any) -> str:
+    """Return the value for use within a line. Only what Markdown never acts on is left as it is."""
+    text = str(value)
+    if re.fullmatch(r"(?:[^\W_]|[ ,()%-]|(?<=\d)\.(?=\d))*", text):
+        return text
+    if re.fullmatch(r"[\w ./@:+=,-]+", text):
+        return f"`{text}`"
+    escaped = re.sub(r"[^\w \n]|_", lambda match: f"&#{ord(match[0])};", text)
+    return "<code>" + escaped.replace("\n", "<br>") + "</code>"
+
+
+def spell_block(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def spell_table(columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [" | ".join(map(spell_text, row)) for row in (columns, *rows)]
+    lines.insert(1, " | ".join(["---"] * len(columns)))
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+LOADING_OPTIONS = ("trust_remote_code", "config_overrides")  # a run's, which its base needs too
+_PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names
+_ALWAYS_SHOWN = (
+    "learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha", "loss_type",
+    "beta", "kl_weight",
+)  # fmt: skip
+_NEVER_SHOWN = (
+    "output_dir", "save_path", "cache_dir", "teacher_dir", "resume", "overwrite_output_dir", "extend", "askpass",
+    "password_file", "report_to", "wandb_project", "run_name", "push_to_hub", "hub_model_id", "hub_private_repo",
+    "teacher_url",
+)  # fmt: skip
+_TOKENIZER = '\n\ntokenizer = AutoTokenizer.from_pretrained("."{trust})\n'
+_LOADING = {
+    "fine-tune": "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    + _TOKENIZER
+    + 'model = AutoModelForCausalLM.from_pretrained("."{trust})',
+    "LoRA adapter": "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
+    + _TOKENIZER
+    + 'model = AutoPeftModelForCausalLM.from_pretrained("."{trust})',
+    "scorer": 'from infer import load_scorer  # of shardtune\n\nscorer = load_scorer("."{trust})',
+}
+
+
+def write_cards(options: TrainingOptions, folder: OutputFolder, world: World) -> None:
+    """Give the run's exports their cards, on rank 0. They are whole without one, so a failure is a warning."""
+    for export in folder.list_results():
+        path = export / "README.md"
+        if path.exists():
+            world.say(f"{path} is your own, so no model card replaces it.")
+            continue
+        try:
+            add_file(path, "\n\n".join(_list_parts(export, options, folder)).encode(errors="backslashreplace") + b"\n")
+        except Exception as error:
+            world.say(f"warning: {export} is whole, but has no model card ({summarise(error)}).")
+
+
+def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) -> Iterator[str]:
+    config, base = folder.run_config, options.model_name_or_path
+    marks = {"scorer.json": "scorer", "draft.json": "draft model", "adapter_config.json": "LoRA adapter"}
+    kind = next((kind for name, kind in marks.items() if (export / name).exists()), "fine-tune")
+    is_on_hub, is_adapter = not _is_local(base), (export / "adapter_config.json").exists()
+
+    header = _read_licence(base, options.revision) | {"tags": ["shardtune"]}
+    if kind != "draft model":
+        header["library_name"] = "peft" if is_adapter else "transformers"
+        header["pipeline_tag"] = "text-classification" if kind == "scorer" else "text-generation"
+    if is_on_hub:
+        header |= {"base_model": base, "base_model_relation": "adapter" if is_adapter else "finetune"}
+    yield f"---\n{yaml.safe_dump(header)}---"
+
+    name = spell_text(_hide_folder(base))
+    yield f"# A {kind} {'of' if kind == 'fine-tune' else 'for'} {name}"
+    origin = "a local folder"
+    if is_on_hub:
+        origin = f"at commit {spell_text(options.revision)}" if options.revision else "from the Hub"
+    licence = header.get("license_name") or header.get("license")
+    terms = f"Its licence is {spell_text(licence)}." if licence else "Its licence could not be read from its card."
+    yield f"The base is {name}, {origin}. {terms} The data may have terms of its own."
+    if options.lora and not is_adapter and kind != "draft model":
+        yield "It was trained as a LoRA adapter, which is merged into these weights."
+    if is_adapter and (options.load_in_4bit or options.config_overrides):
+        yield "The adapter was trained on a changed base: see `load_in_4bit` and `config_overrides` below."
+    if _has_changed_template(export, options):
+        yield (
+            "**The chat template is not the base's.** Use this folder's tokenizer and `chat_template.jinja`, "
+            "or prompts will not look as they did in training."
+        )
+
+    yield "## Use\n\nFrom within a copy of this folder:"
+    yield from _describe_use(export, kind, options, config["data"]["is_protected"])
+
+    yield "## Data"
+    sets, is_protected = config["data"]["sets"], config["data"]["is_protected"]
+    aliases = {name: f"set{number}" for number, name in enumerate(sets["eval"], start=1)} if is_protected else {}
+    named = {"train": sets["train"]} | {f"eval_{aliases.get(name, name)}": each for name, each in sets["eval"].items()}
+    keys = ("rows", "source_rows", "source_tokens", "source_labels")
+    yield spell_table(
+        ["set", "rows used", "rows in its files", "their tokens", "their labels", "hash"],
+        [
+            [name, *(f"{each[key]:,}" if key in each else "streamed" for key in keys), each["hash"]]
+            for name, each in named.items()
+        ],
+    )
+    if is_protected:
+        yield "Encrypted data has the hash of its ciphertext. Its names, and options that are text, are left out."
+
+    yield from _describe_metrics(export, options, folder, aliases)
+
+    hardware, choices = config["hardware"], config["choices"]
+    versions = ", ".join(
+        f"{name} {config['versions'][name]}" for name in ("shardtune", "torch", "transformers", "peft")
+    )
+    yield "## Training"
+    yield (
+        f"{choices['global_batch_size']:,} rows a step, in {choices.get('dtype')}, on {hardware['num_ranks']} × "
+        f"{hardware['device']}, with {versions}. Options that were left at their defaults are mostly not listed."
+    )
+    yield spell_block(yaml.safe_dump(_choose_options(options, config["options"], is_protected)), "yaml")
+
+
+def _is_local(path: str) -> bool:
+    return path.startswith(("/", "~", ".")) or os.path.exists(path.partition("/")[0])
+
+
+def _hide_folder(path: Any) -> Any:
+    """Return a Hub name as it is, and of a local path or glob the last part."""
+    if isinstance(path, list):
+        return [_hide_folder(each) for each in path]
+    return Path(os.path.abspath(path)).name if isinstance(path, str) and _is_local(path) else path
+
+
+def _read_licence(base: str, revision: str | None) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+        if file := find_file(base, "README.md", revision):
+            data = huggingface_hub.RepoCard.load(file).data.to_dict()
+            return {key: data[key] for key in ("license", "license_name", "license_link") if key in data}
+    return {}
+
+
+def _has_changed_template(export: Path, options: TrainingOptions) -> bool:
+    if not (file := export / "chat_template.jinja").exists():
+        return False
+    try:
+        theirs = load_tokenizer(options.model_name_or_path, options.trust_remote_code, options.revision).chat_template
+    except UserError:  # the base has no tokenizer
+        return True
+    theirs = theirs.get("default") if isinstance(theirs, dict) else theirs
+    return (theirs or "").splitlines() != file.read_text(encoding="utf-8").splitlines()
+
+
+def _describe_use(export: Path, kind: str, options: TrainingOptions, is_protected: bool) -> Iterator[str]:
+    def spell_command(*words: str) -> str:
+        return spell_block(
+            shlex.join(["shardtune", "infer", *words, *repeat_options(options, *LOADING_OPTIONS)]), "bash"
+        )
+
+    if kind == "draft model":
+        target = "../merged" if (export / "target_adapter").exists() else _hide_folder(options.model_name_or_path)
+        yield spell_command("speculate", "--model_name_or_path", target, "--draft_model_path", ".", "--dataset", "FILE")
+        return
+    yield spell_block(_LOADING[kind].format(trust=", trust_remote_code=True" * options.trust_remote_code), "python")
+    words = ["score", "--dataset", "FILE"] if kind == "scorer" else ["chat"]
+    words += [] if is_protected else repeat_options(options, "template_kwargs")
+    yield spell_command(*words, "--model_name_or_path", ".")
+    base = ", where BASE is the base's folder" * (kind == "LoRA adapter" and _is_local(options.model_name_or_path))
+    for engine, command in spell_serve_commands(export, shown_as=".").items():
+        yield f"With {engine}{base}:\n\n{spell_block(command, 'bash')}"
+    if kind == "LoRA adapter":
+        yield "Any engine that serves the base, listed here or not, serves the adapter once it is merged:"
+        yield spell_command("merge", "--model_name_or_path", ".", "--output_dir", "../merged")
+    if options.template_kwargs:
+        yield "Give the chat template the `template_kwargs` that it was trained with."
+
+
+def _describe_metrics(
+    export: Path, options: TrainingOptions, folder: OutputFolder, aliases: dict[str, str]
+) -> Iterator[str]:
+    """Give each metric's first value, and its latest at the exported step. `aliases` rename eval sets."""
+    progress = folder.progress
+    step = (options.keep_best and progress.get("best_step")) or progress.get("step", 0)
+    first: dict[str, str] = {}
+    last: dict[str, str] = {}
+    for row in map(json.loads, folder.metrics.splitlines()):
+        for name, value in row.items() if row["step"] <= step else ():
+            if isinstance(value, float) and (name.startswith("eval_") or name.endswith(("loss", "accuracy"))):
+                last[name] = f"{value:.4f} at step {row['step']:,}"
+                first.setdefault(name, last[name])
+
+    def rename(metric: str) -> str:
+        name = max((name for name in aliases if metric.startswith(f"eval_{name}_")), key=len, default=None)
+        return metric if name is None else f"eval_{aliases[name]}{metric.removeprefix(f'eval_{name}')}"
+
+    yield "## Metrics"
+    if not step:
+        yield "These weights are not trained: no step was taken."
+        return
+    yield f"These are the weights after step {step:,}, of {progress['step']:,} that were taken."
+    if export != folder.final and (merged := progress.get("merged")):
+        last |= {name: f"{merged[name]:.4f} at step {step:,}" for name in last if name in merged}
+    elif export != folder.final:
+        yield "The figures were measured before the adapter was merged."
+    yield spell_table(["metric", "first", "last"], [[rename(name), first[name], last[name]] for name in last])
+
+
+def _choose_options(options: TrainingOptions, values: dict[str, Any], is_protected: bool) -> dict[str, Any]:
+    chosen = {}
+    for name, field in declared_fields(type(options)).items():
+        value = values[name]
+        is_default = value in (field.default, None, [], {})
+        is_text = not isinstance(value, int | float) and "Literal" not in str(field.type)
+        may_quote = is_text and name not in declared_fields(ModelOptions) and not name.startswith("lr_")
+        is_wanted = (not is_default or name in _ALWAYS_SHOWN) and (options.lora or not name.startswith("lora_"))
+        if is_wanted and name not in _NEVER_SHOWN and not (is_protected and may_quote):
+            chosen[name] = _hide_folder(value) if name.endswith(_PATH_ENDINGS) else value
+    return chosen

@@ -1,0 +1,98 @@
+"""The commands that serve an export with vLLM or SGLang, and what keeps an engine from loading an adapter."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from shardtune.model.files import ADAPTER_WEIGHTS
+from shardtune.options.config_file import spell_command
+from shardtune.run.folder import OutputFolder
+from shardtune.world import World
+
+_ENGINES = ("vLLM", "SGLang")
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts, from its default up
+_FACTOR = re.compile(r"\.lora_[AB]\.weight$")
+_VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_bdlora", "use_qalora")  # whose tensors look plain
+# The layers that SGLang adapts in any family, each with those that must be adapted beside it, since it fuses them.
+_SGLANG_LAYERS = {
+    **{name: {"q_proj", "v_proj"} for name in ("q_proj", "k_proj", "v_proj")},
+    **{name: {"gate_proj", "up_proj"} for name in ("gate_proj", "up_proj")},
+    **{name: {name} for name in ("o_proj", "down_proj", "qkv_proj", "gate_up_proj")},
+}
+
+
+def spell_serve_commands(folder: Path, shown_as: str | None = None) -> dict[str, str]:
+    """Return a shell command for each engine that loads the export.
+
+    With `shown_as` they hold no local path: that stands for the folder, and BASE for an adapter's local base.
+    """
+    path = shown_as or str(folder)
+    vllm, sglang = ["vllm", "serve"], ["python", "-m", "sglang.launch_server", "--model-path"]
+    if not (folder / "adapter_config.json").exists():
+        pooling = ["--is-embedding"] if (folder / "scorer.json").exists() else []
+        return {"vLLM": shlex.join([*vllm, path]), "SGLang": shlex.join([*sglang, path, *pooling])}
+    config, names = _read_adapter(folder)
+    source = config["base_model_name_or_path"]
+    base = ["BASE" if shown_as and Path(source).is_absolute() else source]
+    base += ["--revision", config["revision"]] if config.get("revision") else []
+    # The chat template and the stop tokens that it was trained with are the adapter's, and may not be the base's.
+    vllm += [*base, "--tokenizer", path, "--generation-config", path, "--enable-lora"]
+    sglang += [*base, "--tokenizer-path", path, "--enable-lora", "--lora-paths", f"tuned={path}"]
+    module: dict[str, Any] = {"name": "tuned", "path": path}
+    if any(".experts.lora_" in name for name in names):  # peft stacks all the experts' factors
+        vllm.append("--enable-mixed-moe-lora-format")
+        module["is_3d_lora_weight"] = True
+    rank = next((rank for rank in _VLLM_RANKS if rank >= _find_rank(config)), 0)
+    vllm += ["--max-lora-rank", str(rank)] if rank != _VLLM_RANKS[0] else []
+    is_plain = len(module) == 2 and "," not in path  # with a comma, vLLM reads the word as JSON
+    vllm += ["--lora-modules", f"tuned={path}" if is_plain else json.dumps(module)]
+    commands, obstacles = {"vLLM": vllm, "SGLang": sglang}, _find_obstacles(config, names)
+    return {engine: shlex.join(words) for engine, words in commands.items() if engine not in obstacles}
+
+
+def _read_adapter(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    with safetensors.safe_open(folder / ADAPTER_WEIGHTS, "pt") as tensors:
+        return json.loads((folder / "adapter_config.json").read_bytes()), list(tensors.keys())
+
+
+def _find_rank(config: dict[str, Any]) -> int:
+    return max([config["r"], *(config.get("rank_pattern") or {}).values()])
+
+
+def _find_obstacles(config: dict[str, Any], names: list[str]) -> dict[str, str]:
+    """Return, for each engine that would refuse the adapter or read it wrongly, what it cannot take."""
+    if any(not _FACTOR.search(name) or ".lm_head." in name for name in names):
+        return dict.fromkeys(_ENGINES, "trained token rows, or other weights beside the layers' LoRA factors")
+    for variant in filter(config.get, _VARIANTS):
+        return dict.fromkeys(_ENGINES, variant)
+    obstacles, layers = {}, {name.replace(".base_layer", "").split(".")[-3] for name in names}
+    if _find_rank(config) > _VLLM_RANKS[-1]:
+        obstacles["vLLM"] = f"a rank above {_VLLM_RANKS[-1]}"
+    if sum(".experts.lora_" in name for name in names) != sum(".experts.base_layer.lora_" in name for name in names):
+        obstacles["vLLM"] = "only one of the experts' two matrices"
+    if config.get("rank_pattern") or config.get("alpha_pattern") or config.get("use_rslora"):
+        obstacles["SGLang"] = "more than one rank or scale, or rsLoRA's"
+    if others := sorted(name for name in layers if name not in _SGLANG_LAYERS or _SGLANG_LAYERS[name] - layers):
+        obstacles["SGLang"] = f"this choice of layers ({', '.join(others)})"
+    return obstacles
+
+
+def say_how_to_serve(run: OutputFolder, has_merged: bool, world: World) -> None:
+    """Print the commands for a run's export, or for its merged/, and what to do if an engine cannot load it."""
+    if not world.is_main:
+        return
+    folder = run.path / "merged" if has_merged else run.final
+    for engine, command in spell_serve_commands(folder).items():
+        world.say(f"{engine}: {command}")
+    if (folder / "adapter_config.json").exists() and (obstacles := _find_obstacles(*_read_adapter(folder))):
+        fix = f"Merge it, and serve that: {spell_command('merge', folder)} --output_dir MERGED"
+        if (folder / "scorer.json").exists():
+            words = f"--init_adapter {shlex.quote(str(folder))} --dry_run --save_merged"
+            fix = f"To merge it, repeat this run's command with a new --output_dir and {words}."
+        for reason in dict.fromkeys(obstacles.values()):
+            names = " and ".join(engine for engine in obstacles if obstacles[engine] == reason)
+            world.say(f"{names} cannot load an adapter with {reason}. {fix}")

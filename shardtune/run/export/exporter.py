@@ -1,0 +1,223 @@
+"""Gather the trained weights on rank 0 and write them in Hugging Face's or peft's format.
+
+Read an export back before it is published: every tensor must be there, and finite.
+"""
+
+import copy
+import functools
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from shardtune.data.tokenizer import RowFormat
+from shardtune.errors import UserError, explain_errors
+from shardtune.files.atomic import begin_folder
+from shardtune.model.load import load_config, load_pretrained
+from shardtune.model.lora.adapter import Adapter
+from shardtune.model.lora.load import apply_adapter
+from shardtune.model.lora.merge import merge_adapter, replace_by_merged, require_mergeable
+from shardtune.model.parts import build_whole, find_table, has_text_class, is_text_class, name_parameters
+from shardtune.model.rounding import ShippedWeights
+from shardtune.options.model import write_adapter_record
+from shardtune.options.training import TrainingOptions
+from shardtune.run.export.companions import Companions, repair_generation_config
+from shardtune.run.export.model import ModelWriter
+from shardtune.run.published import FREE_AND_RESUME, explain_write_failure, publish, require_space
+from shardtune.world import DTYPES, World
+
+Contents = dict[Path, dict[str, Tensor]]  # the tensors that each folder of an export should hold
+
+
+def publish_checked(
+    target: Path,
+    write: Callable[[Path], Contents],
+    num_bytes: int,
+    fix: str = FREE_AND_RESUME,
+    owner: str | None = None,
+) -> None:
+    """Have `write` fill a folder, which becomes `target` only if it passes the check. `fix` is for too small a disk."""
+    require_space(target.parent, num_bytes, f"{target.name}/", fix)
+    partial = begin_folder(target)
+    try:
+        for folder, expected in write(partial).items():
+            if fault := find_fault(folder, expected):
+                raise UserError(f"{target} was not saved: {fault}")
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    publish(target, owner)
+
+
+def find_fault(folder: Path, expected: dict[str, Tensor]) -> str | None:
+    """Return what is wrong with the folder's safetensors files, and the fix. It holds one tensor at a time."""
+    missing = dict(expected)
+    for file in sorted(folder.glob("*.safetensors")):
+        with safetensors.safe_open(file, "pt") as tensors:
+            for name in tensors.keys():  # noqa: SIM118
+                if name in missing and missing.pop(name).is_meta:
+                    continue  # copied from the source, where it may be a mask of infinities
+                tensor = tensors.get_tensor(name)
+                # A lone number may be a bound, which some models leave infinite.
+                if not (tensor.isfinite().all() if tensor.ndim else ~tensor.isnan()):
+                    return (
+                        f"{name} has values that are not finite. If fp16 overflowed, use --save_dtype bf16. "
+                        "Otherwise the weights are damaged or have diverged: go back to an earlier checkpoint."
+                    )
+    if missing:
+        return (
+            f"its files lack {sum(tensor.numel() for tensor in missing.values()):,} values, in tensors such as "
+            f"{min(missing)}. Check the disk, then try again."
+        )
+    return None
+
+
+Metrics = dict[str, float]
+
+
+class Exporter:
+    """Gathers `model` and publishes it. Create it before sharding, while the model still has the source's types."""
+
+    keeps_wide_weights = True  # such as a router's bias, which the source holds in fp32 beside 16-bit weights
+
+    def __init__(
+        self, model: Any, adapter: Adapter | None, source: Any, options: TrainingOptions, world: World
+    ) -> None:
+        """`source` is the transformers model that was loaded, which `model` is or holds."""
+        self.model, self.adapter, self.world = model, adapter, world
+        source_dtype = find_table(source.get_input_embeddings()).weight.dtype
+        self.dtype, self.constants = DTYPES.get(options.save_dtype, source_dtype), dict[str, Tensor]()
+        self.shipped = source.shipped_weights = ShippedWeights(  # where `Objective.evaluating` finds them
+            self.name_weights, source_dtype, options.compute_dtype(world.device), self.dtype,
+            self.keeps_wide_weights and not adapter, world,
+        )  # fmt: skip
+        weights = self.name_weights()
+        written = weights.values() if adapter else set(weights.values())  # only a whole model keeps tied tables as one
+        num_elements = sum(weight.numel() for weight in written)
+        self.num_bytes = num_elements * self.dtype.itemsize * (2 if adapter and adapter.has_start else 1)
+
+    def name_weights(self) -> dict[str, Tensor]:
+        return self.adapter.name_weights() if self.adapter else self.model.state_dict(keep_vars=True)
+
+    def count_merged_bytes(self) -> int:
+        weights = [weight for name, weight in self.model.named_parameters() if "lora_" not in name]
+        return sum(weight.numel() * (1 + (weight.dtype == torch.uint8)) for weight in weights) * self.dtype.itemsize
+
+    def name_constants(self) -> dict[str, Tensor]:
+        """Return what was derived from the data before step 1, which a resumed run must not derive again."""
+        return self.constants
+
+    def require_trained_weights(self) -> None:
+        """Refuse a weight that trains, and that the export would leave out."""
+        exported = set(self.name_weights().values())
+        for name, weight in name_parameters(self.model).items():
+            if weight.requires_grad and weight not in exported:
+                raise UserError(
+                    f"{name} trains, but the adapter would be saved without it. "
+                    "Name its module in LoraConfig's modules_to_save, or leave it frozen."
+                )
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """Return the whole weights on rank 0's CPU, only the adapter's under LoRA. Every rank must call this."""
+        return self.shipped.gather()
+
+    def write(self, weights: dict[str, Tensor], folder: Path) -> Contents:
+        """Write a full state dict, and return what the files should hold.
+
+        This leaves the live model alone, so it may run beside training.
+        """
+        raise NotImplementedError
+
+    def save_pretrained(self, target: Path, state_dict: dict[str, Tensor]) -> None:
+        """Write the folder `target`, which appears whole and checked, or not at all. Every rank must call this."""
+        with self.world.together(), explain_write_failure(target):
+            if self.world.is_main:
+                publish_checked(target, functools.partial(self.write, state_dict), self.num_bytes)
+
+
+class ModelExporter(Exporter):
+    """For a transformers model, whole or as an adapter, with its tokenizer. Every rank must create it."""
+
+    generates_text = True
+
+    def __init__(
+        self, model: Any, adapter: Adapter | None, row_format: RowFormat, options: TrainingOptions, world: World
+    ) -> None:
+        super().__init__(model, adapter, model, options, world)
+        self._loading = options
+        tokenizer = copy.deepcopy(row_format.tokenizer)  # a stream's thread is using the original
+        generation = repair_generation_config(model, row_format.stop_token_ids, world) if self.generates_text else None
+        path, revision = options.model_name_or_path, options.revision
+        source = path if str(model.name_or_path) == path else None  # a draft is another model
+        if adapter:
+            config = load_config(options) if source and is_text_class(model) else None
+            self._whole = build_whole(config) if config and has_text_class(config) else None
+            self.adapter_config = adapter.export_config(path, revision, self._whole)
+            if options.save_merged:
+                require_mergeable(model, "Drop it, or --save_merged.")
+            self._record = _describe_training(adapter, options)
+        companion_bytes = extra_bytes = 0
+        with world.together(), explain_errors(f"Cannot read {path} for the export", "Check its files."):
+            if world.is_main:
+                self._companions = Companions(tokenizer, generation, source, options)
+                companion_bytes = self._companions.num_bytes
+                if not adapter or options.save_merged:
+                    self._writer = ModelWriter(model, options, self.dtype)
+                    extra_bytes = self._writer.count_extra_bytes()
+        companion_bytes, extra_bytes = world.broadcast((companion_bytes, extra_bytes))
+        self.num_bytes += companion_bytes + (0 if adapter else extra_bytes)
+        self._merged_extra_bytes = companion_bytes + extra_bytes
+
+    def count_merged_bytes(self) -> int:
+        return super().count_merged_bytes() + self._merged_extra_bytes
+
+    def write(self, weights: dict[str, Tensor], folder: Path) -> Contents:
+        self._companions.write(folder)
+        if self.adapter:
+            write_adapter_record(self._record, folder)
+            return {folder: self.adapter.write(weights, self.adapter_config, self.dtype, folder, self._whole)}
+        return {folder: self._writer.write(weights, folder)}
+
+    def save_merged(self, adapter: Path, target: Path, evaluate: Callable[[], Metrics] | None = None) -> Metrics:
+        """Merge the exported adapter into a fresh copy of its base. Every rank must call this.
+
+        Rounding to 16 bits moves the result a little. So, given `evaluate`, the live model becomes the merged one if it
+        can, and this returns its metrics.
+        """
+        weights = {}
+        with self.world.together(), explain_write_failure(target):
+            if self.world.is_main:
+                merged = self._load_merged(adapter)
+                self._writer = ModelWriter(merged, self._loading, self.dtype)  # merging may have untied the tables
+                num_bytes = (
+                    merged.get_memory_footprint() + self._writer.count_extra_bytes() + self._companions.num_bytes
+                )
+                publish_checked(target, functools.partial(self._write_merged, merged), num_bytes)
+                weights = merged.state_dict()
+        if evaluate and self.dtype != torch.float32 and replace_by_merged(self.model, weights, self.world):
+            return evaluate()
+        return {}
+
+    def _load_merged(self, adapter: Path) -> Any:
+        base = load_pretrained(self._loading, self.dtype, adapter=adapter)
+        return merge_adapter(apply_adapter(base, adapter))
+
+    def _write_merged(self, merged: Any, folder: Path) -> Contents:
+        self._companions.write(folder)
+        return {folder: self._writer.write(merged.state_dict(), folder)}
+
+
+def _describe_training(adapter: Adapter, options: TrainingOptions) -> dict[str, Any]:
+    """Return the options that shaped an adapter, and that peft's config cannot hold."""
+    values: dict[str, Any] = {}
+    if options.load_in_4bit:
+        values |= {"load_in_4bit": True, "quantize_experts": options.quantize_experts}
+    if options.config_overrides:
+        values["config_overrides"] = options.config_overrides
+    if options.lora_dropout and len(adapter.linear_layers) < len(adapter.layers) and not adapter.config.lora_dropout:
+        values["lora_dropout"] = options.lora_dropout
+    return values

@@ -1,0 +1,288 @@
+"""The output folder: its lock and its logs.
+
+One live run uses it at a time. It removes only what this folder's own runs wrote, and nothing that it reads.
+published.py has the folders within it.
+"""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from shardtune.errors import BAD_JSON, UserError
+from shardtune.files.atomic import name_partial, write_atomically
+from shardtune.options.training import TrainingOptions
+from shardtune.run.inputs import find_data_files, find_model_files
+from shardtune.run.published import (
+    MANIFEST,
+    is_ours,
+    list_files,
+    read_json_or_empty,
+    read_manifest,
+    recover,
+    remove_folder,
+    set_owner,
+)
+from shardtune.world import World
+
+_LOCK = ".lock"
+_LOCK_WAIT_SECONDS = 3  # the ranks of a launcher that was just killed take a moment to notice
+_LOGS = ("metrics.jsonl", "progress.json", "curves.png", "run_config.json")
+_OPTIONAL_LOGS = {
+    "trace.json": "profile_step",
+    "memory_snapshot.pickle": "memory_snapshot_step",
+    "generations.jsonl": "eval_generations",
+    "generations.jsonl.age": "eval_generations",
+}
+_STATE = "state/state.json"
+_NUMBERED = re.compile(r"(step|epoch)_\d+")
+
+
+class OutputFolder:
+    """Only rank 0 writes here, apart from checkpoint shards when every rank sees the same folder."""
+
+    def __init__(self, options: TrainingOptions, world: World) -> None:
+        """Lock the folder, repair what a kill left half replaced, and check it. Every rank must call this."""
+        self.path = Path(options.output_dir).expanduser()
+        self.final = self.path / options.save_path  # an absolute one lies elsewhere
+        self._exports = _name_exports(self.path, vars(options))
+        self._logs = _name_logs(vars(options))  # and those of the earlier run
+        self._earlier_exports: list[Path] = []
+        self._run_ids: list[str] = []  # the folder's own: a run that starts afresh in it has a new one
+        self._inputs: dict[Path, str] = {}
+        self._progress: dict[str, Any] | None = None
+        self.run_config: dict[str, Any] = {}  # on rank 0, once the run has begun
+        self.data: dict[str, Any] = {"is_protected": False, "sets": {}}  # `find_resume` describes it, for run_config
+        self._exported_before: dict[Path, int] = {}
+        self.metrics = bytearray()  # all of metrics.jsonl, of which a full disk may have taken only a part
+        self._num_metrics_written, self._unwritten, self._world = 0, set[str](), world
+        self._progress_lock = threading.RLock()  # the watchdog writes too
+        # The kernel drops this lock however the process ends. A soft one would outlive a kill, and block the restart.
+        self._lock = FileLock(self.path / _LOCK, timeout=_LOCK_WAIT_SECONDS, fallback_to_soft=False)
+        probe = self.path / f".probe_{world.broadcast(secrets.token_hex(8))}.partial"
+        with world.together():
+            if world.is_main:
+                try:
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    (self.path / _LOCK).touch()
+                    self._acquire_lock(world)
+                    self._read_earlier_run()
+                    self._check_contents(options)
+                    self._refuse_removing_inputs(options)
+                    probe.touch()
+                except OSError as error:
+                    raise UserError(f"Cannot write to --output_dir {self.path}: {error.strerror}.") from None
+                finally:
+                    if not probe.exists():
+                        self.close()
+        self.is_shared = all(world.gather(probe.exists()))
+        if world.is_main:
+            probe.unlink()
+        if not self.is_shared:
+            world.say(
+                f"The nodes do not share {self.path}, so checkpoints are gathered on this one, and are lost with it."
+            )
+
+    def close(self) -> None:
+        """Mark the exports as this run's, and unlock the folder."""
+        with contextlib.suppress(OSError):  # an unmarked one is known by its name
+            for path in self.list_results():
+                set_owner(path, self.run_config["run_id"])
+        self._lock.release()
+
+    def _acquire_lock(self, world: World) -> None:
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(f"A live run is using {self.path}. Stop it, or choose another --output_dir.") from None
+        except (OSError, NotImplementedError):
+            world.say(f"{self.path} takes no locks, so a second run there would go unnoticed.")
+
+    def _read_earlier_run(self) -> None:
+        """Learn which run the folder holds: from run_config.json or, if that is lost, from the newest checkpoint."""
+        recover(self.path)
+        earlier = read_json_or_empty(self.path / "run_config.json")
+        if not self.read_run_id():
+            states = [read_json_or_empty(path / _STATE) for path in self.path.glob("step_*") if is_ours(path)]
+            earlier = max(states, key=lambda state: state.get("started", 0), default={})
+        if "run_id" in earlier:
+            self._run_ids = [*earlier.get("earlier_run_ids", []), earlier["run_id"]]
+            self._earlier_exports = _name_exports(self.path, earlier.get("options", {}))
+            self._logs |= _name_logs(earlier.get("options", {}))
+        for folder in {path.parent for path in (self.final, *self._earlier_exports)} - {self.path}:
+            recover(folder)
+
+    def _check_contents(self, options: TrainingOptions) -> None:
+        final, status = self.final, read_json_or_empty(self.path / "progress.json").get("status")
+        names = {path.name for path in self.path.iterdir() if not os.path.exists(path / _LOCK)}  # not other runs
+        names = {name for name in names if name != _LOCK and not name.endswith(".partial")}
+        if "run_config.json" not in names and status == "failed":
+            names.discard("progress.json")  # all that a run leaves when it cannot start
+        if not names:
+            self._progress = {}  # no earlier run's is at stake, so even a failure to start is recorded
+        may_replace = options.resume or options.overwrite_output_dir or status == "dry_run"
+        if (names or final.exists()) and not may_replace:
+            raise UserError(
+                f"{self.path if names else final} is not empty. Add --resume to go on with the run in it, "
+                "--overwrite_output_dir to replace it, or choose another folder."
+            )
+        foreign = [] if self._run_ids or self.list_own() else sorted(names & self._logs)
+        if "run_config.json" in foreign:
+            raise UserError(
+                f"{self.path / 'run_config.json'} is damaged or was not written by shardtune, and there is no "
+                "checkpoint beside it. Empty the folder, or change --output_dir."
+            )
+        if foreign:
+            raise UserError(f"{self.path / foreign[0]} was not written by shardtune. Move it, or change --output_dir.")
+        for path in self._list_targets(options):
+            if os.path.lexists(path) and not self.is_own(path):
+                writer = "this folder's run" if is_ours(path) else "shardtune"
+                raise UserError(f"{path} was not written by {writer}. Move it, or change --output_dir.")
+
+    def _list_targets(self, options: TrainingOptions) -> list[Path]:
+        """Return the folders that this run may replace. A resumed run sets checkpoints that are in its way aside."""
+        numbered = [path for path in sorted(self.path.iterdir()) if _NUMBERED.fullmatch(path.name) and is_ours(path)]
+        epochs = [path for path in numbered if options.save_epochs and path.name.startswith("epoch")]
+        steps = [path for path in numbered if options.overwrite_output_dir and path.name.startswith("step")]
+        return [*self._exports, *epochs, *steps]
+
+    def _refuse_removing_inputs(self, options: TrainingOptions) -> None:
+        data_files = find_data_files(vars(options))
+        self._inputs = find_model_files(vars(options)) | data_files
+        doomed = self.list_own() if options.overwrite_output_dir else self._list_targets(options)
+        if self.is_own(self.path / "merged"):  # it is either written again or stale
+            doomed.append(self.path / "merged")
+        readers = [
+            *map(self._find_reader, doomed),
+            *(data_files.get(self.path.resolve() / name) for name in self._logs),
+        ]
+        if reader := next(filter(None, readers), None):
+            raise UserError(f"This run would remove {reader}. Choose another --output_dir.")
+
+    def _find_reader(self, published: Path) -> str | None:
+        """Return the option, if any, through which this run reads one of the folder's published files."""
+        root, names = published.resolve(), [MANIFEST, *list_files(published)]
+        return next(filter(None, (self._inputs.get(root / name) for name in names)), None)
+
+    def is_own(self, path: Path) -> bool:
+        """Return whether a run of this folder published `path`, and not another run or a command. On rank 0."""
+        if not is_ours(path):
+            return False
+        if owner := read_manifest(path).get("owner") or read_json_or_empty(path / _STATE).get("run_id"):
+            return owner in self._run_ids
+        return bool(self._run_ids) and (path in self._earlier_exports or bool(_NUMBERED.fullmatch(path.name)))
+
+    def list_own(self) -> list[Path]:
+        return sorted(filter(self.is_own, {*self.path.iterdir(), *self._exports, *self._earlier_exports}))
+
+    def may_remove(self, path: Path) -> bool:
+        return self.is_own(path) and not self._find_reader(path)
+
+    def remove_stale_merged(self) -> None:
+        """Before final/ is replaced, remove a merged/ of the earlier one that this run will not write again."""
+        merged = self.path / "merged"
+        if merged not in self._exports and self.may_remove(merged) and any(merged.glob("*.safetensors")):
+            remove_folder(merged)
+            self._world.say(f"Removed the model in {merged}, which would not match {self.final}. See --save_merged.")
+
+    def holds_result(self) -> bool:
+        return read_json_or_empty(self.path / "progress.json").get("status") == "finished" and is_ours(self.final)
+
+    def read_run_id(self) -> str | None:
+        with contextlib.suppress(*BAD_JSON):
+            config = json.loads((self.path / "run_config.json").read_text())
+            return config["run_id"] if "shardtune" in config["versions"] else None
+        return None
+
+    def begin(self, run_config: dict[str, Any], earlier_metrics: bytes, overwrite: bool) -> None:
+        """Take the folder over, on rank 0. This comes last, so that a run which cannot start removes nothing."""
+        unfinished = [*self.path.glob(".step_*.partial"), *self.path.glob(".epoch_*.partial")]
+        for path in [*unfinished, *map(name_partial, self._earlier_exports)]:
+            shutil.rmtree(path, ignore_errors=True)
+        for path in filter(self.is_own, self._earlier_exports):
+            set_owner(path, self._run_ids[-1])  # the options that name it are about to be replaced
+        if overwrite:
+            for path in self.list_own():
+                remove_folder(path)
+            for name in (*self._logs, "reference.partial"):  # dpo.py's
+                (self.path / name).unlink(missing_ok=True)
+        earlier_run_ids = [each for each in self._run_ids if each != run_config["run_id"]]
+        self.run_config = run_config | {"data": self.data, "earlier_run_ids": earlier_run_ids}
+        self._run_ids, self._exported_before = [*earlier_run_ids, run_config["run_id"]], self._time_exports()
+        write_atomically(self.path / "run_config.json", json.dumps(self.run_config, indent=2).encode() + b"\n")
+        write_atomically(self.path / "metrics.jsonl", earlier_metrics)
+        self._progress, self.metrics, self._num_metrics_written = {}, bytearray(earlier_metrics), len(earlier_metrics)
+
+    def _time_exports(self) -> dict[Path, int]:
+        return {path: (path / MANIFEST).stat().st_mtime_ns for path in self._exports if is_ours(path)}
+
+    def list_results(self) -> list[Path]:
+        """Return those of final/ and merged/ that this run has published, on rank 0."""
+        times = self._time_exports() if self.run_config else {}
+        return [path for path, time in times.items() if time != self._exported_before.get(path)]
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        return self._progress or {}
+
+    @contextlib.contextmanager
+    def _writing_log(self, name: str) -> Iterator[Path]:
+        """Yield a log's path. If writing it fails, warn once and let training go on."""
+        try:
+            yield self.path / name
+        except OSError as error:
+            if name not in self._unwritten:
+                self._unwritten.add(name)
+                self._world.say(
+                    f"Cannot write {self.path / name}: {error.strerror}. Training goes on, but the next checkpoint "
+                    "will need the disk too."
+                )
+
+    def write_log(self, name: str, content: bytes) -> None:
+        with self._writing_log(name) as path:
+            write_atomically(path, content)
+
+    def add_metrics(self, lines: bytes) -> None:
+        """Append to metrics.jsonl, after whatever could not be written earlier."""
+        self.metrics += lines
+        with self._writing_log("metrics.jsonl") as path:
+            with path.open("ab") as file:
+                start = min(file.tell(), self._num_metrics_written)
+                file.truncate(start)  # of half a line
+                file.write(self.metrics[start:])
+            self._num_metrics_written = len(self.metrics)
+
+    def report(self, **fields: Any) -> None:
+        """Update progress.json, unless it is still an earlier run's."""
+        with self._progress_lock:
+            if self._progress is not None and self._progress.get("status") != "failed":
+                self._progress |= fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
+                self.write_log("progress.json", json.dumps(self._progress, indent=2).encode() + b"\n")
+
+    def report_failure(self, message: str) -> None:
+        """Record the error. A finished run keeps that status, or --resume would start afresh over its result."""
+        self.report(
+            status="finished" if self.progress.get("status") == "finished" else "failed",
+            error=message,
+            eta_seconds=None,
+        )
+
+
+def _name_logs(values: dict[str, Any]) -> set[str]:
+    return {*_LOGS, *(name for name, option in _OPTIONAL_LOGS.items() if values.get(option))}
+
+
+def _name_exports(folder: Path, values: dict[str, Any]) -> list[Path]:
+    """Return what a run with these options publishes at its end. draft.py merges a target that it trains."""
+    final = folder / values.get("save_path", "final")
+    trains_target = values.get("lora") and values.get("method") not in (None, "dflash_lora")
+    return [final, folder / "merged"] if values.get("save_merged") or trains_target else [final]

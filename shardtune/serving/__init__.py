@@ -1,1 +1,0 @@
-"""Loading an export in one process, and using it."""

@@ -1,1 +1,0 @@
-"""Work with weights that FSDP shards."""

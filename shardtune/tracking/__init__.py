@@ -1,1 +1,0 @@
-"""Report a run's progress: the bar, metrics.jsonl, curves, trackers and profiles."""
