@@ -88,9 +88,9 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
     if resume.checkpoint:
         checkpoints.load(resume.checkpoint)
         if options.dry_run:
-            return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
-    resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
-    world.say(plan.describe("group"))
+            return st.announce(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
+    resume.begin(folder, memory, model.fast_path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
+    st.announce(plan.describe("group"))
 
     def evaluate() -> dict[str, float]:
         return evaluation.evaluate(model, packing, options.max_eval_samples, state.fitted)
@@ -161,7 +161,7 @@ def train(options: decisions.DecideOptions, world: st.World, folder: st.OutputFo
             return
         saved = sft.save_model(exporter, checkpoints, state, options, folder, evaluate)
     st.say_how_to_serve(folder, options.save_merged, world)
-    world.say(f"Saved {saved}. Use it: {st.spell_command('score', folder.final)} --dataset FILE")
+    st.announce(f"Saved {saved}. Use it: {st.spell_command('score', folder.final)} --dataset FILE")
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
     sft.shard(model, memory, options, world)
     sft.shard(teacher, memory, teacher_options, world)
     packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
-    world.say("Checking the teacher.")
+    st.announce("Checking the teacher.")
     teacher_packing = st.prove_fast_path(teacher, options, memory.micro_batch_tokens, world)
     packing = distillation.join_packings(model, packing, teacher_packing, options, world)
     memory, packing = st.rehearse(model, footprint, memory, packing, options, world)
@@ -104,9 +104,9 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
     if resume.checkpoint:
         checkpoints.load(resume.checkpoint)
         if options.dry_run:
-            return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
-    resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
-    world.say(plan.describe())
+            return st.announce(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
+    resume.begin(folder, memory, model.fast_path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
+    st.announce(plan.describe())
     generations = st.Generations(eval_sets, chat_format, options, folder, world)  # for --eval_generations
     evaluate = functools.partial(st.evaluate, model, eval_sets, packing, options.max_eval_samples, world)
 
@@ -181,8 +181,8 @@ def train(options: distillation.DistillOptions, world: st.World, folder: st.Outp
             return
         saved = sft.save_model(exporter, checkpoints, state, options, folder, evaluate)
     st.say_how_to_serve(folder, options.save_merged, world)
-    world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
-    world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
+    st.announce(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
+    st.announce(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 
 
 if __name__ == "__main__":

@@ -142,9 +142,9 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
     if resume.checkpoint:
         checkpoints.load(resume.checkpoint)
         if options.dry_run:
-            return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
-    resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
-    world.say(plan.describe("pair"))
+            return st.announce(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
+    resume.begin(folder, memory, model.fast_path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
+    st.announce(plan.describe("pair"))
     generations = st.Generations(datasets[1], pair_format, options, folder, world)  # for --eval_generations
 
     def run(batch: st.Batch, kl: Tensor) -> tuple[Tensor, Tensor]:
@@ -232,7 +232,7 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
             return
         saved = sft.save_model(exporter, checkpoints, state, options, folder, evaluate)
     st.say_how_to_serve(folder, options.save_merged, world)
-    world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
+    st.announce(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 
 
 if __name__ == "__main__":

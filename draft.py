@@ -43,7 +43,7 @@ def build_weightless(options: drafts.DraftOptions) -> Any:
 
 def train(options: drafts.DraftOptions, world: st.World, folder: st.OutputFolder) -> None:
     # The teacher is the target itself, unless a `provider` has its hidden states from a dump or another process.
-    world.say(drafts.describe_engines(options))
+    st.announce(drafts.describe_engines(options))
     password = st.ask_password(options, world)
     st.limit_length(options, build_weightless, world, drafts.DraftFootprint)
     with world.together():
@@ -97,7 +97,7 @@ def train_with(
         if note := draft.start_from(
             drafts.Census(samples, chat_format.template_token_ids, st.reads_protected(options))
         ):
-            world.say(note)
+            st.announce(note)
     liger, adapter = sft.apply_liger(target.model, options, world), None
     if options.lora:
         adapter = st.start_adapter(sft.add_lora(target.model, options), [], chat_format.tokenizer, options, world)
@@ -120,12 +120,12 @@ def train_with(
     if resume.checkpoint:
         checkpoints.load(resume.checkpoint)
         if options.dry_run:
-            return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
+            return st.announce(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
     else:
         model.calibrate(list(drafts.list_samples(train_set, 4)))
-    resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
+    resume.begin(folder, memory, model.fast_path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
     plan = drafts.DraftPlan(**vars(plan), draft=draft, provider=provider)
-    world.say(plan.describe())
+    st.announce(plan.describe())
 
     with (
         st.defer_signals() as signals,
@@ -198,7 +198,7 @@ def train_with(
             return
         sft.save_model(exporter, checkpoints, state, options, folder)
         served = exporter.save_target(folder.final, folder.path / "merged")
-    world.say(drafts.describe_serving(folder.final, served, lookahead, draft, options))
+    st.announce(drafts.describe_serving(folder.final, served, lookahead, draft, options))
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def load_model(options: st.TrainingOptions, world: st.World, needs_head: bool = 
         )
         unused = st.check_loaded(model, report, path, needs_head, options.load_in_4bit)
     if unused and is_whole:
-        world.say(f"The model has no place for {len(unused)} of the checkpoint's weights, such as {unused[0]}.")
+        st.announce(f"The model has no place for {len(unused)} of the checkpoint's weights, such as {unused[0]}.")
     st.prepare_to_train(model, options.attn_impl, options.compute_dtype(world.device), world)
     return model
 
@@ -232,9 +232,9 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
     if resume.checkpoint:
         checkpoints.load(resume.checkpoint)
         if options.dry_run:
-            return world.say(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
-    resume.begin(folder, memory, model.path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
-    world.say(plan.describe())
+            return st.announce(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
+    resume.begin(folder, memory, model.fast_path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
+    st.announce(plan.describe())
     generations = st.Generations(eval_sets, chat_format, options, folder, world)  # for --eval_generations
     evaluate = functools.partial(st.evaluate, model, eval_sets, packing, options.max_eval_samples, world)
 
@@ -305,8 +305,8 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
             return
         saved = save_model(exporter, checkpoints, state, options, folder, evaluate)
     st.say_how_to_serve(folder, options.save_merged, world)
-    world.say(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
-    world.say(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
+    st.announce(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
+    st.announce(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
 
 
 def save_model(

@@ -47,4 +47,4 @@ from shardtune.run.hardware import claim_device, rendezvous
 from shardtune.run.log import RunLog, profile_steps
 from shardtune.run.start import defer_signals, start_run
 from shardtune.run.trackers import Tracker
-from shardtune.world import World
+from shardtune.world import World, announce

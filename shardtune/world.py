@@ -88,11 +88,6 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def say(self, message: str) -> None:
-        """Print a line on rank 0's standard error, above any progress bar."""
-        if self.is_main:
-            say(message)
-
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in rank order, on every rank."""
         if self.size == 1:
@@ -169,6 +164,12 @@ class World:
             if failure is not None:
                 everywhere = rank == 0 or all(messages)
                 raise UserError(failure if everywhere else f"On rank {rank}: {failure}")
+
+
+def announce(message: str) -> None:
+    """Print a line once for the whole job, on rank 0."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        say(message)
 
 
 def _connect(group: dist.ProcessGroup | None, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from shardtune.errors import UserError
 from shardtune.files.faults import notify
 from shardtune.files.sources import Source, find_sources, hash_source, name_sources
 from shardtune.options.data import DataOptions, DatasetOptions
-from shardtune.world import World
+from shardtune.world import World, announce
 
 
 @dataclasses.dataclass
@@ -85,7 +85,7 @@ def open_entries(
             entry.sources[0].require_unchanged()  # since its hash was checked
 
     if row_format.warning:
-        world.say(row_format.warning)
+        announce(row_format.warning)
     with world.together():
         if world.local_rank == 0:
             hashes = [_hash_entry(entry, options, row_format) for entry in entries]
@@ -123,9 +123,9 @@ def _report(entry: Entry, store: Store, cached: bool, world: World) -> None:
         raise UserError(f"{entry.name} has no row to train or evaluate on: {cause}. {fix}")
     num_tokens = store.count_cuts()["tokens"]
     how = "frozen" if entry.split else "cached" if cached else "tokenised"
-    world.say(f"{entry.name}: {len(store):,} rows, {num_tokens:,} tokens, {store.num_labels:,} labels ({how})")
+    announce(f"{entry.name}: {len(store):,} rows, {num_tokens:,} tokens, {store.num_labels:,} labels ({how})")
     if losses:
-        world.say(f"{entry.name}: {losses}")
+        announce(f"{entry.name}: {losses}")
 
 
 def _check_same_tokens(hashes: list[list[str]], stores: list[Store], encoding: dict[str, str], world: World) -> None:

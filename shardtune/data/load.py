@@ -13,7 +13,7 @@ from shardtune.errors import UserError
 from shardtune.files.password import obtain_password, will_prompt
 from shardtune.files.sources import Source
 from shardtune.options.data import DatasetOptions, describe_selection
-from shardtune.world import World
+from shardtune.world import World, announce
 
 Datasets = tuple[SupervisedDataset | RowStream, dict[str, SupervisedDataset]]  # to train on, and to evaluate on
 
@@ -41,7 +41,7 @@ def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str 
         if options.streaming:
             stream, train_entries = RowStream(train_entries, options, row_format), []
     if options.auto_length:
-        world.say(describe_length(options))
+        announce(describe_length(options))
     opened = open_entries(train_entries + eval_entries, options, row_format, password, world)
     if room and room < options.max_length:
         require_room_for_frozen([part.store for part in opened], room, options.max_length)
@@ -64,7 +64,7 @@ def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str 
         if options.eval_fraction:
             eval_sets["validation"] = SupervisedDataset.from_stores(stores, held_out, False, fingerprint)
         aside = f", with {len(held_out):,} held out as `validation`" if options.eval_fraction else ""
-        world.say(f"an epoch is {len(rows):,} rows{aside}")
+        announce(f"an epoch is {len(rows):,} rows{aside}")
     return SupervisedDataset.from_stores(stores, rows, bool(options.mask_mode), fingerprint), eval_sets
 
 

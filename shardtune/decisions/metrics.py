@@ -16,7 +16,7 @@ from shardtune.decisions.batches import deal_groups
 from shardtune.decisions.encode import Branching, Group
 from shardtune.decisions.model import BranchScores, collect_scores
 from shardtune.decisions.rows import TAGS
-from shardtune.world import World
+from shardtune.world import World, announce
 
 Floats = npt.NDArray[np.float64]
 _NUM_BINS = 10
@@ -128,12 +128,12 @@ class EvalSets:
         languages: collections.Counter[str] = collections.Counter()
         if any("language" in group.tags for rows in sets.values() for group in list_groups(rows)):
             if isinstance(train_set, RowStream):
-                world.say("A stream's language shares are unknown, so there is no weighted accuracy.")
+                announce("A stream's language shares are unknown, so there is no weighted accuracy.")
             else:
                 languages.update(group.tags.get("language", "unknown") for group in list_groups(train_set))
         self.answers = {name: Answers.of(list_groups(rows), languages, hides_names) for name, rows in sets.items()}
         if hides_names and any(not part.startswith("options/") for own in self.answers.values() for part in own.parts):
-            world.say("The data is protected, so metrics number its languages, sources and cohorts as they appear.")
+            announce("The data is protected, so metrics number its languages, sources and cohorts as they appear.")
 
     def list_metrics(self) -> list[str]:
         return [f"eval_{name}_{metric}" for name, answers in self.answers.items() for metric in answers.list_metrics()]

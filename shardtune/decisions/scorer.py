@@ -42,7 +42,7 @@ from shardtune.model.load import quieten_transformers
 from shardtune.model.parts import count_positions
 from shardtune.options.data import ORDINARY_LENGTH
 from shardtune.options.parse import parse_command, parse_options, spell_options
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _ROWS_AT_A_TIME = 256
 
@@ -92,7 +92,7 @@ class Scorer:
             scores = score_groups(self._objective, chunk, branching, packing, self._world)
             yield from zip(chunk, scores, strict=True)
         if report := tally.describe():
-            self._world.say(report)
+            announce(report)
 
 
 def _encode(row: Row, encoder: GroupEncoder, tally: Tally) -> Group:

@@ -21,7 +21,7 @@ from shardtune.model.parts import count_vocabulary
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.model import ModelOptions
 from shardtune.run.estimate import build_weightless
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _LOGIT_COPIES = 9  # in fp32: both models' logits, their log-softmaxes, and the student's gradients
 
@@ -46,9 +46,9 @@ class Student(TokenLosses):
 
     def compare(self, batch: Batch, is_made_up: bool = False) -> Tensor:
         """Run both models on the micro-batch, and return each label's plain loss and KL. Every rank must call this."""
-        switch_flash_3(self.teacher.path.flash_3)
+        switch_flash_3(self.teacher.fast_path.flash_3)
         states = self.teacher.read_states(batch, is_made_up)
-        switch_flash_3(self.path.flash_3)
+        switch_flash_3(self.fast_path.flash_3)
 
         def compare_chunk(logits: Tensor, targets: Tensor, states: Tensor) -> Tensor:
             return self.compare_logits(logits, self.teacher.compute_logits(states), targets)
@@ -70,12 +70,12 @@ class Student(TokenLosses):
 def join_packings(student: Student, packing: Packing, taught: Packing, options: ModelOptions, world: World) -> Packing:
     """Take the plainer of the two self-checks' packings, and prove the other model on it. Every rank must call this."""
     teacher, num_tokens = student.teacher, packing.micro_batch_tokens // world.context_size
-    if teacher.path.loss == "logits":
+    if teacher.fast_path.loss == "logits":
         raise UserError("The teacher's logits do not follow from its head alone, a chunk at a time. Choose another.")
     batching = max(packing.batching, taught.batching, key=get_args(Batching).index)
     for name, model in {"student": student, "teacher": teacher}.items():
-        if model.path.batching != batching:
-            world.say(f"Both models read the same micro-batches, so the {name} takes {batching} rows too.")
+        if model.fast_path.batching != batching:
+            announce(f"Both models read the same micro-batches, so the {name} takes {batching} rows too.")
             prove_fast_path(model, dataclasses.replace(options, batching=batching), num_tokens, world)
     solo_length = min(filter(None, (packing.solo_length, taught.solo_length)), default=None)
     return dataclasses.replace(packing, batching=batching, solo_length=solo_length)

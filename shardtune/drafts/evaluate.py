@@ -16,7 +16,7 @@ from shardtune.drafts.plan import deal_drafts, list_samples
 from shardtune.errors import UserError
 from shardtune.model.objective import FastPath
 from shardtune.options.config_file import name_program
-from shardtune.world import World
+from shardtune.world import World, announce
 
 ACCEPTANCE = "eval_acceptance_length"
 
@@ -37,7 +37,7 @@ class Evaluation:
         if options.acceptance_steps and not has_target:
             raise UserError("--acceptance_steps decodes with the target, which this run does not load. Drop it.")
         if not has_target:
-            world.say(f"Real acceptance needs the whole target. Measure it later: {name_program('infer')} speculate.")
+            announce(f"Real acceptance needs the whole target. Measure it later: {name_program('infer')} speculate.")
         rows = next(iter(sets.values()), train_set)
         count = options.acceptance_prompts if has_target and options.acceptance_steps != 0 else 0
         self.prompts = [cut_prompt(sample) for sample in list_samples(rows, count)]

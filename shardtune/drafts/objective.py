@@ -100,7 +100,7 @@ class DraftLoss(Objective):
                 dataclasses.replace(batch, **vars(pack(batch.samples, "packed").to(self.world.device))),
             )
         on_gpu, self.num_tokens = self.world.device.type == "cuda", batch.num_tokens
-        uses_flex = on_gpu and self.path.attention in ("auto", "flex_attention", "flash_attention_2")
+        uses_flex = on_gpu and self.fast_path.attention in ("auto", "flex_attention", "flash_attention_2")
         rows = Rows(batch, self.world, uses_flex)
         is_check = rows.is_check
         mix = Mix({"soft_ce": 1.0}) if is_check else self.mix
@@ -163,7 +163,9 @@ class DraftLoss(Objective):
             return
 
         def measure(sample: Sample) -> Tensor:
-            batch = split_tokens(pack([sample], self.path.batching), self.world.context_rank, self.world.context_size)
+            batch = split_tokens(
+                pack([sample], self.fast_path.batching), self.world.context_rank, self.world.context_size
+            )
             rows = Rows(batch.to(self.world.device), self.world)
             return rows.gather(self._read_states(rows, is_check=False)["taps"])[: len(sample)].float().abs()
 

@@ -15,6 +15,7 @@ from shardtune.files.encryption import find_protection, verify
 from shardtune.files.sources import Source
 from shardtune.options.config_file import name_program
 from shardtune.options.files import PasswordOptions
+from shardtune.world import announce
 
 if TYPE_CHECKING:
     from shardtune.world import World
@@ -59,13 +60,13 @@ def obtain_password(options: PasswordOptions, sources: Sequence[Source], world: 
             break
         if not tries_left:
             raise UserError(mistake)
-        world.say(f"{mistake} Try again.")
+        announce(f"{mistake} Try again.")
     if password is not None:  # so that no other rank runs scrypt to look at a row
         known_keys.update(json.loads(_share(json.dumps(known_keys), world) or ""))
     for path in paths:
         if find_protection(path) == "enc":
             fix = f"Re-encrypt it as age: {name_program('mydataset')} encrypt {path}"
-            world.say(f"note: {path} has no integrity check, so a change to it can go unnoticed. {fix}")
+            announce(f"note: {path} has no integrity check, so a change to it can go unnoticed. {fix}")
     return password
 
 

@@ -41,7 +41,7 @@ from shardtune.model.vocabulary import resize_vocabulary
 from shardtune.options.data import DataOptions
 from shardtune.options.model import read_adapter_record
 from shardtune.options.parse import parse_command
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _NUM_WORSE_ROWS = 5
 _MATCHES = ("exact_match", "tool_name_match", "tool_arguments_match", "unwanted_tool_calls")
@@ -89,13 +89,13 @@ def run_evaluate(argv: Sequence[str]) -> None:
     was_quantised = selection.run and selection.run["options"].get("load_in_4bit")
     is_recorded = "load_in_4bit" in read_adapter_record(options.model_name_or_path)  # earlier releases did not
     if was_quantised and options.find_base() and not is_recorded and not hasattr(configs[0], "quantization_config"):
-        world.say("The run's base was in 4 bits. Here it is whole, so the loss is not the one that the run logged.")
+        announce("The run's base was in 4 bits. Here it is whole, so the loss is not the one that the run logged.")
     if other:
         sides.append((other, _fit_rows(rows, other, password, world)))
         if not (is_shared := np.isin(numbers, sides[1][1].numbers)).all():
             if not is_shared.any():
                 raise UserError("No row is left in the tokens of both models. Raise --max_length.")
-            world.say(f"{np.count_nonzero(~is_shared):,} rows are left out, since {options.against} lacks them.")
+            announce(f"{np.count_nonzero(~is_shared):,} rows are left out, since {options.against} lacks them.")
         numbers = numbers[is_shared]
     results = [_measure(own, its_rows, numbers, world) for own, its_rows in sides]
 
@@ -120,7 +120,7 @@ def run_evaluate(argv: Sequence[str]) -> None:
         content = text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
         with explain_os_errors(str(output), "write"):
             write_atomically(output, encrypt_bytes(content, password or "") if is_protected else content)
-        world.say(f"Wrote each row's results to {output}.")
+        announce(f"Wrote each row's results to {output}.")
 
 
 def _select(options: EvaluateOptions) -> Selection:
@@ -160,9 +160,9 @@ def _fit_rows(rows: Rows, other: EvaluateOptions, password: str | None, world: W
     theirs = load_served_tokenizer(other)
     if theirs.get_vocab().items() <= ours.get_vocab().items():
         if theirs.chat_template != ours.chat_template:
-            world.say(f"Both models get the first one's chat template, which is not that of {name}.")
+            announce(f"Both models get the first one's chat template, which is not that of {name}.")
         return rows
-    world.say(f"{name} has other tokens, so only the replies of --max_new_tokens are compared.")
+    announce(f"{name} has other tokens, so only the replies of --max_new_tokens are compared.")
     return Rows(rows.selection, make_chat_format(theirs, rows.selection.options, takes_weights=True), password)
 
 
@@ -175,14 +175,14 @@ def _load(options: EvaluateOptions, chat_format: ChatFormat, world: World) -> To
             raise UserError(f"{name} is an adapter that acts on its prompt, which cannot be evaluated. Use a LoRA.")
         merge_token_rows(model := model.get_base_model())  # the fused loss needs a plain head
     if (num_new := len(chat_format.tokenizer) - count_vocabulary(model)) > 0:
-        world.say(f"{name} lacks {num_new} of the chat format's tokens, which get untrained rows.")
+        announce(f"{name} lacks {num_new} of the chat format's tokens, which get untrained rows.")
         resize_vocabulary(model, len(chat_format.tokenizer))
     return TokenLosses(model.requires_grad_(False).to(world.device), None, dtype, world)
 
 
 def _measure(options: EvaluateOptions, rows: Rows, numbers: Indices, world: World) -> Result:
     """Load a model, and let it go again before the next."""
-    world.say(f"Evaluating {options.model_name_or_path}.")
+    announce(f"Evaluating {options.model_name_or_path}.")
     model, dataset = _load(options, rows.chat_format, world), rows.take(numbers)
     longest = measure_longest(dataset, {}, rows.selection.options.max_length)
     check_positions(model.model, longest)
@@ -215,7 +215,7 @@ def _match_replies(
 ) -> None:
     """Generate every trained reply after the data's own earlier turns, and add the matches to `result`."""
     every = [exchange for index in range(len(dataset)) for exchange in list_exchanges(dataset, index, chat_format)]
-    exchanges, say = [exchange for exchange in every if exchange.reference.is_whole], model.world.say
+    exchanges, say = [exchange for exchange in every if exchange.reference.is_whole], model.announce
     if not every:
         say("The rows are plain text, which has no replies to generate.")
     elif len(exchanges) < len(every):

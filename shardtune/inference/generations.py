@@ -15,7 +15,7 @@ from shardtune.model.token_losses import TokenLosses
 from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder
 from shardtune.run.trackers import Tracker
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _COLUMNS = ["step", "eval_set", "row", "prompt", "reference", "reply", "is_cut"]
 
@@ -44,7 +44,7 @@ class Generations:
             assert self._password is not None or not reads_protected(options), "ask_password must come first"
             count = f"{len(self._prompts):,}" + ", all there are" * (len(self._prompts) < options.eval_generations)
             private = " The data is protected, so no tracker gets them." * (self._password is not None)
-            world.say(f"Replies to held-out rows ({count}) go to {folder.path / self._name}.{private}")
+            announce(f"Replies to held-out rows ({count}) go to {folder.path / self._name}.{private}")
 
     def write(self, model: TokenLosses, packing: Packing, step: int, tracker: Tracker) -> None:
         """Generate greedily, which draws no random number. Every rank must call this."""
@@ -81,7 +81,7 @@ class Generations:
         except (*BAD_JSON, UserError):
             with explain_os_errors(str(path), "rename"):
                 kept = path.rename(path.with_name(f"before_step_{step}_{path.name}"))
-            self._world.say(f"{path} cannot be read, so it begins anew at step {step}. It is kept as {kept.name}.")
+            announce(f"{path} cannot be read, so it begins anew at step {step}. It is kept as {kept.name}.")
             return b""
 
 

@@ -15,7 +15,7 @@ from shardtune.model.objective import FastPath, Objective
 from shardtune.model.selfcheck import SelfCheck
 from shardtune.model.sharding import guard_collectives, reshard
 from shardtune.options.model import LoadOptions, ModelOptions
-from shardtune.world import Mismatch, World, has_modern_gpu
+from shardtune.world import Mismatch, World, announce, has_modern_gpu
 
 _LEAST_SAVING_FOR_FLEX = 0.1  # below this, flash attention on unshared rows is taken to be the faster
 _NAMES = {
@@ -39,7 +39,7 @@ def prove_fast_path(
     """
     choices = [_list_batchings(objective, options, world), *_list_kernels(objective, options)]
     if objective.mixers.use_fla and world.device.type == "cuda" and not has_fla(world.device):
-        world.say("Linear attention is far faster with its kernels: pip install flash-linear-attention causal-conv1d")
+        announce("Linear attention is far faster with its kernels: pip install flash-linear-attention causal-conv1d")
     if objective.training and not any(weight.requires_grad for weight in objective.parameters()):
         raise UserError("Every weight is frozen, so there is nothing to train. Freeze fewer.")
     if options.compile:
@@ -57,7 +57,7 @@ def prove_fast_path(
     objective.take_path(path)
     objective.train()
     reshard(objective)
-    world.say(
+    announce(
         f"Self-check passed with {_describe({key: vars(path)[key] for setting, *_ in choices for key in setting})}."
     )
     return Packing(
@@ -107,7 +107,7 @@ def _list_batchings(objective: Objective, options: ModelOptions, world: World) -
             raise UserError(
                 f"{wanted.capitalize()} batches would be wrong: {obstacle}. Use --batching auto, without --cp_size."
             )
-        world.say(f"Using padded rows: {obstacle}.")
+        announce(f"Using padded rows: {obstacle}.")
         pairs = [pair for pair in pairs if pair[0] == "padded"]
     flash_3s = [True, False] if on_gpu and all(world.gather(has_flash_3(world.device))) else [False]
     foldings = [True, False] if wanted == "auto" and _can_fold(objective, options) else [False]
@@ -184,7 +184,7 @@ def _find_fastest(
                 raise UserError(
                     f"The self-check failed with {_describe(setting)}: {failure}. {_advise(setting, options, world)}"
                 )
-            world.say(f"Turned off {_describe(setting)}: {failure}.")
+            announce(f"Turned off {_describe(setting)}: {failure}.")
     return path
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from shardtune.errors import UserError
 from shardtune.model.parts import name_parameters
 from shardtune.options.model import ModelOptions
-from shardtune.world import World
+from shardtune.world import World, announce
 
 
 def freeze_weights(model: Any, token_ids: Collection[int], options: ModelOptions, world: World) -> None:
@@ -32,7 +32,7 @@ def freeze_weights(model: Any, token_ids: Collection[int], options: ModelOptions
     num_trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     if not num_trained:
         raise UserError("Every weight is frozen. Narrow --freeze_parameters.")
-    world.say(f"Froze {num_frozen:,} parameters by their names. {num_trained:,} train.")
+    announce(f"Froze {num_frozen:,} parameters by their names. {num_trained:,} train.")
 
 
 def choose_frozen(model: Any, options: ModelOptions) -> set[nn.Parameter]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardtune.errors import UserError
 from shardtune.model.sharding import local_part
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _FIRST_FP16_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 2000
@@ -47,7 +47,7 @@ class LossScale:
             return True
         if self.is_dynamic and math.isfinite(loss) and self.value > 1:
             self.value, self.num_good_steps = self.value / 2, 0
-            world.say(f"Step {step} overflowed fp16 and was skipped. The loss scale is now {self.value:g}.")
+            announce(f"Step {step} overflowed fp16 and was skipped. The loss scale is now {self.value:g}.")
             return False
         self.num_skipped_steps += 1
         found = f"At step {step} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}"
@@ -57,5 +57,5 @@ class LossScale:
                 f"{found}. The weights and checkpoints were not touched. "
                 f"{fix} --learning_rate, or resume with a higher --max_skipped_steps to pass over such steps."
             )
-        world.say(f"{found}, so it was skipped.")
+        announce(f"{found}, so it was skipped.")
         return False

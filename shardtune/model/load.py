@@ -21,7 +21,7 @@ from shardtune.model.files import needs_download
 from shardtune.model.parts import declare_tying, freeze_other_modalities, is_tied, needs_towers, says_tied
 from shardtune.model.quantized import WAY_OUT, accept_quantization, make_plain
 from shardtune.options.model import LoadOptions
-from shardtune.world import World
+from shardtune.world import World, announce
 
 SCORE = "score.weight"  # what transformers' classifiers call their head
 
@@ -178,11 +178,9 @@ def prepare_to_train(model: Any, attn_impl: str, dtype: torch.dtype, world: Worl
         raise UserError(f"A {model.config.model_type} model does not support SDPA. Use --attn_impl auto.")
     _rebuild_buffers(model, dtype)
     if says_tied(model) and not is_tied(model):
-        world.say("The model's config says that its head is tied, but its files hold one of their own, which is kept.")
+        announce("The model's config says that its head is tied, but its files hold one of their own, which is kept.")
     if others := freeze_other_modalities(model):
-        world.say(
-            f"Training the text model only; {sum(p.numel() for p in others):,} other parameters stay as they are."
-        )
+        announce(f"Training the text model only; {sum(p.numel() for p in others):,} other parameters stay as they are.")
 
 
 def _rebuild_buffers(model: Any, dtype: torch.dtype) -> None:

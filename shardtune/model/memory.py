@@ -16,7 +16,7 @@ from shardtune.model.footprint import Footprint, MemoryPlan
 from shardtune.options.data import ORDINARY_LENGTH
 from shardtune.options.model import ModelOptions
 from shardtune.options.training import TrainingOptions
-from shardtune.world import World
+from shardtune.world import World, announce
 
 GIB = 2**30
 USABLE = 0.85  # of free memory; the rest is for fragmentation, kernels' workspaces and the estimate's error
@@ -95,7 +95,7 @@ def plan_memory(
             )
     own_bytes = 0 if on_gpu else psutil.Process().memory_info().rss  # Python, the libraries and the data
     need, limit = (footprint.count_peak_bytes(plan) + own_bytes) / GIB, (free_bytes + own_bytes) / GIB
-    world.say(f"Memory: {plan.describe()}. That needs about {need:.1f} of {limit:.1f} GiB free a rank.")
+    announce(f"Memory: {plan.describe()}. That needs about {need:.1f} of {limit:.1f} GiB free a rank.")
     return plan
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardtune.data.batching.packing import Batch, Batching
-from shardtune.model.footprint import MemoryPlan
+from shardtune.model.footprint import Footprint, MemoryPlan
 from shardtune.model.kernels.attention import NAME, register_tree_attention, switch_flash_3
 from shardtune.model.kernels.layout import CURRENT, Folding, Layout, fold_rows, follow
 from shardtune.model.kernels.liger import Liger
@@ -31,6 +31,7 @@ from shardtune.model.parts import (
     has_experts,
 )
 from shardtune.model.sharding import reshard
+from shardtune.options.model import ModelOptions
 from shardtune.world import World
 
 T = TypeVar("T")
@@ -58,11 +59,13 @@ class Objective(nn.Module):
 
     fuses_loss = False  # whether `path.loss` matters
     shares_prefixes = True
+    footprint: Footprint  # `plan_memory` sets these two
     memory: MemoryPlan
 
     def __init__(self, model: Any, liger: Liger | None, dtype: torch.dtype, world: World) -> None:
         super().__init__()
-        self.model, self.world, self.path = model, world, FastPath()
+        self.model, self.world, self.fast_path = model, world, FastPath()
+        self.dtype = dtype
         self.liger = liger if liger and liger.is_usable else None
         self.config = model.config.get_text_config()
         self.own_attention = self.config._attn_implementation
@@ -74,6 +77,9 @@ class Objective(nn.Module):
         self.balancing_loss = self._zero = torch.zeros((), device=world.device)
         self.num_tokens = 1  # of the latest micro-batch
         register_tree_attention()
+
+    def count_footprint(self, options: ModelOptions) -> Footprint:
+        return Footprint(self.model, options, self.dtype, self.world.device.type)
 
     def list_layers(self) -> list[nn.Module]:
         """Return the layers that are sharded and compiled one by one. All else belongs to the root."""
@@ -102,7 +108,7 @@ class Objective(nn.Module):
 
     def take_path(self, path: FastPath) -> None:
         """Switch the model's attention and kernels to those of `path`."""
-        self.path = path
+        self.fast_path = path
         switch_flash_3(path.flash_3)
         self.fused_linears.switch(path.fused_linears)
         self.folding.switch(path.folded)
@@ -125,7 +131,7 @@ class Objective(nn.Module):
 
         With `as_shipped`, the weights are rounded as an export would be, so that what is measured is true of that.
         """
-        was_training, earlier = self.training, self.path
+        was_training, earlier = self.training, self.fast_path
         shipped = getattr(self.model, "shipped_weights", None) if as_shipped else None
         self.eval()
         self.take_path(path or earlier)
@@ -155,13 +161,13 @@ class Objective(nn.Module):
     def run_model(self, batch: Batch) -> Any:
         """Return the output of the transformers model, run by the current path, and set `balancing_loss`."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        layout: Layout | None = fold_rows(batch, self.world.device) if self.path.folded else None
+        layout: Layout | None = fold_rows(batch, self.world.device) if self.fast_path.folded else None
         if self.balancing_weight:  # right padding needs no mask, but must not count towards the balance
             inputs |= {"output_router_logits": True, "attention_mask": None if layout else batch.is_real.long()}
-        if self.path.attention != "model":
+        if self.fast_path.attention != "model":
             # Without a mask, transformers would search position_ids for packed samples, and wait for the device.
             inputs |= {"position_ids": batch.position_ids, "attention_mask": batch.is_real.long()}
-            inputs["tree_attention"] = attention = TreeAttention(batch.tree, self.path.attention, self.world)
+            inputs["tree_attention"] = attention = TreeAttention(batch.tree, self.fast_path.attention, self.world)
             layout = Layout(batch.tree, self.world.device, attention)
         forget_rope_length(self.model, int(batch.tree.depths.max()) + 1)
         self.num_tokens = batch.num_tokens

@@ -20,7 +20,7 @@ from shardtune.model.parts import count_positions
 from shardtune.model.selfcheck import in_lockstep
 from shardtune.model.sharding import accumulate, local_part, reshard
 from shardtune.options.training import TrainingOptions
-from shardtune.world import Mismatch, World
+from shardtune.world import Mismatch, World, announce
 
 _NO_ROOM = "out of memory"
 _KEPT = 0.75  # by each shrinking, of the memory that the plan takes beyond the leanest one
@@ -40,21 +40,21 @@ def rehearse(
     Weights, gradients and random state are left as they were. Every rank must call this, after the self-check.
     """
     hoped_bytes = footprint.count_peak_bytes(memory)
-    footprint.liger_layers = objective.path.liger_layers
-    footprint.loss = objective.path.loss if objective.fuses_loss else footprint.loss
+    footprint.liger_layers = objective.fast_path.liger_layers
+    footprint.loss = objective.fast_path.loss if objective.fuses_loss else footprint.loss
     room_bytes = max(hoped_bytes, memory.free_bytes * USABLE)
     if world.device.type == "cpu" and room_bytes > memory.free_bytes:  # Linux would kill a rank, where a GPU raises
         room_bytes = memory.free_bytes * USABLE
     if (peak_bytes := footprint.count_peak_bytes(memory)) > room_bytes:
         memory = shrink_plan(memory, footprint, options, room_bytes)
-        world.say(f"This would take about {peak_bytes / GIB:.1f} GiB, so the plan is now: {memory.describe()}.")
+        announce(f"This would take about {peak_bytes / GIB:.1f} GiB, so the plan is now: {memory.describe()}.")
     while not _fits(objective, footprint, memory, world):
         least_bytes = footprint.count_peak_bytes(shrink_plan(memory, footprint, options, 0))
         failure = f"A micro-batch of {memory.fullest:,} tokens does not fit in memory"
         if (spare_bytes := footprint.count_peak_bytes(memory) - least_bytes) <= 0:
             raise UserError(f"{failure}, with {memory.describe()}. {advise_on_memory(options, world)}")
         memory = shrink_plan(memory, footprint, options, least_bytes + _KEPT * spare_bytes)
-        world.say(f"{failure}, so the plan is now: {memory.describe()}.")
+        announce(f"{failure}, so the plan is now: {memory.describe()}.")
     return memory, dataclasses.replace(packing, micro_batch_tokens=memory.micro_batch_tokens * world.context_size)
 
 
@@ -109,7 +109,7 @@ def _make_fullest(objective: Objective, memory: MemoryPlan, world: World) -> Bat
 
     In a tree two of its samples share a token, so that attention takes the kernel that needs more memory.
     """
-    longest, batching = memory.longest * world.context_size, objective.path.batching
+    longest, batching = memory.longest * world.context_size, objective.fast_path.batching
     longest = min(longest, count_positions(objective.model) or longest)  # a pair or a group may be longer than that
     num_whole, rest = divmod(memory.fullest * world.context_size, longest)
     lengths = [longest] * num_whole + [max(rest, 2)] * (batching == "tree" or (rest > 1 and batching == "packed"))

@@ -40,7 +40,7 @@ class TokenLosses(Objective):
         It gets fp32 logits [n, vocabulary] and targets [n], a chunk at a time, and returns a value for each of the n.
         `extras` have a row for each of `batch.targets`, and it gets the chunk's rows of those too.
         """
-        is_fused = self.path.loss != "logits"
+        is_fused = self.fast_path.loss != "logits"
         hidden, output = self.run_to_head(batch, runs_head=not is_fused)
         if not is_fused:
             logits = output.logits[0] if hidden is not None else output.logits.flatten(0, 1)[batch.prediction_positions]
@@ -77,7 +77,7 @@ class TokenLosses(Objective):
         row_ids, head_rows = (rows.token_ids, rows.head_rows) if rows and rows.head_rows is not None else (None, None)
         fused = Head(head.weight, head.bias, row_ids, head_rows, *self.squash)
         hits = hidden.new_empty(len(hidden), dtype=torch.float32)
-        return fused_cross_entropy(hidden, targets, fused, self.path.loss == "liger", hits), hits
+        return fused_cross_entropy(hidden, targets, fused, self.fast_path.loss == "liger", hits), hits
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model's own `generate` on the sharded weights, without dropout. Every rank must call this."""

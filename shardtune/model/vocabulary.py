@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardtune.data.tokenizer import RowFormat
 from shardtune.model.parts import count_vocabulary, is_tied
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _SAMPLED_ROWS = 4096  # stand in for the whole table, which may not fit in fp32 on every rank at once
 
@@ -29,9 +29,9 @@ def fit_vocabulary(model: Any, row_format: RowFormat, world: World) -> list[int]
         resize_vocabulary(model, len(tokenizer))
     if new_ids:
         _initialise_rows(model, new_ids, min(num_rows, new_ids[0]))
-        world.say(f"New tokens, whose rows will be trained: {name_tokens(tokenizer, new_ids)}")
+        announce(f"New tokens, whose rows will be trained: {name_tokens(tokenizer, new_ids)}")
     if untrained_ids:
-        world.say(f"Chat tokens that the model never learnt, and will now: {name_tokens(tokenizer, untrained_ids)}")
+        announce(f"Chat tokens that the model never learnt, and will now: {name_tokens(tokenizer, untrained_ids)}")
     return sorted({*new_ids, *untrained_ids, *row_format.named_token_ids})
 
 

@@ -1,6 +1,7 @@
 """Fill a dataclass of options from its defaults, a flat YAML file and the command line, in that order."""
 
 import argparse
+import copy
 import dataclasses
 import inspect
 import itertools
@@ -12,7 +13,7 @@ import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NoReturn, TypeVar
+from typing import Any, ClassVar, Literal, NoReturn, Self, TypeVar
 
 from shardtune.errors import UserError, exit_on_user_error, suggest
 from shardtune.options.config_file import (
@@ -59,8 +60,24 @@ class Options:
     config_file: str | None = None  # what --config named, which is one of the run's inputs
     notes: list[str] = dataclasses.field(default_factory=list)  # from check: what the user set to no effect
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get("_is_frozen"):
+            raise dataclasses.FrozenInstanceError(f"Options are frozen. Use options.replace({name}=...) for a copy.")
+        super().__setattr__(name, value)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a frozen copy with some values changed."""
+        if unknown := changes.keys() - vars(self).keys():
+            raise TypeError(f"{type(self).__name__} has no {min(unknown)}.")
+        changed = copy.copy(self)
+        vars(changed).update(changes, _is_frozen=True)
+        return changed
+
     def check(self) -> None:
-        """Refuse combinations that make no sense. An override calls super().check() first."""
+        """Refuse combinations that make no sense, and fill in what follows from the rest, before they are frozen.
+
+        An override calls super().check() first.
+        """
 
     def check_with_torch(self) -> None:
         """Follows `check`, with what takes seconds to import. The shardtune command runs `check` before any of that."""

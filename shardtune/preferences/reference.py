@@ -42,7 +42,7 @@ from shardtune.run.checkpoints.resume import Resume
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import explain_write_failure
 from shardtune.run.start import defer_signals
-from shardtune.world import World
+from shardtune.world import World, announce
 
 VERSION = 2
 _SECONDS_BETWEEN_SAVES = 30
@@ -101,7 +101,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         """
         sums = torch.zeros(2, dtype=torch.float64, device=self._world.device)
         if mismatched:
-            with model.evaluating():
+            with model.evaluating(as_shipped=False):
                 for pairs, logps in (self._score(model, batch) for batch in mismatched):
                     sums += torch.stack([(logps - self.look_up(pairs)).sum(), pairs.is_present.sum()])
             dist.all_reduce(sums)
@@ -131,7 +131,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         num_left = sum(map(self._count_steps_left, self._plans))
         pause = 0.1 if sys.stderr.isatty() else 30  # spares a log file
         bar = tqdm(desc="reference", total=num_left, unit="step", disable=not world.is_main, mininterval=pause)
-        with bar, defer_signals() as signals, model.evaluating():
+        with bar, defer_signals() as signals, model.evaluating(as_shipped=False):
             found, last_save = [], time.monotonic()
             for entries in self._run_steps(model, packing):
                 found += entries
@@ -146,7 +146,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
             self._save(found)
 
     def _forget(self, reason: str) -> None:
-        self._world.say(f"The reference's stored log-probabilities {reason}, so they are computed again.")
+        announce(f"The reference's stored log-probabilities {reason}, so they are computed again.")
         self._keys, self._logps, self._progress["plans"] = self._keys[:0], self._logps[:0], {}
 
     def _take_partial(self, model: TokenLosses, packing: Packing) -> None:
@@ -159,12 +159,12 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         is_same &= all(stored.get(name, ours[name]) == ours[name] for name in ("dtype", "settings"))
         if is_same and len(keys) >= len(self._keys) and (stored["version"] > 1 or self._agrees(model, packing, table)):
             self._keys, self._logps, ours["plans"] = keys, logps, stored["plans"]
-            self._world.say(f"Going on from the reference's log-probabilities in {self._path}.")
+            announce(f"Going on from the reference's log-probabilities in {self._path}.")
 
     def _agrees(self, model: TokenLosses, packing: Packing, table: _Table) -> bool:
         """Return whether the model gives the table's values for step 1. Version 1 says too little of its origin."""
         plan, (keys, logps, _) = next(iter(self._plans.values())), table
-        with self._open_steps(plan, _UNSEEN, packing) as steps, model.evaluating():
+        with self._open_steps(plan, _UNSEEN, packing) as steps, model.evaluating(as_shipped=False):
             entries = self._list_entries(model, next(steps).micro_batches)
         entries = [(key, logp) for key, logp in entries if key]
         places = np.searchsorted(keys[:-1], [key for key, _ in entries])
@@ -245,7 +245,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
                 with np.load(io.BytesIO(file.readall() if file else content)) as arrays:
                     table = arrays["keys"], arrays["logps"], json.loads(arrays["progress"].item())
             except (Damaged, zipfile.BadZipFile, OSError, ValueError, KeyError, EOFError, NotImplementedError):
-                world.say("The reference's stored log-probabilities cannot be read, so they are computed again.")
+                announce("The reference's stored log-probabilities cannot be read, so they are computed again.")
         if (table := world.broadcast(table)) and table[2]["version"] > VERSION:
             raise UserError(f"The reference's table has format version {table[2]['version']}. Upgrade shardtune.")
         return table

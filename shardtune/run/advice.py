@@ -6,7 +6,7 @@ from shardtune.data.batching.plan import StepPlan
 from shardtune.data.stream import RowStream
 from shardtune.data.tally import describe_losses
 from shardtune.options.training import METRIC_SCHEDULES, TrainingOptions
-from shardtune.world import World
+from shardtune.world import World, announce
 
 
 def warn_of_settings(options: TrainingOptions, plan: StepPlan, world: World) -> None:
@@ -14,7 +14,7 @@ def warn_of_settings(options: TrainingOptions, plan: StepPlan, world: World) -> 
         warnings = [] if options.timed_steps else [_judge_warmup(options, plan), _judge_max_steps(plan)]
         warnings += [describe_losses(plan.rows.count_cuts(), options)]
         for warning in filter(None, warnings):
-            world.say(f"warning: {warning}")
+            announce(f"warning: {warning}")
 
 
 def _judge_warmup(options: TrainingOptions, plan: StepPlan) -> str | None:

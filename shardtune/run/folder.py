@@ -32,7 +32,7 @@ from shardtune.run.published import (
     remove_folder,
     set_owner,
 )
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 3  # the ranks of a launcher that was just killed take a moment to notice
@@ -88,7 +88,7 @@ class OutputFolder:
         if world.is_main:
             probe.unlink()
         if not self.is_shared:
-            world.say(
+            announce(
                 f"The nodes do not share {self.path}, so checkpoints are gathered on this one, and are lost with it."
             )
 
@@ -105,7 +105,7 @@ class OutputFolder:
         except Timeout:
             raise UserError(f"A live run is using {self.path}. Stop it, or choose another --output_dir.") from None
         except (OSError, NotImplementedError):
-            world.say(f"{self.path} takes no locks, so a second run there would go unnoticed.")
+            announce(f"{self.path} takes no locks, so a second run there would go unnoticed.")
 
     def _read_earlier_run(self) -> None:
         """Learn which run the folder holds: from run_config.json or, if that is lost, from the newest checkpoint."""
@@ -192,7 +192,7 @@ class OutputFolder:
         merged = self.path / "merged"
         if merged not in self._exports and self.may_remove(merged) and any(merged.glob("*.safetensors")):
             remove_folder(merged)
-            self._world.say(f"Removed the model in {merged}, which would not match {self.final}. See --save_merged.")
+            announce(f"Removed the model in {merged}, which would not match {self.final}. See --save_merged.")
 
     def holds_result(self) -> bool:
         return read_json_or_empty(self.path / "progress.json").get("status") == "finished" and is_ours(self.final)
@@ -242,7 +242,7 @@ class OutputFolder:
         except OSError as error:
             if name not in self._unwritten:
                 self._unwritten.add(name)
-                self._world.say(
+                announce(
                     f"Cannot write {self.path / name}: {error.strerror}. Training goes on, but the next checkpoint "
                     "will need the disk too."
                 )

@@ -33,7 +33,7 @@ from shardtune.run.checkpoints.state import RunState
 from shardtune.run.evaluation import has_suffix
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import explain_write_failure
-from shardtune.world import World
+from shardtune.world import World, announce
 
 
 def profile_steps(
@@ -59,8 +59,8 @@ def _trace(folder: Path, world: World) -> Iterator[None]:
     with explain_write_failure(path := folder / "trace.json"):
         profiler.export_chrome_trace(str(path))
     order = "self_device_time_total" if world.device.type == "cuda" else "self_cpu_time_total"
-    world.say(profiler.key_averages().table(sort_by=order, row_limit=15, max_name_column_width=48))
-    world.say(f"Wrote {path}, which Perfetto or chrome://tracing opens.")
+    announce(profiler.key_averages().table(sort_by=order, row_limit=15, max_name_column_width=48))
+    announce(f"Wrote {path}, which Perfetto or chrome://tracing opens.")
 
 
 @contextlib.contextmanager
@@ -70,7 +70,7 @@ def _snapshot(folder: Path, world: World) -> Iterator[None]:
     with explain_write_failure(path := folder / "memory_snapshot.pickle"):
         torch.cuda.memory._dump_snapshot(str(path))
     torch.cuda.memory._record_memory_history(enabled=None)
-    world.say(f"Wrote {path}, which PyTorch's memory_viz opens.")
+    announce(f"Wrote {path}, which PyTorch's memory_viz opens.")
 
 
 _ETA_WINDOW_STEPS = 50
@@ -127,13 +127,13 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
                 status=status, step=step, eta_seconds=0, best_step=best.step, stop_reason=best.stop_reason
             )
             if best.stop_reason:
-                self._world.say(f"Stopped early after step {step}: {best.stop_reason}.")
+                announce(f"Stopped early after step {step}: {best.stop_reason}.")
             if self._timed:
-                self._world.say(_summarise_timing(self._timed[WARM_UP_STEPS:], measure_peak_bytes(self._world)))
+                announce(_summarise_timing(self._timed[WARM_UP_STEPS:], measure_peak_bytes(self._world)))
             elif changes := describe_changes(bytes(self._folder.metrics), best.step if self._keeps_best else None):
-                self._world.say(changes)
+                announce(changes)
             if merged := _pick_headline(self._folder.progress.get("merged", {})):
-                self._world.say(f"Merged: {', '.join(f'{name} {value:.4f}' for name, value in merged.items())}")
+                announce(f"Merged: {', '.join(f'{name} {value:.4f}' for name, value in merged.items())}")
         if error is None or isinstance(error, Stopped):
             self._draw()
 
@@ -162,7 +162,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if headline := [f"{name} {value:.4f}" for name, value in _pick_headline(row).items()]:
             if "loss" in row and not any("_loss " in part for part in headline):  # a draft that is only decoded
                 headline.insert(0, f"loss {row['loss']:.4f}")
-            self._world.say(f"step {step}: {', '.join(headline)}")
+            announce(f"step {step}: {', '.join(headline)}")
         if step == 0:
             self._times[0] = time.monotonic()
         return row
@@ -189,7 +189,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
                 with warnings.catch_warnings(action="ignore"):  # of a name's letters that the font lacks
                     self._folder.write_log("curves.png", draw_curves(bytes(self._folder.metrics)))
             except Exception as error:
-                self._world.say(f"curves.png cannot be drawn ({summarise(error)}). metrics.jsonl has every step.")
+                announce(f"curves.png cannot be drawn ({summarise(error)}). metrics.jsonl has every step.")
         self._last_curves = time.monotonic()
 
 

@@ -33,7 +33,7 @@ from shardtune.run.export.hub import check_hub, push_to_hub
 from shardtune.run.folder import OutputFolder
 from shardtune.run.hardware import keep_freed_memory, share_cores
 from shardtune.run.published import read_json_or_empty
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _BEAT_SECONDS = 0.5
 _GRACE_SECONDS = 2.0  # for this rank to meet the same failure by itself, and leave in good order
@@ -133,7 +133,7 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
             )
         world.split_contexts(options.cp_size)
         for note in options.notes:
-            world.say(note)
+            announce(note)
         with world.together():
             share_cores(options.cpu_threads, options.numa_affinity, world)
         keep_freed_memory(world)
@@ -188,7 +188,7 @@ def _settle_options(options: TrainingOptions, world: World) -> None:
             commits = _find_commits(option_values(options) | recalled)
     recalled, commits = world.broadcast((recalled, commits))
     if recalled:
-        world.say(f"Keeping the checkpoint's {', '.join(f'--{name} {value}' for name, value in recalled.items())}.")
+        announce(f"Keeping the checkpoint's {', '.join(f'--{name} {value}' for name, value in recalled.items())}.")
     for name, value in (recalled | commits).items():
         setattr(options, name, value)
     options.given |= set(recalled)

@@ -22,7 +22,7 @@ from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints.state import RunState
 from shardtune.run.export.card import spell_table
 from shardtune.run.folder import OutputFolder
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _MLFLOW_BATCH = 1000  # the most metrics that its server takes at once
 _MLFLOW_KEY_LENGTH = 240  # of the 250 that it allows
@@ -65,9 +65,9 @@ class Wandb:
             run = init(mode)
         if mode == "offline":
             command = shlex.join(["wandb", "sync", str(Path(run.dir).parent.parent)])
-            world.say(f"wandb is offline{reason}. Upload later with: {command}")
+            announce(f"wandb is offline{reason}. Upload later with: {command}")
         elif mode == "online":
-            world.say(f"wandb: {run.url}")
+            announce(f"wandb: {run.url}")
         # wandb's own counter only moves forward, and would drop the steps that a resumed run repeats.
         run.define_metric("step")
         run.define_metric("*", step_metric="step")
@@ -92,7 +92,7 @@ class TensorBoard:
         # `purge_step` hides the steps that a killed run logged after its checkpoint.
         first_step = state.step + 1 if state.step else 0
         self._writer = SummaryWriter(str(folder / state.run_id), purge_step=first_step, flush_secs=10)
-        world.say(f"TensorBoard: tensorboard --logdir {shlex.quote(str(folder))}")
+        announce(f"TensorBoard: tensorboard --logdir {shlex.quote(str(folder))}")
 
     def log(self, row: dict[str, Any]) -> None:
         for name, value in _list_numbers(row):
@@ -119,7 +119,7 @@ class MLflow:
         self._uri = None if mlflow.is_tracking_uri_set() else folder.resolve().as_uri()
         if self._uri:  # its other local store is SQLite, which a cluster's shared disk cannot be trusted with
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
-            world.say(f"MLflow: MLFLOW_ALLOW_FILE_STORE=true mlflow ui --backend-store-uri {shlex.quote(str(folder))}")
+            announce(f"MLflow: MLFLOW_ALLOW_FILE_STORE=true mlflow ui --backend-store-uri {shlex.quote(str(folder))}")
 
     @functools.cached_property
     def _client(self) -> Any:
@@ -196,7 +196,7 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
             try:
                 self._feeds.append(_Feed(name, openers[name](), world))
             except Exception as error:
-                world.say(f"{name} cannot start ({summarise(error)}). metrics.jsonl still gets every step.")
+                announce(f"{name} cannot start ({summarise(error)}). metrics.jsonl still gets every step.")
 
     def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
         self._send("finish", "FINISHED" if error is None else "KILLED" if isinstance(error, Stopped) else "FAILED")
@@ -205,7 +205,7 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
             feed.join(deadline - time.monotonic())
             if feed.is_alive():
                 feed.say = lambda message: None  # the process's end will fail its call
-                self._world.say(f"{feed.name} does not answer, so it lacks the last steps. metrics.jsonl has them.")
+                announce(f"{feed.name} does not answer, so it lacks the last steps. metrics.jsonl has them.")
 
     def log(self, row: dict[str, Any]) -> None:
         self._send("log", {escape_controls(name): value for name, value in row.items()})
@@ -215,7 +215,7 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
         if not self._is_protected:
             self._send("log_table", name, list(columns), [list(row) for row in rows], step)
         elif self._feeds:
-            self._world.say(f"The data is protected, so no tracker gets the table {name}.")
+            announce(f"The data is protected, so no tracker gets the table {name}.")
 
     def _send(self, method: str, *arguments: Any) -> None:
         for feed in self._feeds:
@@ -230,7 +230,7 @@ class _Feed(threading.Thread):
         super().__init__(name=name, daemon=True)
         self.calls = queue.SimpleQueue[tuple[str, tuple[Any, ...]]]()
         self._board = board
-        self.say: Callable[[str], None] = world.say
+        self.say: Callable[[str], None] = announce
         self.start()
 
     def run(self) -> None:

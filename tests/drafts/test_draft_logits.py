@@ -54,7 +54,7 @@ def build(method, family="llama", path=FastPath("packed", "blocks"), **settings)
 def run(objective, samples=SAMPLES, step=0, progress=1.0):
     """Return the losses, the step's denominator, and each guess's logits by (sample, label, position)."""
     rows = [[sample] for sample in samples]
-    work = deal_drafts(rows, objective.draft, Packing(objective.path.batching, 9999), World(), step, progress)
+    work = deal_drafts(rows, objective.draft, Packing(objective.fast_path.batching, 9999), World(), step, progress)
     (batch,), predictions, predict = work.micro_batches, [], objective.draft.predict
     objective.draft.predict = lambda *args: predictions.extend(found := predict(*args)) or found
     losses = objective(batch)

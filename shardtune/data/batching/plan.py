@@ -19,7 +19,7 @@ from shardtune.data.batching.rank_groups import GroupReader, RankGroups, Rows, S
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.stream import RowStream
 from shardtune.errors import UserError
-from shardtune.world import World
+from shardtune.world import World, announce
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ class StepPlan:
     def report_stream(self, world: World) -> None:
         """Say which rows a stream cut or dropped, which is known only after training."""
         if isinstance(self.rows, RowStream) and (report := self.rows.report()):
-            world.say(report)
+            announce(report)
 
     def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> Step:
         """Return this rank's micro-batches of step `number`.

@@ -29,7 +29,7 @@ from shardtune.options.config_file import name_program
 from shardtune.options.data import describe_selection
 from shardtune.options.parse import parse_command
 from shardtune.run.published import require_space
-from shardtune.world import World
+from shardtune.world import World, announce
 
 
 def run_dump(argv: Sequence[str]) -> None:
@@ -71,7 +71,7 @@ def run_dump(argv: Sequence[str]) -> None:
     missing = {number: samples for number, samples in enumerate(shards) if not dump.name_shard(folder, number).exists()}
     token_bytes = 8 * options.top_k if options.top_k else target.head[0].nbytes * (len(manifest["taps"]) + 1) + 4
     num_bytes = token_bytes * sum(len(sample) for samples in missing.values() for sample in samples)
-    world.say(f"{len(missing):,} of {len(shards):,} shards are to write: {num_bytes / 2**20:,.1f} MiB.")
+    announce(f"{len(missing):,} of {len(shards):,} shards are to write: {num_bytes / 2**20:,.1f} MiB.")
     require_space(folder, num_bytes, "the dump", "Free some, dump fewer rows, or stream the states with --teacher_dir.")
     if options.dry_run:
         return None
@@ -80,7 +80,7 @@ def run_dump(argv: Sequence[str]) -> None:
     write_atomically(folder / dump.MANIFEST, json.dumps(manifest, indent=2).encode())
     dump.write_shards(folder, missing, StateReader(target, options), manifest)
     folder = shlex.quote(str(options.output_dir))
-    return world.say(f"Dumped. Train with: {name_program('draft')} --train_dataset {folder} ...")
+    return announce(f"Dumped. Train with: {name_program('draft')} --train_dataset {folder} ...")
 
 
 def _choose_taps(given: tuple[str, ...], method_names: Sequence[str], target: Target) -> list[int]:

@@ -29,7 +29,7 @@ from shardtune.drafts.target import States, Target
 from shardtune.drafts.teachers.provider import StateProvider, hash_target, require_same_target
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.model.parts import find_text_model
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _NUM_REQUESTS = 16  # that a rank has open at a time, for the server to batch
 _RETRY_SECONDS = 0.25
@@ -68,7 +68,7 @@ class Extractor(StateProvider):
         own_hash, self._layers = hash_target(target), [*taps, target.num_layers]
         command = spell_extraction(target.path or "", target.revision, self._layers)
         self._fix = f"Serve the target as below, with a shared_storage_path that every rank sees.\n{command}"
-        self.world.say(f"Taking the target's states from {self.url}, where this should run: {command}")
+        announce(f"Taking the target's states from {self.url}, where this should run: {command}")
         with explain_errors(f"{self.url} does not answer as vLLM does", self._fix, BAD_JSON):
             roots = {model["id"]: model["root"] for model in self._call("models")["data"]}
         if (root := roots.get(name := _name_model(self._layers))) is None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from shardtune.errors import UserError, summarise
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _ABSENT = object()
 _patched_files: list["Patch"] = []  # Liger's RoPE is a global of the modelling file, and so outlives the model
@@ -60,13 +60,13 @@ def record_liger(model: nn.Module, is_required: bool, world: World) -> Iterator[
     if failure := next(filter(None, world.gather(failure)), None):
         if is_required:
             raise UserError(f"--liger on failed ({failure}). Install liger-kernel and triton, or use --liger auto.")
-        return world.say(f"Liger is off: {failure}. It needs the packages liger-kernel and triton.")
+        return announce(f"Liger is off: {failure}. It needs the packages liger-kernel and triton.")
     # The classes that it swaps in the modelling file would only reach models built later, such as the export's.
     liger.changes, liger.is_usable = [change for change in changes if not isinstance(change[3], type)], True
     liger.switch(True)
     _patched_files.append(Patch([change for change in liger.changes if any(change[0] is file for file in files)]))
     if not liger.changes:
-        world.say("Liger has no layer kernels for this architecture; only its loss is used.")
+        announce("Liger has no layer kernels for this architecture; only its loss is used.")
 
 
 def restore_modelling_files() -> None:

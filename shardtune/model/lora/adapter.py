@@ -43,7 +43,7 @@ from shardtune.model.lora.tables import INSIDE_ROWS, Tables
 from shardtune.model.lora.targets import spell_out
 from shardtune.model.parts import count_vocabulary, has_experts, has_text_class, is_text_class, name_in_whole
 from shardtune.options.model import ModelOptions
-from shardtune.world import World
+from shardtune.world import World, announce
 
 
 class Adapter:
@@ -170,20 +170,20 @@ def start_adapter(
     if not options.quantize_experts:
         keep_experts_wide(model)
     _add_dropout(adapter, options.lora_dropout, is_loaded=bool(folder))
-    world.say(adapter.describe())
+    announce(adapter.describe())
     if tables.loads_tied:
-        world.say("AutoPeftModel would tie this base's head as it resizes it. Use the merged model, or infer.py.")
+        announce("AutoPeftModel would tie this base's head as it resizes it. Use the merged model, or infer.py.")
     if (method := options.lora_init) == "standard" or not adapter.linear_layers:
         return adapter
     is_linear = all(isinstance(layer, peft_lora.Linear | peft_lora.ParamWrapper) for layer in adapter.layers.values())
     adapts_head = isinstance(model.get_output_embeddings(), peft_lora.LoraLayer)
     if adapter.config.init_lora_weights is not True or not is_linear or adapts_head:
-        world.say(f"It starts as LoraConfig says. {method} is only for decoder layers that peft starts by its default.")
+        announce(f"It starts as LoraConfig says. {method} is only for decoder layers that peft starts by its default.")
         return adapter
     start = saved_start or factor_base(adapter.linear_layers, method, world)
     attach_start(adapter.linear_layers, start)
     adapter.has_start, adapter.start = True, start if world.is_main else {}
-    world.say(f"It starts by {method}, so it is exported at rank {2 * adapter.config.r}, for the untouched base.")
+    announce(f"It starts by {method}, so it is exported at rank {2 * adapter.config.r}, for the untouched base.")
     return adapter
 
 

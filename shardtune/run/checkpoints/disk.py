@@ -33,7 +33,7 @@ from shardtune.model.sharding import gather_to_main, local_part, take_local_rows
 from shardtune.run.checkpoints.state import FORMAT_VERSION, RunState
 from shardtune.run.checkpoints.verify import find_damage
 from shardtune.run.published import MANIFEST, explain_write_failure, find_cause
-from shardtune.world import World
+from shardtune.world import World, announce
 
 STATE, TENSORS, METRICS = "state/state.json", "state/tensors", "state/metrics.jsonl"
 LORA_START, CONSTANTS = "state/lora_start.safetensors", "state/constants.safetensors"
@@ -100,14 +100,14 @@ def locate(paths: list[Path], world: World) -> Checkpoint | None:
             break
         if path and not ((path / MANIFEST).exists() and (path / STATE).parent.exists()):
             if path.exists():
-                world.say(f"Passing over {path}, which is not a complete checkpoint.")
+                announce(f"Passing over {path}, which is not a complete checkpoint.")
             path = None
         damaged = find_damage(path, world)
         with world.together():
             if path and not damaged:
                 found, damaged = ((path, state), None) if (state := _read_state(path)) else (None, path / STATE)
         for file in dict.fromkeys(filter(None, world.gather(damaged))):
-            world.say(f"Passing over a checkpoint: {file} is damaged.")
+            announce(f"Passing over a checkpoint: {file} is damaged.")
             damage.append(str(file))
     keys = world.gather((found[1].started, found[1].step) if found else None)
     newest = max(filter(None, keys), default=None)

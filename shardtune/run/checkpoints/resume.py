@@ -33,7 +33,7 @@ from shardtune.run.checkpoints.verify import is_resumable, read_verified_json
 from shardtune.run.evaluation import choose_metric
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import explain_write_failure, set_aside
-from shardtune.world import World, list_differences
+from shardtune.world import World, announce, list_differences
 
 COMMIT_OPTIONS = {  # each with the option that names its model
     "revision": "model_name_or_path",
@@ -154,12 +154,12 @@ class Resume:
                 folder.begin(state.describe(), metrics, options.overwrite_output_dir)
                 for step, path in disk.list_checkpoints(folder.path).items():
                     if step > state.step and options.resume:
-                        world.say(
+                        announce(
                             f"{path} is in the way of this run, so it is now {set_aside(path, 'superseded').name}."
                         )
         if checkpoint is None:
             return
-        world.say(f"Resuming from {checkpoint.path}, after step {state.step}.")
+        announce(f"Resuming from {checkpoint.path}, after step {state.step}.")
         best = folder.path / f"step_{state.best.step}"
         with world.together(), explain_write_failure(folder.path):
             earlier = checkpoint.path.parent / best.name
@@ -168,7 +168,7 @@ class Resume:
                 finish_folder(best)
         is_verified = world.broadcast(best == checkpoint.path, checkpoint.reader or 0)  # by `find_resume`
         if options.keep_best and state.best.step and not is_verified and not disk.locate_if_intact([best], world):
-            world.say(f"The best step so far, {state.best.step}, has no checkpoint. The best is sought anew.")
+            announce(f"The best step so far, {state.best.step}, has no checkpoint. The best is sought anew.")
             state.best.step = state.best.cost = None
 
 
@@ -215,7 +215,7 @@ def find_resume(
                     f"{folder.path} holds a finished run, but no checkpoint to resume. "
                     "Use --overwrite_output_dir to replace it, or choose another folder."
                 )
-            world.say(f"{folder.path} holds no checkpoint, so the run starts from the beginning.")
+            announce(f"{folder.path} holds no checkpoint, so the run starts from the beginning.")
             return Resume(fresh, None, options, world)
     else:
         checkpoint = disk.locate([Path(options.resume).expanduser()], world)
@@ -235,12 +235,12 @@ def find_resume(
     if changes := _list_changes(saved, fresh, options):
         raise checkpoint.refuse(changes)
     if saved.global_batch_size != fresh.global_batch_size:
-        world.say(f"Keeping the checkpoint's global batch of {saved.global_batch_size} rows.")
+        announce(f"Keeping the checkpoint's global batch of {saved.global_batch_size} rows.")
     is_default = options.best_metric is saved.options.get("best_metric") is None  # an added set may now come first
     is_kept = saved.best.metric == fresh.best.metric or (is_default and saved.best.metric in metric_names)
     best = dataclasses.replace(saved.best) if is_kept else fresh.best
     if saved.best.metric not in (None, best.metric):
-        world.say(f"The best step was judged by {saved.best.metric}. It is sought anew, by {best.metric}.")
+        announce(f"The best step was judged by {saved.best.metric}. It is sought anew, by {best.metric}.")
     settings = [name for name in saved.options if name in _LENGTH_OPTIONS or name.startswith("early_stopping")]
     if options.extend and best.stop_reason and any(saved.options[name] != fresh.options[name] for name in settings):
         best.stop_reason, best.num_stale_evaluations = None, 0

@@ -45,7 +45,7 @@ from shardtune.run.published import (
     require_space,
     set_aside,
 )
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
 _FIX = "Free some space, choose another --output_dir, or keep less: --save_total_limit, --save_state_only."
@@ -101,7 +101,7 @@ def require_room(
     require_space(folder.path, *count_peak(num_saves), _FIX)
     most_bytes, purpose = count_peak(num_saves + num_steps - num_done if every is None else num_saves)
     if most_bytes > shutil.disk_usage(folder.path).free:
-        world.say(
+        announce(
             f"If this run lasts over half an hour, the disk of {folder.path} will fill: {purpose} needs "
             f"{most_bytes / 2**20:,.0f} MiB. {_FIX}"
         )
@@ -179,7 +179,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             return
         with self._world.together(), explain_write_failure(final):
             if self._world.is_main and (best.cost is None or best.cost > earlier.cost) and self._folder.is_own(final):
-                self._world.say(f"{final} may be better than what follows, so it is now {set_aside(final, 'earlier')}.")
+                announce(f"{final} may be better than what follows, so it is now {set_aside(final, 'earlier')}.")
 
     def finish(self) -> None:
         """Wait for the last checkpoint, then free the optimizers' state and drop a merged/ that would be stale."""
@@ -195,7 +195,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._spare_better_export(state.best)
         if (best := state.best).step is None or best.cost is None:
             return
-        self._world.say(f"Exporting step {best.step}, whose {best.metric} of {best.sign * best.cost:.4f} is the best.")
+        announce(f"Exporting step {best.step}, whose {best.metric} of {best.sign * best.cost:.4f} is the best.")
         if best.step != state.step:
             checkpoint = disk.locate_if_intact([self._folder.path / f"step_{best.step}"], self._world)
             if checkpoint is None:

@@ -27,7 +27,7 @@ from shardtune.options.training import TrainingOptions
 from shardtune.run.export.engines import spell_serve_commands
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import add_file
-from shardtune.world import World
+from shardtune.world import World, announce
 
 
 def spell_text(value: Any) -> str:
@@ -80,12 +80,12 @@ def write_cards(options: TrainingOptions, folder: OutputFolder, world: World) ->
     for export in folder.list_results():
         path = export / "README.md"
         if path.exists():
-            world.say(f"{path} is your own, so no model card replaces it.")
+            announce(f"{path} is your own, so no model card replaces it.")
             continue
         try:
             add_file(path, "\n\n".join(_list_parts(export, options, folder)).encode(errors="backslashreplace") + b"\n")
         except Exception as error:
-            world.say(f"warning: {export} is whole, but has no model card ({summarise(error)}).")
+            announce(f"warning: {export} is whole, but has no model card ({summarise(error)}).")
 
 
 def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) -> Iterator[str]:

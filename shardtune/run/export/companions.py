@@ -21,7 +21,7 @@ from shardtune.options.model import LoadOptions
 from shardtune.run.export.model import write_json
 from shardtune.run.inputs import find_data_files
 from shardtune.run.published import read_json_or_empty
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _TOKENIZER_ENTRY_BYTES = 72  # in tokenizer.json, with its merge
 _NUM_NAMED = 8  # of the files that are left behind
@@ -114,7 +114,7 @@ def repair_generation_config(model: Any, stop_token_ids: list[int], world: World
         except ValueError:
             dropped.append(name)
     if dropped:
-        world.say(f"The model's generation config contradicts itself. The export leaves out: {', '.join(dropped)}.")
+        announce(f"The model's generation config contradicts itself. The export leaves out: {', '.join(dropped)}.")
     return repaired
 
 

@@ -11,7 +11,7 @@ import safetensors
 from shardtune.model.files import ADAPTER_WEIGHTS
 from shardtune.options.config_file import spell_command
 from shardtune.run.folder import OutputFolder
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _ENGINES = ("vLLM", "SGLang")
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts, from its default up
@@ -87,7 +87,7 @@ def say_how_to_serve(run: OutputFolder, has_merged: bool, world: World) -> None:
         return
     folder = run.path / "merged" if has_merged else run.final
     for engine, command in spell_serve_commands(folder).items():
-        world.say(f"{engine}: {command}")
+        announce(f"{engine}: {command}")
     if (folder / "adapter_config.json").exists() and (obstacles := _find_obstacles(*_read_adapter(folder))):
         fix = f"Merge it, and serve that: {spell_command('merge', folder)} --output_dir MERGED"
         if (folder / "scorer.json").exists():
@@ -95,4 +95,4 @@ def say_how_to_serve(run: OutputFolder, has_merged: bool, world: World) -> None:
             fix = f"To merge it, repeat this run's command with a new --output_dir and {words}."
         for reason in dict.fromkeys(obstacles.values()):
             names = " and ".join(engine for engine in obstacles if obstacles[engine] == reason)
-            world.say(f"{names} cannot load an adapter with {reason}. {fix}")
+            announce(f"{names} cannot load an adapter with {reason}. {fix}")

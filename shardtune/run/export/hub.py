@@ -10,7 +10,7 @@ from shardtune.errors import UserError, summarise
 from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import list_files
-from shardtune.world import World
+from shardtune.world import World, announce
 
 # An earlier upload's files, which loaders would take in place of the new ones. The repository's history keeps them.
 _REPLACED = [
@@ -27,9 +27,9 @@ def check_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> N
         raise UserError("--push_to_hub needs a login. Run `hf auth login`, or set HF_TOKEN to a token that may write.")
     try:
         if options.dry_run:
-            return world.say(f"The Hub knows you as {huggingface_hub.whoami()['name']}. A dry run uploads nothing.")
+            return announce(f"The Hub knows you as {huggingface_hub.whoami()['name']}. A dry run uploads nothing.")
         name = _claim(name, options.hub_private_repo)
-        world.say(f"The result will be uploaded to {name}.")
+        announce(f"The result will be uploaded to {name}.")
     except UserError:
         raise
     except Exception as error:
@@ -39,7 +39,7 @@ def check_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> N
                 f"Cannot upload to {name} ({summarise(error)}). Check --hub_model_id, and that `hf auth whoami` "
                 "names an account whose token may write there."
             ) from None
-        world.say(f"warning: the Hub does not answer ({summarise(error)}). The upload is still tried at the end.")
+        announce(f"warning: the Hub does not answer ({summarise(error)}). The upload is still tried at the end.")
 
 
 def push_to_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> None:
@@ -65,7 +65,7 @@ def push_to_hub(options: TrainingOptions, folder: OutputFolder, world: World) ->
         raise UserError(
             f"{folder.final} is saved, but its upload failed ({summarise(error)}). Try: {shlex.join(retry)}"
         ) from None
-    world.say(f"Uploaded {folder.final}: {commit.commit_url}")
+    announce(f"Uploaded {folder.final}: {commit.commit_url}")
 
 
 def _name_repository(options: TrainingOptions, folder: OutputFolder) -> str:

@@ -119,12 +119,12 @@ def _watch_micro_batches(job):
             card.report(f"a kernel that the self-check never ran: {name}")
 
     def run_watched(objective, batch):
-        key, code = (id(objective), objective.path), _list_code(objective.model)
+        key, code = (id(objective), objective.fast_path), _list_code(objective.model)
         if objective.world.in_lockstep and checked is None:  # the rehearsal is in lockstep too
             proven[key] = code
         elif changed := [name for name, value in proven.get(key, {}).items() if code.get(name) != value]:
             card.report(f"a kernel that changed after the self-check: {changed[0]}")
-        elif key not in proven and objective.path != FastPath():
+        elif key not in proven and objective.fast_path != FastPath():
             card.report("a path that the self-check never ran")
         return run_model(objective, batch)
 
