@@ -12,9 +12,20 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from shardtune.errors import UserError
-from shardtune.options.files import COLUMNS
 
 # What --columns calls each part of a row, and the columns that play that part without being mapped.
+COLUMNS = {
+    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human"),
+    "completion": ("completion", "output", "response", "answer", "solution", "assistant", "outputs", "target"),
+    "text": ("text", "txt"),
+    "input": ("input", "context", "inputs"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "reasoning": ("reasoning", "reasoning_content"),
+    "tools": ("tools", "functions"),
+    "template_kwargs": ("chat_template_kwargs", "template_kwargs"),
+}
 # These count, in this order, only for a part that has no column above. Those for the messages, the prompt, the
 # completion and the text are tried only if the columns above make no layout.
 FALLBACK_COLUMNS = {

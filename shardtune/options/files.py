@@ -6,19 +6,10 @@ from typing import Any, ClassVar, Literal
 from shardtune.errors import UserError, suggest
 from shardtune.options.parse import Options, option
 
-COLUMNS = {
-    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns"),
-    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human"),
-    "completion": ("completion", "output", "response", "answer", "solution", "assistant", "outputs", "target"),
-    "text": ("text", "txt"),
-    "input": ("input", "context", "inputs"),
-    "system": ("system", "system_prompt", "system_message"),
-    "history": ("history",),
-    "reasoning": ("reasoning", "reasoning_content"),
-    "tools": ("tools", "functions"),
-    "template_kwargs": ("chat_template_kwargs", "template_kwargs"),
-}
-ROW_PARTS = (*COLUMNS, "weight", "role", "content")  # the last two are keys of a message
+ROW_PARTS = (
+    "messages", "prompt", "completion", "text", "input", "system", "history", "reasoning", "tools", "template_kwargs",
+    "weight", "role", "content",  # the last two are keys of a message
+)  # fmt: skip
 CHAT_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
