@@ -16,7 +16,7 @@ from shardtune.errors import UserError, suggest, summarise
 
 # By command.
 SCRIPTS = {name: name for name in ("sft", "dpo", "distill", "draft", "decide", "infer")} | {"data": "mydataset"}
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 _IS_INSTALLED = (_PACKAGE / "configs").is_dir()  # a wheel holds the checkout's folders inside the package
 
 

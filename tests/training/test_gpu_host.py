@@ -15,16 +15,15 @@ import torch.distributed as dist
 from support import faults
 from support.ranks import ROOT
 
-from shardtune import world
 from shardtune.errors import UserError
 from shardtune.inference.load import choose_device
 from shardtune.model.load import load_pretrained
 from shardtune.options.model import ModelOptions, import_bitsandbytes
-from shardtune.run import hardware as gpus
+from shardtune.run import hardware
 from shardtune.run.estimate import build_weightless
 
 
-@pytest.mark.parametrize("start", [world.claim_device, choose_device, lambda: import_bitsandbytes("--optim")])
+@pytest.mark.parametrize("start", [hardware.claim_device, choose_device, lambda: import_bitsandbytes("--optim")])
 @pytest.mark.parametrize("own", [None, "max_split_size_mb:64"])
 def test_whatever_starts_cuda_sets_its_defaults(start, own):
     torch.backends.cuda.enable_cudnn_sdp(True)
@@ -39,7 +38,7 @@ def test_whatever_starts_cuda_sets_its_defaults(start, own):
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12080)."
 
 
-@pytest.mark.parametrize("start", [world.claim_device, choose_device])
+@pytest.mark.parametrize("start", [hardware.claim_device, choose_device])
 def test_an_old_driver_is_refused_unless_the_cpu_is_asked_for(monkeypatch, start):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn(OLD_DRIVER, stacklevel=1))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -63,13 +62,13 @@ def test_a_card_that_torch_is_silent_about_is_refused(monkeypatch, tmp_path, is_
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(OLD_DRIVER)))
     write("sys/bus/pci/devices/1/vendor", "0x1a03")  # a server's own display
     write("sys/bus/pci/devices/1/class", "0x030000")
-    assert not gpus.has_gpu(tmp_path)
+    assert not hardware.has_gpu(tmp_path)
     write(sign, "0x10de")
     with pytest.raises(UserError, match="too old" if is_built else "built for the CPU alone"):
-        gpus.has_gpu(tmp_path)
+        hardware.has_gpu(tmp_path)
 
 
-@pytest.mark.parametrize("start", [world.claim_device, choose_device])
+@pytest.mark.parametrize("start", [hardware.claim_device, choose_device])
 def test_a_card_that_torch_has_no_kernels_for_is_refused(start):
     failure = torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
     with (
@@ -96,12 +95,12 @@ def test_gloo_takes_the_interface_that_leads_to_the_other_node(monkeypatch):
     routes = [{"node0": "", "second": "first"}, {"node0": "second"}]
     interfaces = {"lo": "127.0.0.1", "docker0": "bridge", "eth1": "first", "ib0": "second"}
     entries = {name: [types.SimpleNamespace(address=address)] for name, address in interfaces.items()}
-    monkeypatch.setattr(world.psutil, "net_if_addrs", lambda: entries)
+    monkeypatch.setattr(hardware.psutil, "net_if_addrs", lambda: entries)
     store = dist.HashStore()
     for rank in (2, 3, 1, 0):  # in an order in which none has to wait
-        monkeypatch.setattr(world, "_find_own_address", routes[rank // 2].get)
+        monkeypatch.setattr(hardware, "_find_own_address", routes[rank // 2].get)
         store.set("address/0", "")
-        assert world.find_interface(store, rank, 4, "node0") == ["eth1", "ib0"][rank // 2]
+        assert hardware.find_interface(store, rank, 4, "node0") == ["eth1", "ib0"][rank // 2]
 
 
 def test_a_name_with_several_addresses_leads_out_by_the_first_that_can(monkeypatch):
@@ -109,14 +108,14 @@ def test_a_name_with_several_addresses_leads_out_by_the_first_that_can(monkeypat
     probe.getsockname.side_effect = [("127.0.0.1", 9), ("192.0.2.7", 9)]
     probe.__enter__.return_value, probe.__exit__.return_value = probe, None
     sockets = mock.Mock(**{"getaddrinfo.return_value": [(0, 0, 0, "", None)] * 3, "socket.return_value": probe})
-    monkeypatch.setattr(world, "socket", sockets)
-    assert world._find_own_address("node0") == "192.0.2.7"
+    monkeypatch.setattr(hardware, "socket", sockets)
+    assert hardware._find_own_address("node0") == "192.0.2.7"
 
 
 def test_nodes_that_share_a_machine_are_left_to_gloo():
     store = dist.HashStore()
     with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(lambda rank: world.find_interface(store, rank, 2, "127.0.0.1"), (0, 1))) == [None, None]
+        assert list(pool.map(lambda rank: hardware.find_interface(store, rank, 2, "127.0.0.1"), (0, 1))) == [None, None]
 
 
 @pytest.mark.parametrize(("own", "expected"), [({}, "eth1"), ({"GLOO_SOCKET_IFNAME": "ib0"}, "ib0")])
@@ -124,9 +123,9 @@ def test_the_users_own_interface_wins(monkeypatch, own, expected):
     store = mock.Mock(**{"get.return_value": b"name"})
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, 1, 2)]))
     monkeypatch.setattr(dist, "PrefixStore", lambda _, store: store)
-    monkeypatch.setattr(world, "find_interface", lambda *_: "eth1")
+    monkeypatch.setattr(hardware, "find_interface", lambda *_: "eth1")
     with mock.patch.dict(os.environ, {"RANK": "1", "MASTER_ADDR": "node0"} | own, clear=True):
-        world.rendezvous(timedelta(seconds=1))
+        hardware.rendezvous(timedelta(seconds=1))
         assert os.environ["GLOO_SOCKET_IFNAME"] == expected
 
 
