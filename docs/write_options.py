@@ -8,6 +8,33 @@ from pathlib import Path
 PAGE = Path(__file__).with_name("options.md")
 MIGRATING = PAGE.with_name("migrating.md")
 MARK = "<!-- `make docs` writes the rest. -->\n"
+# Our options, for those of other trainers whose rule in the table is a function, or only a remark.
+LEADS_TO = {
+    "added_tokens eos_token": "special_tokens tokens",
+    "beta kl_direction": "beta",
+    "best_metric": "metric_for_best_model",
+    "columns": "dataset_text_field",
+    "config_overrides": "router_aux_loss_coef",
+    "cpu_offload": "fsdp_config",
+    "dtype": "bf16 torch_dtype",
+    "eval_dataset": "dataset_test_split test_datasets",
+    "eval_fraction": "test_split_size val_set_size val_size",
+    "eval_strategy": "evals_per_epoch",
+    "global_batch_size": "batch_size",
+    "kl_weight": "kd_alpha kd_ce_alpha",
+    "lora": "use_peft finetuning_type",
+    "lora_target_modules": "lora_target_linear",
+    "lora_tokens": "peft_trainable_token_indices",
+    "lr_scheduler_kwargs": "cosine_min_lr_ratio",
+    "max_length": "sequence_len",
+    "per_device_train_batch_size": "micro_batch_size",
+    "ref_model_name_or_path": "ref_model_adapters",
+    "report_to": "use_wandb",
+    "sample_format": "chat_template_path chat_template_jinja",
+    "temperature": "temperature",
+    "template_kwargs": "enable_thinking",
+    "train_dataset": "dataset_name datasets dataset_config dataset_train_split pretraining_dataset dataset",
+}
 sys.path.insert(0, str(PAGE.parent.parent))
 
 
@@ -19,7 +46,8 @@ def render() -> str:
     from shardtune.options.data import DatasetOptions, FreezeOptions, InspectOptions
     from shardtune.options.files import DecryptOptions, EncryptOptions
     from shardtune.options.model import ModelOptions
-    from shardtune.options.parse import declared_fields, describe_default, name_type
+    from shardtune.options.parse import declared_fields, describe_default
+    from shardtune.options.review import name_type
     from shardtune.options.training import TrainingOptions
     from shardtune.preferences.options import PreferenceOptions
 
@@ -65,25 +93,35 @@ def render() -> str:
 
 
 def render_migrating() -> str:
-    from shardtune.options.migrating import table
+    from shardtune.options.other_trainers import OTHER_MEANINGS, RULES, SCRIPT_OF, TABLE
+    from shardtune.options.translations import Advice
 
-    def quote(names: typing.Iterable[str], prefix: str = "") -> str:
-        return ", ".join(f"`{prefix}{name}`" for name in " ".join(names).split())
+    def quote(names: typing.Iterable[str]) -> str:
+        return ", ".join(f"`{name}`" for name in names)
 
-    def quote_row(row: table.Row) -> str:
-        return quote([*row.trl, *row.axolotl, *row.factory])
-
-    scripts = {name: f" ({script}.py)" for script, names in table.SCRIPT_OPTIONS.items() for name in names.split()}
-    meanings = (f"`{name}` {text}." for name, text in table.OTHER_MEANINGS.items() if isinstance(text, str))
+    listed = {name: ours.split() for ours, names in LEADS_TO.items() for name in names.split()}
+    rows: dict[tuple[str, ...], dict[str, list[str]]] = {}
+    unsupported = []
+    for name, (trainer, rule) in RULES.items():
+        outcomes = list(rule.values()) if isinstance(rule, dict) else [rule]
+        advice = [outcome for outcome in outcomes if isinstance(outcome, Advice)]
+        ours = {*listed.get(name, ()), *(outcome for outcome in outcomes if isinstance(outcome, str))}
+        ours |= {option for each in advice for option in each.settings}
+        if ours:
+            rows.setdefault(tuple(sorted(ours)), {trainer: [] for trainer in TABLE})[trainer].append(name)
+        elif not any(each.verdict.startswith("automatic") for each in advice):
+            unsupported.append(name)
+    meanings = (f"`{name}` {text}." for name, text in OTHER_MEANINGS.items() if isinstance(text, str))
     lines = [""]
     for text in (
         f"**The same name, another meaning.** {' '.join(meanings)}",
-        f"**Not supported:** {quote_row(table.UNSUPPORTED)}, and any name that is neither here nor ours.",
+        f"**Not supported:** {quote(unsupported)}, and any name that is neither here nor ours.",
     ):
         lines += [textwrap.fill(text, 120, break_on_hyphens=False), ""]
-    lines += ["| TRL | axolotl | LLaMA-Factory | shardtune |", "|---|---|---|---|"]
-    for ours, *theirs in table.COUNTERPARTS:
-        lines.append(f"| {' | '.join(map(quote, theirs))} | {quote([ours])}{scripts.get(ours.split()[0], '')} |")
+    lines += [f"| {' | '.join(TABLE)} | shardtune |", "|---|---|---|---|"]
+    for options, theirs in sorted(rows.items()):
+        cell = ", ".join(f"`{name}` ({SCRIPT_OF[name]}.py)" if name in SCRIPT_OF else f"`{name}`" for name in options)
+        lines.append(f"| {' | '.join(map(quote, theirs.values()))} | {cell} |")
     return MIGRATING.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 

@@ -34,9 +34,11 @@ class RankReporter(logging.Filter):
 
         torchrun times failures to the second and gives a tie to the lowest rank, which may only have lost its peer.
         """
-        for rank, failure in result.failures.items() if result else ():
+        if result is None:
+            return None
+        for rank, failure in result.failures.items():
             if (number := -failure.exitcode) > 0 and (failure.pid, number) not in self.sent:
-                hint = ", as happens when the host runs out of memory" * (number == signal.SIGKILL)
+                hint = ", as happens when the host runs out of memory" if number == signal.SIGKILL else ""
                 print(f"\nLocal rank {rank} was killed by {failure.signal_name()}{hint}.", file=sys.stderr)
                 failure.timestamp = 0
         return result

@@ -32,16 +32,10 @@ SCRIPT_OPTIONS: dict[str, type[Options]] = {
 }
 COMMAND_OPTIONS: dict[str, list[type[Options]]] = {
     "infer": [
-        ChatOptions,
-        EvaluateOptions,
-        MergeOptions,
-        ScoreOptions,
-        SpeculateOptions,
-        RegenerateOptions,
-        DumpOptions,
+        ChatOptions, EvaluateOptions, MergeOptions, ScoreOptions, SpeculateOptions, RegenerateOptions, DumpOptions,
     ],
     "mydataset": [InspectRunOptions, FreezeOptions, EncryptOptions, DecryptOptions],
-}
+}  # fmt: skip
 _FOR_OTHER_ROWS: dict[str, dict[type[Options], type[Options]]] = {
     "--decisions": {InspectRunOptions: InspectDecisionsOptions, FreezeOptions: FreezeDecisionsOptions},
     "--preferences": {InspectRunOptions: InspectPairsOptions, FreezeOptions: FreezePairsOptions},
@@ -80,13 +74,16 @@ def run_script(name: str, argv: Sequence[str]) -> None:
 def answer_early(script: Path, argv: Sequence[str]) -> None:
     """Exit with the help, or raise a mistake in the options, without the seconds that the script's imports take."""
     sys.argv[0] = str(script)  # which --help goes by
-    source, config = script.read_text("utf-8"), Path(find_flag("config", argv) or "")
-    description = ast.get_docstring(ast.parse(source), clean=False)
+    config = Path(find_flag("config", argv) or "")
     if config.is_fifo() or config.is_char_device():  # it can be read only once
         return
+    source = script.read_text("utf-8")
+    description = ast.get_docstring(ast.parse(source), clean=False)
     if script.stem in COMMAND_OPTIONS:
+        if not argv and script.stem == "mydataset":
+            argv = [""]  # it takes a missing command for a mistake
         commands = {cls.command_name: functools.partial(_read_command, cls) for cls in COMMAND_OPTIONS[script.stem]}
-        run_command(commands, argv or [""] * (script.stem == "mydataset"), description)
+        run_command(commands, argv, description)
         if not argv or argv[0] not in commands:  # the help was printed
             raise SystemExit(0)
     elif (cls := SCRIPT_OPTIONS.get(script.stem)) and _parses_with(cls, source):
@@ -94,15 +91,17 @@ def answer_early(script: Path, argv: Sequence[str]) -> None:
 
 
 def _parses_with(cls: type[Options], source: str) -> bool:
-    """An edited script may have options of its own."""
+    """An edited script may have options of its own, which no table knows. It then answers for itself."""
     return bool(re.search(rf"\b{cls.__name__}, argv", source)) and f"class {cls.__name__}" not in source
 
 
 def _read_command(cls: type[Options], argv: Sequence[str]) -> None:
+    if cls is DumpOptions:
+        cls = choose_dump_options(argv)
     for flag, classes in _FOR_OTHER_ROWS.items():
         if flag in argv and cls in classes:
             cls, argv = classes[cls], [word for word in argv if word != flag]
-    parse_command(choose_dump_options(argv) if cls is DumpOptions else cls, argv, read_options)
+    parse_command(cls, argv, read_options)
 
 
 def launch(how: str, argv: Sequence[str]) -> None:

@@ -1,7 +1,4 @@
-"""Read a flat YAML file of options, or a preset, into entries like those of the command line.
-
-Where the scripts and their presets are, and what a user types to run them: a checkout and an install differ.
-"""
+"""Find the scripts and presets, in a checkout or an install, and read a preset or a flat YAML file of options."""
 
 import dataclasses
 import json
@@ -14,7 +11,8 @@ import yaml
 
 from shardtune.errors import UserError, suggest, summarise
 
-# By command.
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+# Each script's name, by its command.
 SCRIPTS = {name: name for name in ("sft", "dpo", "distill", "draft", "decide", "infer")} | {"data": "mydataset"}
 _PACKAGE = Path(__file__).resolve().parents[1]
 _IS_INSTALLED = (_PACKAGE / "configs").is_dir()  # a wheel holds the checkout's folders inside the package
@@ -56,9 +54,6 @@ def adapt_commands(text: str) -> str:
 def spell_command(command: str, model: Path) -> str:
     """Return what a user types to run a command of infer.py on a model."""
     return f"{name_program('infer')} {command} --model_name_or_path {shlex.quote(str(model))}"
-
-
-TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

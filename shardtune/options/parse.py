@@ -6,26 +6,16 @@ import dataclasses
 import inspect
 import itertools
 import json
-import math
 import re
 import sys
-import types
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from shardtune.errors import UserError, exit_on_user_error, suggest
-from shardtune.options.config_file import (
-    SCRIPTS,
-    TRUTH,
-    Entry,
-    adapt_commands,
-    name_program,
-    parse_scalar,
-    read_config_or_preset,
-)
-from shardtune.options.migrating.review import Review
+from shardtune.options.config_file import SCRIPTS, TRUTH, Entry, adapt_commands, name_program, read_config_or_preset
+from shardtune.options.review import Review, list_alternatives, name_type
 
 
 def option(
@@ -115,25 +105,23 @@ def read_options(
     cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
 ) -> O:
     """Do all of `parse_options` that needs no torch."""
-    fields, hints = declared_fields(cls), typing.get_type_hints(cls)
+    fields = declared_fields(cls)
     words = _normalise_flags(argv)
     positional = [name for name in positional if not any(word.split("=")[0] == f"--{name}" for word in words)]
-    flags = _read_flags(_build_parser(cls, description, positional), words, fields, hints, bool(positional))
+    flags = _read_flags(cls, words, description, positional)
     config = flags.pop("config", None)
     entries = [] if config is None else read_config_or_preset(config)
     beaten = {*flags, *(name for pair in cls.rivals if flags.keys() & pair for name in pair)}
     beaten |= {name for name, flag in cls.decided_by.items() if flag in flags}
     entries = [entry for entry in entries if entry.name not in beaten] + [Entry(*flag) for flag in flags.items()]
-    review = Review(
-        entries, fields, lambda name, raw: convert_value(fields[name], hints[name], raw), cls.knows_other_trainers
-    )
+    review = Review(entries, fields, typing.get_type_hints(cls), cls.knows_other_trainers)
     if review.mistakes:
         raise review.explain()
     values = review.defaults | review.values
     try:
-        for name in (name for name in fields if name not in values and _is_required(fields[name])):
-            spelling = name.upper() if name in positional else f"--{name}"
-            raise UserError(f"{spelling} is required: {fields[name].metadata['help']}")
+        if missing := [name for name in fields if name not in values and _is_required(fields[name])]:
+            spelling = missing[0].upper() if missing[0] in positional else f"--{missing[0]}"
+            raise UserError(f"{spelling} is required: {fields[missing[0]].metadata['help']}")
         options = cls(given=frozenset(review.values), config_file=config, notes=review.notes, **values)
         options.check()
     except UserError as error:
@@ -167,8 +155,10 @@ def _build_parser(cls: type[Options], description: str | None, positional: Seque
         "--config", metavar="FILE|PRESET", help="a flat YAML file of these options; the command line wins"
     )
     for name in dict.fromkeys([*first, *fields]):
-        group, default = main if name in first else others, describe_default(cls, name)
-        text = (fields[name].metadata["help"] + f" (default: {default})" * bool(default)).replace("%", "%%")
+        group, text = main if name in first else others, fields[name].metadata["help"]
+        if default := describe_default(cls, name):
+            text += f" (default: {default})"
+        text = text.replace("%", "%%")
         kinds = [typing.get_origin(kind) or kind for kind in list_alternatives(hints[name])]
         if name in positional:
             main.add_argument(name, nargs="?", metavar=name.upper(), help=text)
@@ -183,15 +173,18 @@ def _build_parser(cls: type[Options], description: str | None, positional: Seque
 
 
 def _read_flags(
-    parser: argparse.ArgumentParser, words: list[str], names: Collection[str], hints: dict[str, Any], has_file: bool
+    cls: type[Options], words: list[str], description: str | None, positional: Sequence[str]
 ) -> dict[str, str]:
     """Return the command line's values by name, those of unknown flags too."""
+    parser, hints = _build_parser(cls, description, positional), typing.get_type_hints(cls)
+    known = {*declared_fields(cls), "config", "help"}
     for flag in dict.fromkeys(word.split("=")[0] for word in words if re.match(r"--\w+(=|$)", word)):
-        if flag[2:] not in (*names, "config", "help"):
-            parser.add_argument(flag, nargs="?" if has_file else "*", help=argparse.SUPPRESS)
-    for place, (word, following) in enumerate(itertools.pairwise(words.copy())) if has_file else ():
-        if word.startswith("--") and hints.get(word[2:]) is bool and following.lower() not in TRUTH:
-            words[place] += "=true"  # or the switch would take FILE for its value
+        if flag[2:] not in known:
+            parser.add_argument(flag, nargs="?" if positional else "*", help=argparse.SUPPRESS)
+    if positional:
+        for place, (word, following) in enumerate(itertools.pairwise(words.copy())):
+            if word.startswith("--") and hints.get(word[2:]) is bool and following.lower() not in TRUTH:
+                words[place] += "=true"  # or the switch would take FILE for its value
     namespace, strays = parser.parse_known_args(words)
     if strays:  # never echoed: it may be a password
         raise UserError("An argument belongs to no option. Join several values with commas, and quote globs.")
@@ -265,69 +258,3 @@ def describe_default(cls: type[Options], name: str) -> str:
     default = declared_fields(cls)[name].default
     is_silent = default is False or default in (dataclasses.MISSING, None, ())
     return cls.varying_defaults.get(name) or ("" if is_silent else str(default))
-
-
-def list_alternatives(hint: Any) -> tuple[Any, ...]:
-    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-
-
-def name_type(hint: Any) -> str:
-    names = {bool: "true|false", int: "INTEGER", float: "NUMBER", str: "TEXT", tuple: "A,B,...", dict: "KEY=VALUE,..."}
-    return "|".join(
-        "|".join(map(str, typing.get_args(kind)))
-        if typing.get_origin(kind) is Literal
-        else names[typing.get_origin(kind) or kind]
-        for kind in list_alternatives(hint)
-        if kind is not types.NoneType
-    )
-
-
-def convert_value(field: dataclasses.Field[Any], hint: Any, raw: Any) -> Any:
-    kinds = list_alternatives(hint)
-    if raw is None and types.NoneType in kinds:
-        return None
-    for kind in kinds:
-        try:
-            value = _convert_to(kind, raw)
-        except (ValueError, KeyError):
-            continue
-        if type(value) in (int, float):
-            _check_bounds(field, value)
-        return value
-    choices = [str(choice) for kind in kinds if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)]
-    raise UserError(f"--{field.name} takes {name_type(hint)}, not {raw!r}.{suggest(str(raw), choices, likeness=0.8)}")
-
-
-def _convert_to(kind: Any, raw: Any) -> Any:
-    origin = typing.get_origin(kind)
-    if origin is dict:
-        return raw if isinstance(raw, dict) else _parse_mapping(str(raw))
-    if not isinstance(raw, str) or kind is types.NoneType:
-        raise ValueError(raw)
-    if origin is Literal:
-        choices = {str(choice): choice for choice in typing.get_args(kind)}
-        switch = {"true": "on", "false": "off"}.get(raw.lower(), raw)
-        return choices[raw if raw in choices else switch]
-    if origin is tuple:
-        return tuple(part.strip() for part in raw.split(",") if part.strip())
-    return TRUTH[raw.lower()] if kind is bool else kind(raw)
-
-
-def _parse_mapping(text: str) -> dict[str, Any]:
-    if text.lstrip().startswith("{"):
-        return json.loads(text)
-    pairs = (pair.split("=", 1) for pair in text.split(",") if pair.strip())
-    return {key.strip(): parse_scalar(value.strip()) for key, value in pairs}
-
-
-def _check_bounds(field: dataclasses.Field[Any], value: float) -> None:
-    at_least, at_most, above, below = (field.metadata[bound] for bound in ("at_least", "at_most", "above", "below"))
-    for broken, rule in (
-        (not math.isfinite(value), "finite"),
-        (at_least is not None and value < at_least, f"at least {at_least}"),
-        (at_most is not None and value > at_most, f"at most {at_most}"),
-        (above is not None and value <= above, f"above {above}"),
-        (below is not None and value >= below, f"below {below}"),
-    ):
-        if broken:
-            raise UserError(f"--{field.name} must be {rule}, not {value}.")

@@ -1,7 +1,4 @@
-"""Give a rank its share of the host's CPU cores, and tune the C allocator for training on the CPU.
-
-Refuse a machine whose GPUs torch cannot use, since it would run on the CPU instead, hundreds of times slower.
-"""
+"""Give a starting rank its GPU, its share of the host's cores and memory, and its way to the other ranks."""
 
 import contextlib
 import ctypes
@@ -24,10 +21,30 @@ from shardtune.world import World, count_cores, read_local_place, set_gpu_defaul
 
 _OR_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"  # on the PCI bus
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def claim_device() -> torch.device:
+    """Return this rank's GPU, which becomes the current one, or the CPU if the machine has none."""
+    set_gpu_defaults()
+    if not has_gpu():
+        return torch.device("cpu")
+    local_rank, local_size = read_local_place()
+    if local_size > torch.cuda.device_count():
+        raise UserError(
+            f"This node runs {local_size} ranks but has {torch.cuda.device_count()} GPUs. "
+            "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    torch.cuda.set_device(local_rank)
+    require_kernels(device := torch.device("cuda", local_rank))
+    return device
 
 
 def has_gpu(root: Path = Path("/")) -> bool:
-    """Return whether torch has a GPU. Raise if it has none although the machine, whose files are under `root`, does."""
+    """Return whether torch has a GPU.
+
+    Raise if only the machine, whose files are under `root`, has one: the run would be hundreds of times slower.
+    """
     with warnings.catch_warnings(record=True) as complaints:  # torch only warns of an old driver, and only once
         warnings.simplefilter("always")
         if torch.cuda.is_available():
@@ -73,9 +90,6 @@ def require_kernels(device: torch.device) -> None:
         torch.ones(1, device=device).item()
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
 def share_cores(num_threads: int | None, numa_affinity: bool, world: World) -> None:
     """Set torch's thread count. torchrun's OMP_NUM_THREADS=1 would leave a CPU-offloaded optimizer on one core."""
     num_cores = count_cores()
@@ -86,17 +100,6 @@ def share_cores(num_threads: int | None, numa_affinity: bool, world: World) -> N
     asked = os.environ.get("OMP_NUM_THREADS")
     if num_threads or asked is None or (asked == "1" and "RANK" in os.environ):
         torch.set_num_threads(num_threads or max(1, num_cores // world.local_size))
-
-
-def keep_freed_memory(world: World) -> None:
-    """Have glibc reuse a micro-batch's memory for the next. It would hand it back, and fault every page in again."""
-    if world.device.type == "cpu":
-        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(name, "48")  # shapes seldom recur, and each kept kernel pins a piece of the heap
-        with contextlib.suppress(OSError, AttributeError):  # another C library
-            mallopt = ctypes.CDLL("libc.so.6").mallopt
-            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-            mallopt(_M_MMAP_THRESHOLD, 2**26)
 
 
 def _find_near_cores(world: World) -> set[int]:
@@ -122,20 +125,15 @@ def _find_near_cores(world: World) -> set[int]:
     return cores
 
 
-def claim_device() -> torch.device:
-    """Return this rank's GPU, which becomes the current one, or the CPU if the machine has none."""
-    set_gpu_defaults()
-    if not has_gpu():
-        return torch.device("cpu")
-    local_rank, local_size = read_local_place()
-    if local_size > torch.cuda.device_count():
-        raise UserError(
-            f"This node runs {local_size} ranks but has {torch.cuda.device_count()} GPUs. "
-            "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
-        )
-    torch.cuda.set_device(local_rank)
-    require_kernels(device := torch.device("cuda", local_rank))
-    return device
+def keep_freed_memory(world: World) -> None:
+    """Have glibc reuse a micro-batch's memory for the next. It would hand it back, and fault every page in again."""
+    if world.device.type == "cpu":
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "48")  # shapes seldom recur, and each kept kernel pins a piece of the heap
+        with contextlib.suppress(OSError, AttributeError):  # another C library
+            mallopt = ctypes.CDLL("libc.so.6").mallopt
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            mallopt(_M_MMAP_THRESHOLD, 2**26)
 
 
 def rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
@@ -152,13 +150,14 @@ def rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
         store.set(f"caller/{rank}", name)
         name = store.get(f"answer/{name}").decode()
         store.set(f"{name}/heard/{rank}", "")
-    waiting, deadline = range(1, size) if rank == 0 else [], time.monotonic() + timeout.total_seconds()
-    while waiting := [other for other in waiting if not store.check([f"{name}/heard/{other}"])]:
-        if time.monotonic() > deadline:
-            raise UserError(f"Rank {waiting[0]} never started. See its node's output for the cause.")
-        for other in waiting:
-            store.set(f"answer/{store.get(f'caller/{other}').decode()}", name)
-        time.sleep(0.02)
+    else:
+        waiting, deadline = list(range(1, size)), time.monotonic() + timeout.total_seconds()
+        while waiting := [other for other in waiting if not store.check([f"{name}/heard/{other}"])]:
+            if time.monotonic() > deadline:
+                raise UserError(f"Rank {waiting[0]} never started. See its node's output for the cause.")
+            for other in waiting:
+                store.set(f"answer/{store.get(f'caller/{other}').decode()}", name)
+            time.sleep(0.02)
     store = dist.PrefixStore(name, store)
     if size > read_local_place()[1] and (interface := find_interface(store, rank, size, os.environ["MASTER_ADDR"])):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -10,12 +10,14 @@ import pytest
 import transformers
 import yaml
 
+from docs import write_options
 from shardtune.__main__ import SCRIPT_OPTIONS
 from shardtune.errors import UserError
-from shardtune.options.migrating import table
-from shardtune.options.migrating.advice import Advice
-from shardtune.options.parse import convert_value, declared_fields, option, option_values, parse_options, read_options
+from shardtune.options import other_trainers as table
+from shardtune.options.parse import declared_fields, option, option_values, parse_options, read_options
+from shardtune.options.review import convert_value
 from shardtune.options.training import ScheduleName, TrainingOptions
+from shardtune.options.translations import Advice
 
 REQUIRED = "--model_name_or_path m --train_dataset d"
 AXOLOTL = r"""
@@ -207,8 +209,8 @@ def test_a_scripts_own_option_is_never_translated():
 
 def test_the_table_leads_to_options_and_values_that_exist():
     declared = {name: cls for cls in SCRIPT_OPTIONS.values() for name in declared_fields(cls)}
-    named = {name for row in table.COUNTERPARTS for name in row.ours.split()} | table.OTHER_MEANINGS.keys()
-    named |= {*table.OTHER_VALUES, *" ".join(table.SCRIPT_OPTIONS.values()).split()}
+    named = {*table.OTHER_MEANINGS, *table.OTHER_VALUES, *table.SCRIPT_OF}
+    named |= {name for names in write_options.LEADS_TO for name in names.split()}
     assert named <= declared.keys()
 
     def list_settings(how):
@@ -219,17 +221,17 @@ def test_the_table_leads_to_options_and_values_that_exist():
         return [(how, None)] if isinstance(how, str) else []
 
     refused = set()
-    for how in [*(how for _, how, _ in table.list_names()), *table.OTHER_VALUES.values()]:
+    for how in [*(how for _, how in table.RULES.values()), *table.OTHER_VALUES.values()]:
         for name, value in list_settings(how):
-            assert name in named | declared.keys()
+            assert name in declared
             if value and (cls := declared.get(name)):
                 try:
                     convert_value(declared_fields(cls)[name], typing.get_type_hints(cls)[name], value)
                 except UserError:
                     refused.add(value)
     assert not refused
-    for script, names in table.SCRIPT_OPTIONS.items():
-        assert all(name in declared_fields(SCRIPT_OPTIONS[script]) for name in names.split())
+    assert all(name in declared_fields(SCRIPT_OPTIONS[script]) for name, script in table.SCRIPT_OF.items())
+    assert len(table.RULES) == sum(len(names.split()) for rules in table.TABLE.values() for names in rules)
     assert not [name for name in declared_fields(TrainingOptions) if table.look_up(name)]
 
 

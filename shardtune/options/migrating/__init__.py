@@ -1,1 +1,0 @@
-"""Other trainers' names for our options."""
