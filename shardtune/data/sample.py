@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import struct
 from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -31,6 +32,18 @@ class Sample:
     weights: npt.NDArray[np.float32] | None = None  # of each token, if any label's is not 1
     is_rejected: bool = False
 
+    @classmethod
+    def from_reply(cls, prompt_ids: Any, reply_ids: Any, weight: float = 1.0, row: int = 0) -> Self:
+        """Return a sample whose labels are the reply's tokens. The ids are flat lists, arrays or tensors, unpadded.
+
+        `weight` may be any finite number, such as an advantage. The labels count in `step.num_labels` even if it is 0.
+        Faults are left to `deal_samples`, which can raise them on every rank.
+        """
+        prompt, reply = (ids.tolist() if hasattr(ids, "tolist") else ids for ids in (prompt_ids, reply_ids))
+        input_ids = np.array([*prompt, *reply], dtype=np.int32)
+        weights = None if weight == 1 else np.full(len(input_ids), float(weight), dtype=np.float32)
+        return cls(input_ids, np.arange(len(input_ids)) >= len(prompt), row, weights)
+
     def __len__(self) -> int:
         return len(self.input_ids)
 
@@ -47,7 +60,7 @@ class Sample:
 def flag_label(weight: float) -> int:
     """Return the flags of a reply's token. Until `write_weights`, a weight other than 1 rides above its 32 bits."""
     if weight in (0, 1):
-        return (LABEL | REPLY) * int(weight)
+        return LABEL | REPLY if weight else 0
     return LABEL | REPLY | int.from_bytes(struct.pack("<d", weight), "little") << 32
 
 

@@ -5,11 +5,13 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import made_samples
 
 from shardtune.data.batching.dealing import Packing, assign, deal
-from shardtune.data.batching.packing import pack, split_tokens
+from shardtune.data.batching.packing import pack, pack_filler, split_tokens
 from shardtune.data.sample import Sample
 from shardtune.world import World
 
@@ -132,3 +134,90 @@ def test_a_step_that_shares_little_is_packed_for_flash_attention():
     assert assign(draw_workload(16, [5], 0), packing, 1)[0] == "packed"
     assert assign(draw_workload(16, [50], 0), packing, 1)[0] == "tree"
     assert assign(draw_workload(16, [5], 0), dataclasses.replace(packing, least_saving=0), 1)[0] == "tree"
+
+
+@seeded
+@given(sample_lists, batchings, st.integers(1, 5))
+def test_each_token_names_a_sample_that_has_it(samples, batching, num_parts):
+    batch, num_parts = pack(samples, batching), num_parts if batching == "packed" else 1
+    parts = [split_tokens(batch, part, num_parts) for part in range(num_parts)]
+    assert all(part.token_samples.shape == part.input_ids.shape for part in parts)
+    owners = torch.cat([part.token_samples.flatten() for part in parts]).tolist()
+    expected = [-1] * len(owners)
+    for number in sorted(range(len(samples)), key=lambda number: (batch.last_positions[number], number), reverse=True):
+        last = batch.last_positions[number]
+        path = [place for place in range(last + 1) if last < batch.tree.ends[place]]
+        assert batch.input_ids.flatten()[path].tolist() == samples[number].input_ids.tolist()
+        for place in path:
+            expected[place] = number
+    assert owners == expected
+    assert split_tokens(pack_filler(), num_parts - 1, num_parts).token_samples.unique().tolist() == [-1]
+
+
+def test_noise_by_token_samples_depends_on_neither_the_budget_nor_the_ranks():
+    def add_noise(batch, embeddings):
+        noise, owners = torch.zeros_like(embeddings), batch.token_samples
+        for number, sample in enumerate(batch.samples):
+            generator = torch.Generator().manual_seed(hash((42, 1, sample.row)))
+            own = torch.rand(len(sample), noise.size(-1), generator=generator) * 2 - 1
+            noise[owners == number] = own[batch.position_ids[owners == number]] * 5 / own.numel() ** 0.5
+        return embeddings + noise
+
+    samples = [Sample.from_reply([1, 2, 3], range(4, 5 + row), row=row) for row in range(7)]
+    alone = [add_noise(pack([sample], "packed"), torch.zeros(1, len(sample), 4))[0].tolist() for sample in samples]
+    expected = sorted(vector for own in alone for vector in own)
+    for batching, budget, size, context_size in [("packed", 99, 1, 1), ("padded", 20, 3, 1), ("packed", 12, 6, 3)]:
+        found = []
+        for rank in range(size):
+            step = deal(samples, Packing(batching, budget), World(rank, size, context_size=context_size))
+            for batch in step.micro_batches:
+                noise = add_noise(batch, torch.zeros(*batch.input_ids.shape, 4))
+                found += noise[noise.any(-1)].tolist()
+        assert sorted(found) == expected
+
+
+def make_replies(count):
+    return [
+        Sample.from_reply(torch.tensor([1, 2]), [3 + n] * (1 + n % 3), weight=n / 2 - 1, row=n) for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("context_size", "shares"),
+    [(1, [(0, 8), (8, 16)]), (1, [(0, 0), (0, 16)]), (1, [(0, 1), (0, 0)]), (2, [(0, 16)] * 2), (2, [(0, 0), (0, 16)])],
+)
+def test_samples_made_on_any_rank_are_each_trained_once(ranks, context_size, shares):
+    count = max(end for _, end in shares)
+    samples = make_replies(count)
+    steps = ranks[2].call(made_samples.deal_own, [samples[start:end] for start, end in shares], context_size)
+    expected = [(n, 3 + n, n / 2 - 1) for n in range(count) for _ in range(1 + n % 3)]
+    labels = [
+        label
+        for step in steps
+        for batch in step.micro_batches
+        for label in zip(batch.label_rows.tolist(), batch.labels.tolist(), batch.weights.tolist(), strict=True)
+    ]
+    assert sorted(labels) == expected and len(steps[0].micro_batches) == len(steps[1].micro_batches)
+    for rank, step in enumerate(steps):
+        assert (step.num_samples, step.num_labels, step.num_tokens) == (count, len(expected), 2 * count + len(expected))
+        assert (step.number, step.seed, step.is_last) == (7, rank, True)
+    first, second = (sum(batch.num_tokens for batch in step.micro_batches) for step in steps)
+    assert abs(first - second) <= 5  # the longest sample
+
+
+@pytest.mark.parametrize(
+    ("context_size", "by_rank", "cause"),
+    [
+        (1, [[], []], "no rank gave a sample"),
+        (1, [[], [Sample.from_reply([1], [])]], "no sample has a label"),
+        (1, [make_replies(2), [Sample.from_reply([], [1, 2])]], "sample 0 of rank 1 has an empty prompt"),
+        (1, [make_replies(2), [Sample.from_reply([], [])]], "sample 0 of rank 1 has an empty prompt"),
+        (1, [[Sample.from_reply([1], [2, -100])], []], "negative token id"),
+        (1, [[Sample.from_reply([1], [2], float("nan"))], []], "not finite"),
+        (1, [[], [[1, 2]]], "is not a Sample"),
+        (2, [make_replies(2), make_replies(3)[1:]], "gave different samples"),
+    ],
+)
+def test_bad_samples_get_one_error_on_every_rank(ranks, context_size, by_rank, cause):
+    first, second = ranks[2].call(made_samples.deal_own, by_rank, context_size)
+    assert first == second and cause in first

@@ -51,6 +51,7 @@ class Batch:
     samples: Sequence[Sample]  # none in a filler
     tree: Tree
     share_of_step: float = 0.0  # of the step's tokens, over all ranks
+    first_token: int = 0  # where in the whole row this rank's stretch begins, under --cp_size
 
     @property
     def num_tokens(self) -> int:
@@ -60,6 +61,21 @@ class Batch:
     def labels(self) -> torch.Tensor:
         """Each label's token id."""
         return self.targets[self.label_predictions]
+
+    @property
+    def token_samples(self) -> torch.Tensor:
+        """[rows, tokens]: each token's index into `samples`, or -1 on padding and in a filler. It is built on each use.
+
+        A token's place in its sample is its `position_ids`. One that several samples share in a tree goes to the
+        sample that ends first in the row. Under --cp_size these are this rank's tokens, and `samples` stays whole.
+        """
+        places = self.first_token + np.arange(self.num_tokens)
+        order = np.argsort(self.last_positions[: len(self.samples)], kind="stable")
+        last_positions = np.append(self.last_positions[order], len(self.tree.ends))  # padding may follow them all
+        following = np.searchsorted(last_positions, places)  # the next sample to end
+        is_inside = last_positions[following] < self.tree.ends[places]
+        indices = np.where(is_inside, np.append(order, -1)[following], -1)
+        return send(indices, self.input_ids.device).view_as(self.input_ids)
 
     def to(self, device: torch.device) -> Self:
         tensors = {name: send(value, device) for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -167,4 +183,5 @@ def split_tokens(batch: Batch, part: int, num_parts: int) -> Batch:
         weights=batch.weights[my_labels],
         tree=tree,
         share_of_step=batch.share_of_step * int(is_real.sum()) / batch.num_tokens,
+        first_token=part * size,
     )
