@@ -30,9 +30,9 @@ from shardtune.data.tally import Tally, count_represented
 from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError, escape_controls, say
 from shardtune.files.encryption import derive_secret, verify_members
-from shardtune.files.faults import collect_notes, notify
+from shardtune.files.faults import FileChanged, collect_notes, notify
 from shardtune.files.rows import read_rows
-from shardtune.files.sources import FileChanged, Source, hash_source
+from shardtune.files.sources import Source, hash_source
 from shardtune.options.data import DataOptions, describe_options
 from shardtune.world import World, count_cores
 

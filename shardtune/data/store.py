@@ -27,7 +27,8 @@ import numpy.typing as npt
 from shardtune.data.sample import LABEL, START, FlaggedTokens
 from shardtune.data.tally import Tally
 from shardtune.errors import explain_os_errors
-from shardtune.files.sources import FileChanged, take_stamp
+from shardtune.files.faults import FileChanged
+from shardtune.files.sources import take_stamp
 
 _MFD_CLOEXEC = 1
 

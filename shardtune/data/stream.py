@@ -16,9 +16,9 @@ from shardtune.data.sample import LABEL, FlaggedTokens, Sample, unpack
 from shardtune.data.tally import Counts, Tally, count_represented
 from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError, explain_os_errors
-from shardtune.files.faults import collect_notes, notify
+from shardtune.files.faults import FileChanged, collect_notes, notify
 from shardtune.files.rows import Row, read_rows
-from shardtune.files.sources import FileChanged, Source
+from shardtune.files.sources import Source
 from shardtune.options.data import DatasetOptions, describe_selection
 
 STATE_VERSION = 1

@@ -13,8 +13,7 @@ from typing import IO, Any, Literal
 from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.age import CHUNK_BYTES, ChunkReader, WrongPassword, is_age, open_age
 from shardtune.files.archives import HEAD_BYTES, ExpandingReader, find_container, open_member, open_zip
-from shardtune.files.faults import MAX_MEMORY_BYTES
-from shardtune.files.sources import FileChanged
+from shardtune.files.faults import MAX_MEMORY_BYTES, FileChanged
 from shardtune.options.config_file import name_program
 
 Protection = Literal["age", "zip", "enc"]

@@ -1,4 +1,4 @@
-"""What can be wrong with a row, the limits on input, and how a reader tells the user of a guess."""
+"""What can be wrong with a file or a row, the limits on input, and how a reader tells the user of a guess."""
 
 import contextlib
 import contextvars
@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Iterator
 
-from shardtune.errors import say
+from shardtune.errors import UserError, say
 
 MAX_ROW_CHARS = 32 * 2**20
 MAX_NESTING = 100  # lists and objects inside a row
@@ -15,6 +15,13 @@ MAX_LAYERS = 4  # archives and compression around a file
 MAX_EXPANSION = 500  # expanded size over stored size ...
 FREE_EXPANSION_BYTES = 256 * 2**20  # ... which is not held against anything smaller than this
 MAX_MEMORY_BYTES = 8 * 2**30  # whatever has to be read whole
+
+
+class FileChanged(UserError):
+    def __init__(self, path: object) -> None:
+        super().__init__(
+            f"{path} changed while it was being read. Let whatever writes it finish, or use a copy, and run again."
+        )
 
 
 class BadRow(Exception):

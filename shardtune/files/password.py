@@ -9,15 +9,14 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from shardtune.errors import UserError, explain_os_errors
+from shardtune.errors import UserError, explain_os_errors, say
 from shardtune.files.age import WrongPassword, known_keys
 from shardtune.files.encryption import find_protection, verify
 from shardtune.files.sources import Source
 from shardtune.options.config_file import name_program
 from shardtune.options.files import PasswordOptions
-from shardtune.world import announce
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it brings torch, which `encrypt` need not wait for
     from shardtune.world import World
 
 NUM_TRIES = 3
@@ -48,26 +47,34 @@ def obtain_password(options: PasswordOptions, sources: Sequence[Source], world: 
                 password = read_password(options.askpass, options.password_file, variable, paths[0] if paths else None)
         password = _share(password, world)
         with world.together():
-            try:
-                for path in paths if world.local_rank == 0 else ():
-                    if password is None:
-                        raise UserError(f"{path} is protected here, but not on the first node. Use the same files.")
-                    verify(path, password)
-            except WrongPassword as error:
-                mistake = str(error) + (" All protected files need the same one." if path != paths[0] else "")
+            if world.local_rank == 0:
+                mistake = _try_password(password, paths)
         mistake = next(filter(None, world.gather(mistake)), None)
         if mistake is None:
             break
         if not tries_left:
             raise UserError(mistake)
-        announce(f"{mistake} Try again.")
+        if world.is_main:
+            say(f"{mistake} Try again.")
     if password is not None:  # so that no other rank runs scrypt to look at a row
         known_keys.update(json.loads(_share(json.dumps(known_keys), world) or ""))
     for path in paths:
-        if find_protection(path) == "enc":
+        if world.is_main and find_protection(path) == "enc":
             fix = f"Re-encrypt it as age: {name_program('mydataset')} encrypt {path}"
-            announce(f"note: {path} has no integrity check, so a change to it can go unnoticed. {fix}")
+            say(f"note: {path} has no integrity check, so a change to it can go unnoticed. {fix}")
     return password
+
+
+def _try_password(password: str | None, paths: list[str]) -> str | None:
+    """Return the message for a wrong password, or None if it opens every file."""
+    for path in paths:
+        if password is None:
+            raise UserError(f"{path} is protected here, but not on the first node. Use the same files.")
+        try:
+            verify(path, password)
+        except WrongPassword as error:
+            return str(error) if path == paths[0] else f"{error} All protected files need the same one."
+    return None
 
 
 def has_terminal() -> bool:

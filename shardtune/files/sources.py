@@ -17,19 +17,13 @@ from typing import Any
 from shardtune.errors import BAD_JSON, UserError, explain_errors, explain_os_errors
 from shardtune.files.archives import HEAD_BYTES
 from shardtune.files.encryption import find_protection
+from shardtune.files.faults import FileChanged
 from shardtune.files.paths import is_local, suggest_path
 from shardtune.files.spellings import is_data_name, is_paperwork, pick_data_files, sort_naturally, split_name
 
 # Size and modification time. The inode and its change time are left out: network file systems renumber the one, and a
 # chmod or a backup moves the other.
 Stamp = tuple[int, int]
-
-
-class FileChanged(UserError):
-    def __init__(self, path: object) -> None:
-        super().__init__(
-            f"{path} changed while it was being read. Let whatever writes it finish, or use a copy, and run again."
-        )
 
 
 def take_stamp(file: str | int) -> Stamp | None:
