@@ -6,14 +6,14 @@ import hmac
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from filelock import FileLock
 
 from shardtune.data.store import Mapping, map_file, open_memory
-from shardtune.errors import explain_os_errors
+from shardtune.errors import explain_os_errors, say
 from shardtune.files.age import Damaged, open_payload, write_payload
 from shardtune.files.atomic import open_atomically, write_atomically
 from shardtune.files.sources import hash_file
@@ -29,7 +29,7 @@ def locate_cache(cache_dir: str | None) -> Path:
     return Path(cache_dir or default).expanduser().absolute()
 
 
-def cache_plainly(folder: Path, key: str, write: Write, say: Callable[[str], None]) -> tuple[Mapping, bool]:
+def cache_plainly(folder: Path, key: str, write: Write) -> tuple[Mapping, bool]:
     """Return the store called `key`, and whether the cache had it. Its SHA-256 is in a file beside it."""
     path, checksum = folder / f"{key}.tokens", folder / f"{key}.sha256"
 
@@ -39,22 +39,18 @@ def cache_plainly(folder: Path, key: str, write: Write, say: Callable[[str], Non
                 return Mapping(file, path)
         return None
 
-    if (tokens := read()) is not None:
-        return tokens, True
-    with explain_os_errors(f"the token cache in {folder}", "write", _FIX), _take_turn(path):
-        if (tokens := read()) is not None:  # another run or node was writing it
-            return tokens, True
-        _discard(path, say)
+    def build() -> Mapping:
         with open_atomically(path) as file:
             write(file)
             file.flush()
             write_atomically(checksum, hash_file(Path(file.name)).encode())
-        return map_file(path), False
+        return map_file(path)
+
+    with explain_os_errors(f"the token cache in {folder}", "write", _FIX):
+        return _read_or_build(path, read, build)
 
 
-def cache_encrypted(
-    folder: Path, key: str, secret: bytes, write: Write, say: Callable[[str], None]
-) -> tuple[Mapping, bool]:
+def cache_encrypted(folder: Path, key: str, secret: bytes, write: Write) -> tuple[Mapping, bool]:
     """The same for protected rows, which are in the clear only in memory.
 
     The file's name and its cipher's key both come from `secret`, so without that it can be neither found nor opened.
@@ -68,19 +64,16 @@ def cache_encrypted(
             return Mapping(memory)
         return None
 
-    if (tokens := read()) is not None:
-        return tokens, True
-    with _take_turn(path):
-        if (tokens := read()) is not None:
-            return tokens, True
-        _discard(path, say)
+    def build() -> Mapping:
         tokens = hold_in_memory(write)
         try:
             with open_atomically(path, 0o600) as file:
                 write_payload(tokens, cipher_key, file)
         except OSError as error:  # the run does not need it
             say(f"note: cannot write the token cache in {folder} ({error.strerror}), so a restart tokenises. {_FIX}")
-        return tokens, False
+        return tokens
+
+    return _read_or_build(path, read, build)
 
 
 def hold_in_memory(write: Write) -> Mapping:
@@ -89,16 +82,22 @@ def hold_in_memory(write: Write) -> Mapping:
         return Mapping(memory)
 
 
-@contextlib.contextmanager
-def _take_turn(path: Path) -> Iterator[None]:
+def _read_or_build(
+    path: Path, read: Callable[[], Mapping | None], build: Callable[[], Mapping]
+) -> tuple[Mapping, bool]:
+    if (tokens := read()) is not None:
+        return tokens, True
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # on a file system without locks, work is repeated but stays correct
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             stack.enter_context(FileLock(path.with_suffix(".lock"), fallback_to_soft=False))
-        yield
+        if (tokens := read()) is not None:  # another run or node was writing it
+            return tokens, True
+        _discard(path)
+        return build(), False
 
 
-def _discard(path: Path, say: Callable[[str], None]) -> None:
+def _discard(path: Path) -> None:
     """Remove the entry that failed its check, if there is one, and what killed runs have left."""
     with contextlib.suppress(OSError):
         if path.exists():

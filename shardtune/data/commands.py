@@ -1,7 +1,6 @@
 """The commands that show and freeze tokenised data."""
 
 import collections
-import dataclasses
 import itertools
 import json
 import math
@@ -42,7 +41,7 @@ def run_inspect(argv: Sequence[str], cls: type[InspectOptions] = InspectOptions)
         return print_lines(_dump(rows, has_sides))
     if rows.count_cuts()["unmeasured"]:
         print("Tokenising again, to measure every row that is cut.", file=sys.stderr)
-        rows = load_training_rows(dataclasses.replace(options, measures_every_cut=True), chat_format, password)
+        rows = load_training_rows(options.replace(measures_every_cut=True), chat_format, password)
     print_lines(_summarise(rows, chat_format.tokenizer, has_sides, options))
 
 
@@ -87,7 +86,8 @@ def write_splits(options: FreezeOptions, row_format: RowFormat, datasets: Datase
     protected = reads_protected(options)
     rows = [(name, map(dataset.locate, range(len(dataset)))) for name, dataset in splits]
     write_frozen(options.folder, rows, signature, made_from, password if protected else None, row_format.extras)
-    return ", ".join(f"{name} {len(dataset):,} rows" for name, dataset in splits) + ", encrypted" * protected
+    sizes = ", ".join(f"{name} {len(dataset):,} rows" for name, dataset in splits)
+    return f"{sizes}, encrypted" if protected else sizes
 
 
 def require_tokenizer(path: str | None) -> str:
@@ -100,10 +100,14 @@ def _dump(dataset: SupervisedDataset, has_sides: bool) -> Iterator[str]:
     for row in range(len(dataset)):
         for sample in dataset.samples(row):
             ids, labels = sample.input_ids.tolist(), np.where(sample.trained, sample.input_ids, IGNORED).tolist()
-            line = {"row": dataset.locate(row)[1], "input_ids": ids, "labels": labels}
-            line |= {"side": _SIDES[sample.is_rejected]} if has_sides else {}
-            weights = [] if sample.weights is None else [float(f"{w:.6g}") for w in sample.token_weights.tolist()]
-            yield json.dumps(line | ({"weights": weights} if set(weights) - {0, 1} else {}))
+            line = {"row": sample.row, "input_ids": ids, "labels": labels}
+            if has_sides:
+                line["side"] = _SIDES[sample.is_rejected]
+            if sample.weights is not None:
+                weights = [float(f"{weight:.6g}") for weight in sample.token_weights.tolist()]
+                if set(weights) - {0, 1}:
+                    line["weights"] = weights
+            yield json.dumps(line)
 
 
 def _summarise(dataset: SupervisedDataset, tokenizer: Any, has_sides: bool, options: InspectOptions) -> Iterator[str]:
@@ -117,7 +121,8 @@ def _summarise(dataset: SupervisedDataset, tokenizer: Any, has_sides: bool, opti
     uncut = restore_lengths(lengths.tolist(), counts)
     shortest, median, high, longest = np.percentile(list(uncut.elements()), [0, 50, 95, 100], method="higher")
     shared = _measure_sharing(dataset, batch_size, options.seed)
-    yield f"rows       {len(rows):,}" + f", and {len(dataset):,} in an epoch" * (len(dataset) != len(rows))
+    in_epoch = "" if len(dataset) == len(rows) else f", and {len(dataset):,} in an epoch"
+    yield f"rows       {len(rows):,}{in_epoch}"
     yield f"sequences  {len(lengths):,}"
     yield f"tokens     {lengths.sum():,}, of which {num_labels:,} are labels ({num_labels / lengths.sum():.0%})"
     yield f"shared     {shared:.0%} of the tokens in a step of {batch_size} rows repeat a prefix"
@@ -125,15 +130,15 @@ def _summarise(dataset: SupervisedDataset, tokenizer: Any, has_sides: bool, opti
         yield f"lost       {counts['lost_labels']:,} labels: {describe_losses(counts, options)}"
     elif counts["read"]:  # frozen data keeps no record
         yield f"lost       no labels to --max_length {options.max_length}"
-    when = ", before cutting" * bool(counts["read"])
+    when = ", before cutting" if counts["read"] else ""
     yield f"length     shortest {shortest:,}, median {median:,}, 95% within {high:,}, longest {longest:,}{when}"
     yield from _draw_histogram(uncut, options.max_length)
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     marks = ("\x1b[32m", "\x1b[0m") if coloured else ("[[", "]]")
     for row in range(min(options.num_shown, len(dataset))):
         for sample in dataset.samples(row):
-            name = f"row {dataset.locate(row)[1]}" + f", {_SIDES[sample.is_rejected]}" * has_sides
-            yield f"\n{name}, {len(sample)} tokens, with {marks[0]}labels{marks[1]} marked:"
+            side = f", {_SIDES[sample.is_rejected]}" if has_sides else ""
+            yield f"\nrow {sample.row}{side}, {len(sample)} tokens, with {marks[0]}labels{marks[1]} marked:"
             yield _mark_labels(sample, tokenizer, marks)
 
 
@@ -141,11 +146,15 @@ def _draw_histogram(lengths: collections.Counter[int], max_length: int) -> Itera
     """Lengths have a long tail, so each bin is wider than the last by one factor. The cut also ends a bin."""
     shortest, longest = min(lengths), max(lengths)
     edges = np.geomspace(shortest, longest, _NUM_BINS + 1)[1:].round().astype(int).tolist()
-    ends = sorted({*edges, *[max_length] * (shortest <= max_length < longest)})
+    if shortest <= max_length < longest:
+        edges.append(max_length)
+    ends = sorted(set(edges))
     bins = list(zip([shortest, *(end + 1 for end in ends)], ends, strict=False))
     counts = [sum(count for length, count in lengths.items() if start <= length <= end) for start, end in bins]
     for (start, end), count in zip(bins, counts, strict=True):
-        bar = "#" * math.ceil(_BAR_WIDTH * count / max(counts)) + " over --max_length" * (count and start > max_length)
+        bar = "#" * math.ceil(_BAR_WIDTH * count / max(counts))
+        if count and start > max_length:
+            bar += " over --max_length"
         yield f"  {start:>7,} to {end:<7,} {count:>9,} {bar}".rstrip()
 
 
@@ -166,7 +175,9 @@ def _mark_labels(sample: Sample, tokenizer: Any, marks: tuple[str, str]) -> str:
     tokens = zip(sample.input_ids.tolist(), sample.token_weights.tolist(), strict=True)
     for weight, run in itertools.groupby(tokens, lambda pair: pair[1]):
         text = show_tokens([token for token, _ in run], tokenizer)
-        parts.append(marks[0] + text + marks[1] + f"<x{weight:.6g}>" * (weight != 1) if weight else text)
+        parts.append(marks[0] + text + marks[1] if weight else text)
+        if weight not in (0, 1):
+            parts.append(f"<x{weight:.6g}>")
     return "".join(parts)
 
 

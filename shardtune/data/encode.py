@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import dataclasses
 import functools
 import itertools
 import json
@@ -30,8 +29,8 @@ from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow, collect_notes, notify
 from shardtune.files.layouts import Conversation, Exchange, WeightedText, to_record
+from shardtune.files.parts import Segments
 from shardtune.files.rows import Row
-from shardtune.files.segments import Segments
 from shardtune.files.values import read_row_marks, report_unused
 from shardtune.options.data import NO_LIMIT, DataOptions
 
@@ -71,10 +70,11 @@ class Encoder:
         if self.options.skip_bad_rows:
             tally.add(Tally(collections.Counter(bad=1), [message]))
             return []
-        for other in itertools.islice(neighbours, 0 if self._has_good_row else _NUM_NEIGHBOURS):
-            with contextlib.suppress(BadRow):
-                self._encode_parsed(other, collections.Counter())
-        raise UserError(message + SKIP_THEM * self._has_good_row)
+        if not self._has_good_row:
+            for other in itertools.islice(neighbours, _NUM_NEIGHBOURS):
+                with contextlib.suppress(BadRow):
+                    self._encode_parsed(other, collections.Counter())
+        raise UserError(message + SKIP_THEM if self._has_good_row else message)
 
     def _encode_parsed(self, row: Row, counts: Counts) -> list[list[int]]:
         if row.error is not None:
@@ -93,10 +93,11 @@ class Encoder:
 def is_unwanted(fields: dict[str, Any], mapped: Iterable[str], counts: Counts) -> bool:
     """For rows that are not chats: obey a weight of 0, and refuse any other but 1."""
     weights = set(read_row_marks(fields, fields.keys() - mapped).values()) - {1}
-    if weights and 0 not in weights:
+    if 0 in weights:
+        counts["unwanted"] += 1
+    elif weights:
         raise BadRow(f"the row has {NO_WEIGHTS}")
-    counts.update(["unwanted"] * bool(weights))
-    return bool(weights)
+    return 0 in weights
 
 
 class RowEncoder(Encoder):
@@ -109,7 +110,7 @@ class RowEncoder(Encoder):
     ) -> None:
         super().__init__(options, protected)
         self.text, self.template, self.cutter = text, template, TurnCutter(text, template, options.reasoning)
-        self.takes_weights, self.key = takes_weights, "weights" * takes_weights
+        self.takes_weights, self.key = takes_weights, "weights" if takes_weights else ""
         self._bos: str | None = text.tokenizer.bos_token
         self._eos: str = text.tokenizer.eos_token
         self._eos_id: int = text.tokenizer.eos_token_id
@@ -150,7 +151,7 @@ class RowEncoder(Encoder):
         counts["unmeasured"] += not num_represented
         if num_represented and self.options.max_length < NO_LIMIT:
             whole = copy.copy(self)
-            whole.options = dataclasses.replace(self.options, max_length=NO_LIMIT, overlong="truncate")
+            whole.options = self.options.replace(max_length=NO_LIMIT, overlong="truncate")
             whole._is_measuring = True
             with contextlib.suppress(BadRow), collect_notes({}):  # a fault past the cut does no harm
                 count_losses(whole.encode(row, collections.Counter()), kept, num_represented, counts)
@@ -163,11 +164,10 @@ class RowEncoder(Encoder):
         for piece, weight in record.pieces:
             if len(tokens) > limit:
                 break
-            if not isinstance(piece, str):
-                if min(piece) < 0 or max(piece) >= self.text.vocabulary_size:
-                    raise BadRow("a token id is not in this tokenizer. Use the one that made the input_ids.")
-            else:
+            if isinstance(piece, str):
                 piece = self.text.encode(self.text.clip(piece, limit))
+            elif min(piece) < 0 or max(piece) >= self.text.vocabulary_size:
+                raise BadRow("a token id is not in this tokenizer. Use the one that made the input_ids.")
             flags = flag_label(weight)
             tokens += [token | flags for token in piece]
         self._check_no_mask([weight for _, weight in record.pieces])
@@ -228,7 +228,7 @@ class RowEncoder(Encoder):
                 text, spans[-1] = text + self.template.missing_end, (spans[-1][0], end + len(self.template.missing_end))
             else:
                 counts["unclosed"] += 1
-        kept = spans[-1 if self.options.last_turn_only else 0 :]
+        kept = spans[-1:] if self.options.last_turn_only else spans
         turns: Iterable[Turn] = (Turn(text[:start], text[start:end]) for start, end in kept)
         if text[spans[-1][1] :].removeprefix(self.template.trailer).strip():
             if self.options.no_mask:
@@ -248,7 +248,9 @@ class RowEncoder(Encoder):
             index
             for index, message in enumerate(raw)
             if index and message["role"] == "assistant" and (options.no_mask or message.get("weight") != 0)
-        ][-1 if options.last_turn_only else 0 :]
+        ]
+        if options.last_turn_only:
+            indices = indices[-1:]
         if not indices and not options.no_mask:
             counts["unlabelled"] += 1
             return []

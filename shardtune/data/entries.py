@@ -44,7 +44,8 @@ def find_eval_entries(options: DatasetOptions) -> list[Entry]:
     sources: list[Source] = []
     frozen: dict[Split, None] = {}
     for item in options.train_dataset:
-        frozen |= dict.fromkeys((find_splits(item) or [])[1:])
+        if splits := find_splits(item):
+            frozen |= dict.fromkeys(splits[1:])
     for item in options.eval_dataset:
         splits = find_splits(item)
         if splits is None:
@@ -59,7 +60,8 @@ def find_eval_entries(options: DatasetOptions) -> list[Entry]:
     for entry in entries:
         stem, number = entry.name, 1
         while entry.name in taken:
-            entry.name = f"{stem}_{(number := number + 1)}"
+            number += 1
+            entry.name = f"{stem}_{number}"
         taken.add(entry.name)
     return entries
 
@@ -78,7 +80,7 @@ def open_entries(
     def open_tokens(number: int) -> tuple[Mapping, bool]:
         entry = entries[number]
         if entry.split is None:
-            return prepare_store(entry.sources, hashes[number], options, row_format, password, world)
+            return prepare_store(entry.sources, hashes[number], options, row_format, password, world.is_main)
         try:
             return entry.split.open(password), False
         finally:
@@ -91,7 +93,7 @@ def open_entries(
             hashes = [_hash_entry(entry, options, row_format) for entry in entries]
             for number, entry in enumerate(entries):
                 mapping, is_cached = open_tokens(number)
-                _report(entry, Store(mapping), is_cached, world)
+                _report(entry, Store(mapping), is_cached)
                 mappings.append(mapping)
     hashes, addresses = world.gather((hashes, [each.locate() for each in mappings]))[world.rank - world.local_rank]
     with world.together():
@@ -113,7 +115,7 @@ def _hash_entry(entry: Entry, options: DataOptions, row_format: RowFormat) -> li
     return [entry.split.sha256]
 
 
-def _report(entry: Entry, store: Store, cached: bool, world: World) -> None:
+def _report(entry: Entry, store: Store, cached: bool) -> None:
     store.tally.rename_files([source.path for source in entry.sources])
     for note in store.tally.list_notes():
         notify(note)

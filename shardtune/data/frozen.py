@@ -120,10 +120,12 @@ def write_frozen(
                 if password is not None:
                     file.write(encrypt_bytes(plaintext.getvalue(), password))
             entries.append({"name": name, "file": path.name, "sha256": hash_file(path), "num_rows": writer.num_rows})
-            entries[-1] |= {"has_weights": True} if tally.counts else {}
+            if tally.counts:
+                entries[-1]["has_weights"] = True
         version = VERSION if any("has_weights" in entry for entry in entries) else 1
         manifest = {"version": version, "protected": password is not None, "signature": signature}
         manifest |= {"splits": entries, "made_from": made_from}
-        manifest |= {"extras": extras} if extras and password is None else {}
+        if extras and password is None:
+            manifest["extras"] = extras
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         finish_folder(folder)

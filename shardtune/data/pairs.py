@@ -14,8 +14,8 @@ from shardtune.data.tokenizer import ChatFormat
 from shardtune.files.faults import BadRow, collect_notes
 from shardtune.files.layouts import Exchange, to_record
 from shardtune.files.pairs import find_sides, to_sides
+from shardtune.files.parts import Segments
 from shardtune.files.rows import Row, read_rows
-from shardtune.files.segments import Segments
 from shardtune.files.sources import Source
 from shardtune.options.data import DataOptions, DatasetOptions
 
@@ -38,7 +38,7 @@ class PairFormat(ChatFormat):
 
     def make_encoder(self, options: DataOptions, sources: Sequence[Source]) -> Encoder:
         encoder = PairEncoder(self.text, self.template, options, any(source.protected for source in sources))
-        encoder.key = "rated" * self.takes_rated
+        encoder.key = "rated" if self.takes_rated else ""
         return encoder
 
 

@@ -28,13 +28,13 @@ from shardtune.data.sample import FlaggedTokens
 from shardtune.data.store import VERSION, Mapping, StoreWriter, split_by_size
 from shardtune.data.tally import Tally, count_represented
 from shardtune.data.tokenizer import RowFormat, hash_json
-from shardtune.errors import UserError, escape_controls, say
+from shardtune.errors import UserError, escape_controls
 from shardtune.files.encryption import derive_secret, verify_members
 from shardtune.files.faults import FileChanged, collect_notes, notify
 from shardtune.files.rows import read_rows
 from shardtune.files.sources import Source, hash_source
 from shardtune.options.data import DataOptions, describe_options
-from shardtune.world import World, count_cores
+from shardtune.world import count_cores
 
 _CHUNK_BYTES = 1 << 17
 _MIN_PARALLEL_CHUNKS = 4
@@ -46,9 +46,13 @@ _worker_encoder: list[Encoder] = []  # filled in worker processes only
 
 
 def prepare_store(
-    sources: list[Source], hashes: list[str], options: DataOptions, row_format: RowFormat, password: str | None,
-    world: World,
-) -> tuple[Mapping, bool]:  # fmt: skip
+    sources: list[Source],
+    hashes: list[str],
+    options: DataOptions,
+    row_format: RowFormat,
+    password: str | None,
+    shows_bar: bool,
+) -> tuple[Mapping, bool]:
     """Return the tokenised sources, and whether the cache had them. `hashes` are of their content."""
     encoder = row_format.make_encoder(options, sources)
     protected = [source.path for source in sources if source.protected]
@@ -56,7 +60,7 @@ def prepare_store(
     def write(file: IO[bytes]) -> None:
         num_proc = options.num_proc or min(count_cores(), _MAX_PROCESSES)
         try:
-            _write_store(file, sources, encoder, password, num_proc, world.is_main)
+            _write_store(file, sources, encoder, password, num_proc, shows_bar)
         except UserError:  # a bad row may be only the symptom
             _require_hashes(sources, hashes)
             for path in protected:
@@ -68,10 +72,10 @@ def prepare_store(
     settings = [describe_options(options), options.measures_every_cut]
     key = hash_json([VERSION, _hash_code(), row_format.cache_key, settings, encoder.key, hashes, suffixes])
     if protected:
-        return cache_encrypted(locate_cache(options.cache_dir), key, derive_secret(protected[0], password), write, say)
+        return cache_encrypted(locate_cache(options.cache_dir), key, derive_secret(protected[0], password), write)
     if encoder.protected:  # a plain table that takes a protected one's labels
         return hold_in_memory(write), False
-    return cache_plainly(locate_cache(options.cache_dir), key, write, say)
+    return cache_plainly(locate_cache(options.cache_dir), key, write)
 
 
 def _require_hashes(sources: list[Source], hashes: list[str]) -> None:
@@ -84,21 +88,18 @@ def _require_hashes(sources: list[Source], hashes: list[str]) -> None:
 def _hash_code() -> str:
     """Any change to the code that reads or labels rows makes a new cache entry."""
     package = Path(__file__).parent.parent
-    paths = sorted(
-        path
-        for part in ("data", "files", "decisions", "drafts", "drafts/teachers")
-        for path in package.glob(f"{part}/*.py")
-    )
+    parts = ("data", "files", "decisions", "drafts", "drafts/teachers")
+    paths = sorted(path for part in parts for path in package.glob(f"{part}/*.py"))
     return hash_json([__version__, *(path.read_text(encoding="utf-8") for path in paths)])
 
 
 def _write_store(
-    file: IO[bytes], sources: list[Source], encoder: Encoder, password: str | None, num_proc: int, show_bar: bool
+    file: IO[bytes], sources: list[Source], encoder: Encoder, password: str | None, num_proc: int, shows_bar: bool
 ) -> None:
     writer, tally = StoreWriter(file), Tally(paths=[source.path for source in sources])
     rows = _pickle_rows(sources, encoder.options, password)
     chunks = split_by_size(enumerate(rows), lambda numbered: len(numbered[1]), _CHUNK_BYTES)
-    hidden = not (show_bar and sys.stderr.isatty())
+    hidden = not (shows_bar and sys.stderr.isatty())
     bar = tqdm(desc=f"tokenising {escape_controls(sources[0].name)}", unit=" rows", leave=False, disable=hidden)
     try:
         with bar, collect_notes(tally.notes):

@@ -1,9 +1,4 @@
-"""Tokenise a row's turns into labelled sequences, and cut those at `--max_length` with little work past the cut.
-
-Find the tokens of a message's weighted pieces, in whatever the chat template has made of it.
-
-A twin of the message gets a sentinel at each piece. If it renders to the same text, they show where each is.
-"""
+"""Tokenise a row's turns into labelled, weighted sequences, and cut those at `--max_length`."""
 
 import collections
 import re
@@ -28,7 +23,11 @@ _LOST = (
 
 
 class PieceFinder:
-    """For one chat, as it was before `TurnCutter.prepare`."""
+    """Finds the weighted pieces of one chat's messages in whatever the template has made of them.
+
+    A twin of each message gets a sentinel at each piece. If it renders to the same text, they show where each is.
+    `messages` are as they were before `TurnCutter.prepare`.
+    """
 
     def __init__(self, cutter: TurnCutter, messages: list[Message], tools: Tools) -> None:
         self._cutter, self._raw = cutter, messages
@@ -56,8 +55,10 @@ class PieceFinder:
         if "pieces" not in message:
             return [(0, message.get("weight", 1.0))]
         thoughts, texts, end_weight = message["pieces"]
-        is_kept = self._cutter.reasoning_mode != "drop"
-        thoughts = (thoughts or [(message.get("reasoning_content", ""), end_weight)]) * is_kept
+        if self._cutter.reasoning_mode == "drop":
+            thoughts = []
+        elif not thoughts:
+            thoughts = [(message.get("reasoning_content", ""), end_weight)]
         first = next((weight for text, weight in thoughts + texts if text.strip()), end_weight)
         for history in (shorten_history(self._plain, previous, index), self._plain[:index]):
             try:
@@ -82,7 +83,8 @@ class PieceFinder:
                     raise BadRow("a part is only a <think> tag, with a weight of its own. Join it to its neighbour.")
                 marked.append(text)
                 last_weight = weight if text.strip() else last_weight
-            twin |= {key: "".join(marked)} if marked else {}
+            if marked:
+                twin[key] = "".join(marked)
         if last_key:
             core = twin[last_key].rstrip().removesuffix("</think>").rstrip()
             trail = twin[last_key][len(core) :]

@@ -1,9 +1,7 @@
-"""One file of tokenised rows, read through a memory map or from memory.
+"""One file of tokenised rows, on a disk or in memory that has no path, which all of a node's ranks map.
 
 Little-endian, in order: the flagged token ids of all rows, as uint32; per row, two int64 (where its tokens end, and its
 origin: which row of the input it came from); a JSON footer; the footer's length as an int64.
-
-Map a file of tokens, on a disk or in memory that has no path, and let the node's other ranks map the same pages.
 """
 
 import array
@@ -30,13 +28,18 @@ from shardtune.errors import explain_os_errors
 from shardtune.files.faults import FileChanged
 from shardtune.files.sources import take_stamp
 
+VERSION = 1
+_BLOCK_TOKENS, _CACHED_TOKENS = 1 << 22, 1 << 16
 _MFD_CLOEXEC = 1
+
+Indices = npt.NDArray[np.int64]
+T = TypeVar("T")
 
 
 class Mapping(mmap.mmap):
     """A read-only map that keeps its file open. `path` is None for a file in memory."""
 
-    def __new__(cls, file: IO[bytes], path: Path | None = None) -> Self:
+    def __new__(cls, file: IO[bytes], *_: Any) -> Self:
         file.flush()
         return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -93,12 +96,6 @@ def open_memory() -> Iterator[IO[bytes]]:
 def _identify(file: str | int) -> tuple[int, int]:
     status = os.stat(file)
     return status.st_dev, status.st_ino
-
-
-VERSION = 1
-_BLOCK_TOKENS, _CACHED_TOKENS = 1 << 22, 1 << 16
-Indices = npt.NDArray[np.int64]
-T = TypeVar("T")
 
 
 class StoreWriter:

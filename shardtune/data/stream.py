@@ -90,7 +90,8 @@ class RowStream:
                 rows.append(unpack(tokens, bool(self._options.mask_mode), row))
                 self._num_taken += 1
                 self._fill()
-        self.epoch += not self._buffer
+        if not self._buffer:
+            self.epoch += 1
         return rows
 
     def require_unchanged(self) -> None:

@@ -1,8 +1,6 @@
 """Count the rows that were read, cut, dropped or skipped, and describe the counts to the user.
 
-What `--max_length` costs: the labels that it loses, and the lengths that sequences had before it.
-
-Tokenising stops at the cut, so this takes a second pass over a row. Of a large file, a sample stands for the rest.
+Tokenising stops at a cut, so what a row loses takes a second pass. Of a large file, a sample stands for the rest.
 """
 
 import collections
@@ -17,6 +15,34 @@ from shardtune.options.data import NO_LIMIT, DataOptions
 NUM_MEASURED_ROWS = 512  # from there on one row in two is measured, then one in three, and so on
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples fall in step with no pattern in a file
 _LENGTH = "length "
+_MAX_EXAMPLES = 3
+_MAX_UNUSED = 40  # names in the list
+_NOTES = {
+    "truncated": "cut at --max_length",
+    "split": "longer than --max_length and split",
+    "overlong": "dropped for being over --max_length",
+    "cut_away": "dropped because --max_length left no reply",
+    "short": "dropped by --min_completion_tokens",
+    "unlabelled": "dropped for having no reply to train",
+    "unwanted": "dropped for being marked as not to be trained",
+    "identical": "dropped because both sides are the same",
+    "cut_identical": "dropped because --max_length made both sides the same",
+    "bad": "skipped as bad",
+    "opening": "with an opening assistant message, which has no prompt and is not trained",
+    "trailing": "with messages after the last trained reply, which are left out",
+    "unclosed": "whose last reply has no end token",
+}
+_FIXES = {
+    "overlong": "Raise --max_length, or use --overlong truncate.",
+    "cut_away": "Raise --max_length.",
+    "identical": "Check that chosen and rejected are different columns.",
+    "cut_identical": "Raise --max_length.",
+    "short": "Lower --min_completion_tokens.",
+    "unlabelled": "A row needs a prompt, and after it a reply that is not marked as untrained.",
+    "unwanted": "If that weight, train or label column means something else, name it in --ignore_columns.",
+    "bad": "Do what the lines above say: skipping cannot help when no row is good.",
+}
+
 Counts = collections.Counter[str]
 
 
@@ -62,7 +88,8 @@ def describe_losses(counts: Counts, options: DataOptions) -> str | None:
 
     def spell_share(name: str) -> str:
         share = counts[f"lost_{name}"] / (counts[f"lost_{name}"] + counts[name])
-        return "under 1%" if share < 0.01 else "about " * bool(counts["unmeasured"]) + f"{min(share, 0.99):.0%}"
+        about = "about " if counts["unmeasured"] else ""
+        return "under 1%" if share < 0.01 else f"{about}{min(share, 0.99):.0%}"
 
     fix = "Use --max_length auto, or a larger number."
     if options.auto_length:
@@ -72,35 +99,6 @@ def describe_losses(counts: Counts, options: DataOptions) -> str | None:
         f"--max_length {options.max_length} {verb} {count_cut_rows(counts):,} of {counts['read']:,} rows{ends} and so "
         f"loses {spell_share('labels')} of the labels and {spell_share('tokens')} of the tokens. {fix}"
     )
-
-
-_MAX_EXAMPLES = 3
-_MAX_UNUSED = 40  # names in the list
-_NOTES = {
-    "truncated": "cut at --max_length",
-    "split": "longer than --max_length and split",
-    "overlong": "dropped for being over --max_length",
-    "cut_away": "dropped because --max_length left no reply",
-    "short": "dropped by --min_completion_tokens",
-    "unlabelled": "dropped for having no reply to train",
-    "unwanted": "dropped for being marked as not to be trained",
-    "identical": "dropped because both sides are the same",
-    "cut_identical": "dropped because --max_length made both sides the same",
-    "bad": "skipped as bad",
-    "opening": "with an opening assistant message, which has no prompt and is not trained",
-    "trailing": "with messages after the last trained reply, which are left out",
-    "unclosed": "whose last reply has no end token",
-}
-_FIXES = {
-    "overlong": "Raise --max_length, or use --overlong truncate.",
-    "cut_away": "Raise --max_length.",
-    "identical": "Check that chosen and rejected are different columns.",
-    "cut_identical": "Raise --max_length.",
-    "short": "Lower --min_completion_tokens.",
-    "unlabelled": "A row needs a prompt, and after it a reply that is not marked as untrained.",
-    "unwanted": "If that weight, train or label column means something else, name it in --ignore_columns.",
-    "bad": "Do what the lines above say: skipping cannot help when no row is good.",
-}
 
 
 @dataclasses.dataclass
@@ -140,9 +138,11 @@ class Tally:
     def list_notes(self) -> list[str]:
         """Return the notes, with one list of all that was not used."""
         names = [note.removesuffix(UNUSED) for note in self.notes if note.endswith(UNUSED)]
-        listed = ", ".join(names[:_MAX_UNUSED]) + f" and {len(names) - _MAX_UNUSED} more" * (len(names) > _MAX_UNUSED)
-        unused = [f"not used: {listed}. If one should be, map it with --columns."] * bool(names)
-        return [note for note in self.notes if not note.endswith(UNUSED)] + unused
+        notes = [note for note in self.notes if not note.endswith(UNUSED)]
+        if names:
+            more = f" and {len(names) - _MAX_UNUSED} more" if len(names) > _MAX_UNUSED else ""
+            notes.append(f"not used: {', '.join(names[:_MAX_UNUSED])}{more}. If one should be, map it with --columns.")
+        return notes
 
     def advise(self) -> str:
         """Say what would help, where no row is left."""

@@ -1,7 +1,4 @@
-"""Run a chat template, and learn how it opens and closes a reply by rendering a few made-up chats.
-
-Find the replies in a chat that is already rendered, and tell whether a prompt is one.
-"""
+"""Run a chat template, learn from a few made-up chats how it opens and closes a reply, and find those in a text."""
 
 import contextlib
 import json
@@ -27,6 +24,18 @@ _NEXT_USER = {"role": "user", "content": "Zq3user"}
 _RESULT = {"role": "tool", "content": "Zq4result", "name": "zq_tool", "tool_call_id": "zq0000000"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "zq_tool", "description": "Zq5tool", "parameters": _PARAMETERS}}]
+
+# How the templates of other models begin a chat, and a reply.
+_MARKER = (
+    r"(?:[<〈][|｜][^<>\s]{1,60}[>〉]"
+    r"|<(?:s|bos|sop|start_of_turn|end_of_utterance|seed:bos|SPECIAL_\d+|extra_id_\d+|BOS_TOKEN)>"
+    r"|\[(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|MODEL_SETTINGS|gMASK)\])"
+)
+_ANY_OPENING = re.compile(rf"\s*(?:{_MARKER}|User:.*?<end_of_utterance>)", re.DOTALL)
+_ANY_HEADER = re.compile(
+    rf"(?i)\[/INST\]|<assistant>|<[|｜]\w*(?:assistant|chatbot|model)|{_MARKER}\s*(?:assistant|model)\b"
+)
+_REMEDY = "Give the rows as messages, or set --sample_format to the template that rendered them."
 
 
 def make_call(value: str) -> Message:
@@ -170,8 +179,8 @@ class Template:
             if opener := self._marker.match(history.removeprefix(last).lstrip()):
                 self.missing_call_end = opener[0]
                 self.stops.append(opener[0])
-        elif closers := self._marker.findall(self.close(last, True)):
-            self.stops += [closers[-1]] if closers[-1] not in self.stops else []
+        elif (closers := self._marker.findall(self.close(last, True))) and closers[-1] not in self.stops:
+            self.stops.append(closers[-1])
         after_result = history.rpartition("Zq4result")[2]
         if "Zq4result" in history and self.headers[0] not in after_result:  # the reply goes on in the same turn
             self.headers += self._marker.findall(after_result)[-1:]
@@ -180,19 +189,6 @@ class Template:
 def _stringify_arguments(call: Message) -> Message:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
-
-
-# How the templates of other models begin a chat, and a reply.
-_MARKER = (
-    r"(?:[<〈][|｜][^<>\s]{1,60}[>〉]"
-    r"|<(?:s|bos|sop|start_of_turn|end_of_utterance|seed:bos|SPECIAL_\d+|extra_id_\d+|BOS_TOKEN)>"
-    r"|\[(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|MODEL_SETTINGS|gMASK)\])"
-)
-_ANY_OPENING = re.compile(rf"\s*(?:{_MARKER}|User:.*?<end_of_utterance>)", re.DOTALL)
-_ANY_HEADER = re.compile(
-    rf"(?i)\[/INST\]|<assistant>|<[|｜]\w*(?:assistant|chatbot|model)|{_MARKER}\s*(?:assistant|model)\b"
-)
-_REMEDY = "Give the rows as messages, or set --sample_format to the template that rendered them."
 
 
 def is_rendered(prompt: str, reply: str, template: Template) -> bool:

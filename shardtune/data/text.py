@@ -118,11 +118,10 @@ class TextEncoder:
         text = self._added_pattern.sub(lambda match: aliases[match[0]], text).replace(BREAK, "")
         ids: list[int] = []
         for index in renamed.encode(text, add_special_tokens=False).ids:
+            spelling = renamed.id_to_token(index) or ""
             if index in real_ids:
                 ids.append(real_ids[index])
-            elif (
-                spelling := renamed.id_to_token(index) or ""
-            ) in self.special and index != self.tokenizer.unk_token_id:
+            elif spelling in self.special and index != self.tokenizer.unk_token_id:
                 ids += [i for letter in spelling for i in self.encode_apart(letter)]  # also a piece of the vocabulary
             else:
                 ids.append(index)

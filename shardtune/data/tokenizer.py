@@ -127,7 +127,7 @@ class ChatFormat(RowFormat):
         if end in self.text.added:
             return None
         return (
-            f"warning: the chat template ends a turn with {self.template.stops[0]}, which is not a token of this "
+            f"warning: the chat template ends a turn with {end}, which is not a token of this "
             "tokenizer. It is trained as text, so serving needs it as a stop string."
         )
 
@@ -193,15 +193,17 @@ def make_chat_format(tokenizer: Any, options: DataOptions, takes_weights: bool =
         name = "fourfourml"
     if not (tokenizer.eos_token or options.eos_token) and name not in _FORMATS:
         raise UserError("The tokenizer has no EOS token. Give --eos_token, or set it in tokenizer_config.json.")
-    new_eos = [options.eos_token] if options.eos_token not in (None, tokenizer.eos_token) else []
+    new_eos = None if options.eos_token == tokenizer.eos_token else options.eos_token
     if name in _FORMATS:
         added_token_ids = _install_format(tokenizer, _FORMATS[name])
     elif name != "auto":
         tokenizer.chat_template = _read_template(name)
     elif isinstance(tokenizer.chat_template, dict) and "default" not in tokenizer.chat_template:
         raise UserError("The tokenizer has several chat templates and no default. Choose one with --sample_format.")
-    added_token_ids += _add_named_tokens(tokenizer, new_eos, options.added_tokens)
-    named_token_ids = tuple(tokenizer.convert_tokens_to_ids([*new_eos, *options.added_tokens]))
+    named = list(options.added_tokens) if new_eos is None else [new_eos, *options.added_tokens]
+    if named:
+        added_token_ids += _add_named_tokens(tokenizer, new_eos, named)
+    named_token_ids = tuple(tokenizer.convert_tokens_to_ids(named))
     text = TextEncoder(tokenizer)
     try:
         template = Template(tokenizer, text.added, options.template_kwargs)
@@ -216,19 +218,15 @@ def make_chat_format(tokenizer: Any, options: DataOptions, takes_weights: bool =
     )
 
 
-def _add_named_tokens(tokenizer: Any, new_eos: list[Any], tokens: Sequence[str]) -> list[int]:
-    """Return the ids of those that are new. `tokens` are not special, or a row that spells one would mean text."""
-    if not new_eos and not tokens:
-        return []
+def _add_named_tokens(tokenizer: Any, new_eos: str | None, tokens: Sequence[str]) -> list[int]:
+    """Return the ids of those that are new. Only EOS is special, or a row that spells one would mean text."""
     known = tokenizer.get_vocab()
-    for eos in new_eos:
-        add_markers(tokenizer, [eos])
-        tokenizer.eos_token = eos
+    if new_eos is not None:
+        add_markers(tokenizer, [new_eos])
+        tokenizer.eos_token = new_eos
     present = tokenizer.get_added_vocab()
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in present])
-    return [
-        tokenizer.convert_tokens_to_ids(token) for token in dict.fromkeys([*new_eos, *tokens]) if token not in known
-    ]
+    return [tokenizer.convert_tokens_to_ids(token) for token in dict.fromkeys(tokens) if token not in known]
 
 
 def add_markers(tokenizer: Any, markers: Sequence[str]) -> list[int]:

@@ -27,9 +27,8 @@ class TurnCutter:
 
     def __init__(self, text: TextEncoder, template: Template, reasoning_mode: str) -> None:
         self.template, self.reasoning_mode, tokenizer = template, reasoning_mode, text.tokenizer
-        structural = (self.template.turn_markers & text.added.keys()) | (
-            {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} & text.added.keys()
-        )
+        edges = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
+        structural = (template.turn_markers | edges) & text.added.keys()
         written = set(compile_tokens(text.added).findall(self.template.source))
         self._in_replies = compile_tokens(structural)  # a reply may spell out <think> or <tool_call> and mean them
         self._in_prompts = compile_tokens(structural | text.special)
@@ -214,7 +213,9 @@ def _make_up(index: int, shape: _Shape) -> Message:
         message["reasoning_content"] = f"Zq{index}reasoning"
     if num_calls:
         message["tool_calls"] = [make_call(f"Zq{index}call{call}.") for call in range(num_calls)]
-    return message | ({"name": "zq_tool", "tool_call_id": "zq0000000"} if role == "tool" else {})
+    if role == "tool":
+        message |= {"name": "zq_tool", "tool_call_id": "zq0000000"}
+    return message
 
 
 def _continue_prompt(template: Template, prompt: str, whole: str, reasoning: str) -> str:

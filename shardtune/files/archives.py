@@ -16,6 +16,7 @@ from shardtune.errors import UserError
 from shardtune.files.faults import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_MEMORY_BYTES
 
 HEAD_BYTES = 2**20  # how much of a file decides its format and encoding
+_SMALL_READ_BYTES = 64  # which hold at most two of bzip2's blocks, of 45 MB each
 _SIGNATURES = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<bzip2>BZh[1-9]1AY&SY)"
     rb"|(?P<xz>\xfd7zXZ\x00)|(?P<zip>PK\x03\x04|PK\x05\x06)|(?P<parquet>PAR1[\x00-\x1f])"
@@ -44,11 +45,12 @@ def find_container(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def check_expansion(expanded_bytes: int, stored_bytes: int, where: str) -> None:
+def check_expansion(
+    expanded_bytes: int, stored_bytes: int, where: str, fix: str = "unpack it and use the result"
+) -> None:
     if expanded_bytes > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes):
         raise UserError(
-            f"{where} expands to over {MAX_EXPANSION} times its size, which is the limit. "
-            "If you trust it, unpack it and use the result."
+            f"{where} expands to over {MAX_EXPANSION} times its size, which is the limit. If you trust it, {fix}."
         )
 
 
@@ -116,9 +118,19 @@ def open_zip(stream: IO[bytes], where: str) -> Any:
 
 
 def open_member(archive: Any, member: zipfile.ZipInfo) -> Any:
-    """Only deflate is expanded within a bound. The others expand all that one read gives them, so they get little."""
     file = archive.open(member)
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        file.MIN_READ_SIZE, read_stored = 1, file._read2
-        file._read2 = lambda _: read_stored(64)  # which holds at most two of bzip2's blocks, of 45 MB each
-    return file
+    return file if member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) else _SmallReads(file)
+
+
+class _SmallReads(io.BufferedIOBase):
+    """For bzip2 and LZMA, zipfile expands as many stored bytes as a read asks for, with no bound on the result."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, file.MIN_READ_SIZE = file, 1
+
+    def read(self, size: Any = None) -> bytes:
+        pieces = []
+        while size > 0 and (piece := self._file.read(min(size, _SMALL_READ_BYTES))):
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)

@@ -10,23 +10,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardtune.errors import UserError
-from shardtune.files.archives import HEAD_BYTES, explain_damage, make_seekable
-from shardtune.files.arrow_sizes import (
-    VALUE_BYTES,
-    count_longest_row,
-    list_messages,
-    measure,
-    measure_fixed,
-    measure_message,
-)
-from shardtune.files.faults import (
-    FREE_EXPANSION_BYTES,
-    MAX_EXPANSION,
-    MAX_MEMORY_BYTES,
-    MAX_ROW_CHARS,
-    ROW_TOO_LARGE,
-    BadRow,
-)
+from shardtune.files import arrow_sizes
+from shardtune.files.archives import HEAD_BYTES, check_expansion, explain_damage, make_seekable
+from shardtune.files.arrow_sizes import VALUE_BYTES
+from shardtune.files.faults import MAX_MEMORY_BYTES, MAX_ROW_CHARS, ROW_TOO_LARGE, BadRow
 from shardtune.files.json_values import parse_json
 from shardtune.files.text import Entry
 
@@ -43,11 +30,7 @@ class _Expansion:
 
     def add(self, num_bytes: int) -> None:
         self.num_bytes += num_bytes
-        if self.num_bytes > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * self.stored_bytes):
-            raise UserError(
-                f"{self.where} expands to over {MAX_EXPANSION} times its size, which is the limit. "
-                "If you trust it, save it as JSONL."
-            )
+        check_expansion(self.num_bytes, self.stored_bytes, self.where, "save it as JSONL")
 
     def add_rows(self, num_bytes: int, num_rows: int) -> None:
         self.add(max(num_bytes - _FREE_ROW_BYTES * num_rows, 0))
@@ -69,9 +52,10 @@ def read_arrow(stream: IO[bytes], container: str, head: bytes, where: str, skip:
             if container == "parquet" or head.startswith(b"ARROW1"):
                 stream = make_seekable(stream, where)
                 expansion = _Expansion(where, stream.seek(0, io.SEEK_END))
-                batches = (
-                    _read_parquet(stream, where, skip) if container == "parquet" else _read_file(stream, expansion)
-                )
+                if container == "parquet":
+                    batches = _read_parquet(stream, where, skip)
+                else:
+                    batches = _read_file(stream, expansion)
             else:
                 expansion = _Expansion(where, 0)
                 batches = pa.ipc.open_stream(_MeasuredStream(stream, expansion))
@@ -96,8 +80,8 @@ def _number_rows(batches: Iterator[Any], skip: int, expansion: _Expansion) -> It
 
 def _read_file(stream: IO[bytes], expansion: _Expansion) -> Iterator[Any]:
     file = pa.ipc.open_file(stream)
-    for message in list_messages(stream):
-        expansion.add_block(measure_message(message))
+    for message in arrow_sizes.list_messages(stream):
+        expansion.add_block(arrow_sizes.measure_message(message))
     return (file.get_batch(index) for index in range(file.num_record_batches))
 
 
@@ -117,7 +101,7 @@ class _MeasuredStream(io.RawIOBase):
                 return b""
             self._current = pa.BufferReader(message.serialize())
             self._expansion.stored_bytes += self._current.size()
-            self._expansion.add_block(measure_message(message))
+            self._expansion.add_block(arrow_sizes.measure_message(message))
         return self._current.read_buffer(size)
 
 
@@ -125,9 +109,9 @@ def _read_parquet(stream: IO[bytes], where: str, skip: int) -> Iterator[Any]:
     """Yield batches, or just the row count of a group that lies wholly before `skip`."""
     settings = {"buffer_size": HEAD_BYTES, "pre_buffer": False, "page_checksum_verification": True}
     file, foreseen = pq.ParquetFile(stream, **settings), _Expansion(where, stream.seek(0, io.SEEK_END))
-    strings = [index for index in range(len(file.schema)) if file.schema.column(index).physical_type == "BYTE_ARRAY"]
+    strings = [index for index, column in enumerate(file.schema) if column.physical_type == "BYTE_ARRAY"]
     unexpanded = pq.ParquetFile(stream, metadata=file.metadata, read_dictionary=strings, **settings)
-    fixed_bytes = measure_fixed(pa.struct(file.schema_arrow))
+    fixed_bytes = arrow_sizes.measure_fixed(pa.struct(file.schema_arrow))
     foreseen.add(VALUE_BYTES * file.metadata.num_rows)
 
     def fit_rows(row_bytes: int, index: int) -> int:
@@ -156,13 +140,13 @@ def _read_parquet(stream: IO[bytes], where: str, skip: int) -> Iterator[Any]:
 
 def _measure_lists(stream: IO[bytes], schema: Any, group: Any) -> tuple[int, int]:
     """Return the bytes of a group's lists, and a bound on one row's. A few bytes can hold a run of any length."""
-    columns = [(schema.column(index), group.column(index)) for index in range(len(schema))]
-    lists = [
-        (max(c.length, VALUE_BYTES), c.max_repetition_level, chunk) for c, chunk in columns if c.max_repetition_level
-    ]
+    lists = []
+    for index, column in enumerate(schema):
+        if column.max_repetition_level:
+            lists.append((max(column.length, VALUE_BYTES), column.max_repetition_level, group.column(index)))
     if (total := sum(width * chunk.num_values for width, _, chunk in lists)) <= MAX_ROW_CHARS:
         return total, 0  # no batch can be too large
-    return total, sum(width * count_longest_row(stream, chunk, level) for width, level, chunk in lists)
+    return total, sum(width * arrow_sizes.count_longest_row(stream, chunk, level) for width, level, chunk in lists)
 
 
 def _bound_strings(file: Any, group: int, column: int, batch_rows: int, foreseen: _Expansion) -> int:
@@ -223,7 +207,7 @@ def _convert(batch: Any, expansion: _Expansion) -> Iterator[dict[str, Any] | Bad
 
 def _cut_to_size(batch: Any, expansion: _Expansion) -> list[Any]:
     """Return slices that are each within a row's limit, and None for each row that is past it."""
-    size = sum(measure(column, _MAX_EXPANDED_BYTES) for column in batch.columns)
+    size = sum(arrow_sizes.measure(column, _MAX_EXPANDED_BYTES) for column in batch.columns)
     if size > MAX_ROW_CHARS and batch.num_rows > 1:
         return [piece for row in range(batch.num_rows) for piece in _cut_to_size(batch.slice(row, 1), expansion)]
     if size > _MAX_EXPANDED_BYTES:

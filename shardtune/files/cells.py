@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from shardtune.files.faults import BadRow
+from shardtune.files.faults import BadRow, notify
 from shardtune.files.spellings import KEYS, PART_OF_ANY_COLUMN, PART_OF_COLUMN, ROLES, normalise_name, spell_key
 from shardtune.files.values import to_structure
 
@@ -46,14 +46,45 @@ def parse_chat(value: Any, roles: Mapping[str, str]) -> dict[str, Any] | None:
 
 def find_role(message: Any, roles: Mapping[str, str]) -> str | None:
     """Return a message's role, a call counting as the assistant's, or None if it has no known one."""
-    items = message.items() if isinstance(message, dict) else ()
-    role = _name_role(next((value for key, value in items if value and spell_key(key) in _ROLE_KEYS), ""), roles)
+    if not isinstance(message, dict):
+        return None
+    spelling = next((value for key, value in message.items() if value and spell_key(key) in _ROLE_KEYS), "")
+    role = _name_role(spelling, roles)
     return "assistant" if role == "call" else role
 
 
 def _name_role(spelling: Any, roles: Mapping[str, str]) -> str | None:
     own = {normalise_name(name): role for name, role in roles.items()}
     return own.get(normalise_name(spelling)) or ROLES.get(normalise_name(spelling))
+
+
+def open_cells(parts: dict[str, Any], unused: dict[str, Any], roles: Mapping[str, str]) -> None:
+    """Replace each part that is a chat in JSON by its messages. An input after a prompt is the prompt's material."""
+    asked = "prompt" if "prompt" in parts else "input"
+    for part in (asked, "completion", "system"):
+        if not (row := parse_chat(parts.get(part), roles)):
+            continue
+        messages = row.pop("messages")
+        speakers = [find_role(message, roles) for message in messages]
+        if part == "system" and speakers != ["system"]:
+            continue
+        if part == "completion" and speakers[0] != "assistant":
+            prompt = parts.get(asked)
+            if speakers[-1] != "assistant":
+                continue
+            if isinstance(prompt, str):
+                at = next((at for at in reversed(range(len(messages))) if prompt in messages[at].values()), None)
+                if at is None:
+                    notify("a reply that is a chat in JSON, and does not repeat its prompt, is trained as that JSON.")
+                    continue
+                parts[asked], messages = messages[: at + 1], messages[at + 1 :] or messages
+        parts[part] = messages[0] if part == "system" else messages
+        for key, value in row.items():
+            own = PART_OF_ANY_COLUMN.get(spell_key(key))
+            if value and own in ("system", "tools", "template_kwargs") and own not in parts:
+                parts[own] = value
+            elif value or value == 0:
+                unused[key] = value
 
 
 def gather_request(fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,24 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardtune.errors import UserError, suggest
+from shardtune.files import spellings
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.spellings import (
-    CHAT_NOUNS,
-    KEYS,
-    MARKS,
-    ORDER_COLUMNS,
-    PART_OF_COLUMN,
-    ROLES,
-    SPEAKER_COLUMNS,
-    SPEAKERS,
-    normalise_name,
-    spell_key,
-)
+from shardtune.files.spellings import KEYS, MARKS, PART_OF_COLUMN, ROLES, normalise_name, spell_key
 from shardtune.files.values import find_columns, find_key
 from shardtune.options.files import FileOptions
 
 _Row = tuple[str, dict[str, Any], str | None]  # where it is, its fields, and why it is bad
-_CHAT_COLUMNS = {f"{noun}{suffix}" for noun in CHAT_NOUNS for suffix in ("", "id", "_id", "_no", "_number")}
+_CHAT_COLUMNS = {f"{noun}{suffix}" for noun in spellings.CHAT_NOUNS for suffix in ("", "id", "_id", "_no", "_number")}
 _OF_THE_CHAT = ("system", "tools", "template_kwargs")
 _LOCAL_TIME = re.compile(r"(\d\d?)[./-](\d\d?)[./-](\d{4})(?:,? (\d\d?):(\d\d)(?::(\d\d))? ?(?:([AaPp])[Mm])?)?")
 
@@ -35,8 +25,8 @@ def refuse_lone_message(fields: Mapping[str, Any], is_mapped: bool) -> None:
     names = {spell_key(key): value for key, value in fields.items()}
     chat = next((name for name in names if name in _CHAT_COLUMNS), None)
     for name, value in names.items():
-        is_speaker = name.partition("_")[0] in SPEAKER_COLUMNS or name.endswith("_role")
-        is_known = isinstance(value, str) and len(value) < 20 and normalise_name(value) in SPEAKERS
+        is_speaker = name.partition("_")[0] in spellings.SPEAKER_COLUMNS or name.endswith("_role")
+        is_known = isinstance(value, str) and len(value) < 20 and normalise_name(value) in spellings.SPEAKERS
         if is_mapped or name == "role" or is_speaker + is_known + bool(chat) > 1:
             raise BadRow(
                 f"the row is a single message. Gather such rows into chats with "
@@ -61,22 +51,23 @@ def group_messages(rows: Iterable[_Row], options: FileOptions, protected: bool) 
                 chats.setdefault(identity, []).append((where, own))
                 continue
             error = "its column of --group_by is empty, so it belongs to no chat. Fill it in."
-        elif error is None and (chats or _find_part(fields, "role", options) is not None):
+        elif error is None and (chats or _find_part(fields, "role", options.columns) is not None):
             missing = next(column for name, column in wanted.items() if name not in found)
             hint = "" if protected else suggest(missing, fields)
             error = f"the row has no column {missing}, which --group_by names.{hint or ' Name another.'}"
         yield where, fields, error  # if not bad, a row of another layout, so that sources can be mixed
     for messages in chats.values():
+        where = f"{messages[0][0]} (its chat)"
         try:
-            yield f"{messages[0][0]} (its chat)", _build_chat(_sort(messages, options, protected), options), None
+            yield where, _build_chat(_sort(messages, options.order_by, protected), options.columns, options.roles), None
         except BadRow as fault:
-            yield f"{messages[0][0]} (its chat)", {}, str(fault)
+            yield where, {}, str(fault)
 
 
-def _find_part(fields: dict[str, Any], part: str, options: FileOptions) -> str | None:
+def _find_part(fields: dict[str, Any], part: str, columns: Mapping[str, Any]) -> str | None:
     """Return the key that holds a part of a message, such as its role: by --columns, or else by its usual names."""
-    if part in options.columns:
-        return find_key(fields, options.columns[part])
+    if part in columns:
+        return find_key(fields, columns[part])
     by_name = {spell_key(key): key for key in fields}
     return next((by_name[name] for names in KEYS[part] for name in names if name in by_name), None)
 
@@ -106,11 +97,13 @@ def _list_orders(values: list[Any]) -> set[tuple[int, ...]]:
     return {tuple(sorted(range(len(values)), key=keys.__getitem__)) for keys in readings if None not in keys}
 
 
-def _sort(rows: list[tuple[str, dict[str, Any]]], options: FileOptions, protected: bool) -> list[dict[str, Any]]:
+def _sort(rows: list[tuple[str, dict[str, Any]]], order_by: str | None, protected: bool) -> list[dict[str, Any]]:
     """Order a chat's messages by --order_by. Without it, refuse an order that a column of times contradicts."""
     messages = [fields for _, fields in rows]
-    if options.order_by is None:
-        for key in (key for key in messages[0] if spell_key(key) in ORDER_COLUMNS):
+    if order_by is None:
+        for key in messages[0]:
+            if spell_key(key) not in spellings.ORDER_COLUMNS:
+                continue
             values = [fields[key] for fields in messages if fields.get(key) not in (None, "")]
             if (orders := _list_orders(values)) and tuple(range(len(values))) not in orders:
                 name = spell_key(key) if protected else key
@@ -120,36 +113,34 @@ def _sort(rows: list[tuple[str, dict[str, Any]]], options: FileOptions, protecte
                     f"--ignore_columns {shlex.quote(name)}."
                 )
         return messages
-    opened = [find_columns(dict(fields), {"order": options.order_by}) for fields in messages]
+    opened = [find_columns(dict(fields), {"order": order_by}) for fields in messages]
     if len(orders := _list_orders([fields.pop(found["order"]) if found else None for fields, found in opened])) != 1:
         fault = "a date whose day and month are unclear" if orders else "no number or time such as 2025-01-31 14:05"
         raise BadRow(
-            f"a message has {fault} in the column {options.order_by}. "
+            f"a message has {fault} in the column {order_by}. "
             "Give --order_by another, or drop it to keep the file's order."
         )
     return [opened[index][0] for index in orders.pop()]
 
 
-def _build_chat(rows: list[dict[str, Any]], options: FileOptions) -> dict[str, Any]:
+def _build_chat(rows: list[dict[str, Any]], columns: Mapping[str, Any], roles: Mapping[str, str]) -> dict[str, Any]:
     """Return one chat as a row. Consecutive texts of one side are joined, as most templates need roles to alternate."""
-    mapped = {normalise_name(column): part for part, column in options.columns.items()}
-    roles = ROLES | {normalise_name(name): role for name, role in options.roles.items()}
+    mapped = {normalise_name(column): part for part, column in columns.items()}
+    roles = ROLES | {normalise_name(name): role for name, role in roles.items()}
     chat: dict[str, Any] = {}
     messages: list[dict[str, Any]] = []
     last = None  # the role and marks of the last message, if more text may join it
-    for row, _ in (find_columns(fields, options.columns) for fields in rows):
+    for fields in rows:
+        row, _ = find_columns(fields, columns)
         message = {key: value for key, value in row.items() if value not in (None, "")}
         parts = {key: mapped.get(normalise_name(key)) or PART_OF_COLUMN.get(spell_key(key)) for key in message}
-        for key in (key for key, part in parts.items() if part in _OF_THE_CHAT):
-            if chat.setdefault(key, message[key]) != message.pop(key):
-                raise BadRow(
-                    f"the messages of one chat differ in their {parts[key]}. Give it once, or the same in all."
-                )
-        speaker, text = (_find_part(row, part, options) or "" for part in ("role", "content"))
+        for key, part in parts.items():
+            if part in _OF_THE_CHAT and chat.setdefault(key, message[key]) != message.pop(key):
+                raise BadRow(f"the messages of one chat differ in their {part}. Give it once, or the same in all.")
+        speaker, text = (_find_part(row, part, columns) or "" for part in ("role", "content"))
         role = roles.get(normalise_name(message.get(speaker)))
-        is_bare = "reasoning" not in parts.values() and all(
-            _find_part(message, part, options) is None for part in ("reasoning", "tool_calls", "detail")
-        )
+        has_more = any(_find_part(message, part, columns) is not None for part in ("reasoning", "tool_calls", "detail"))
+        is_bare = not has_more and "reasoning" not in parts.values()
         if role == "skip" or (text and is_bare and role != "tool" and not str(message.get(text, "")).strip()):
             notify("messages without text, or whose role --roles says to skip, are left out of their chats.")
             continue

@@ -27,17 +27,18 @@ def read_json(lines: Iterator[str], where: str, skip: int, mapped: Iterable[Any]
         if len(filled) == 3 or len(line) > MAX_ROW_CHARS:
             break
     lines = itertools.chain(opening, lines)
-    texts: Iterator[tuple[int, str]]
     if _is_line_based(filled):
-        texts = (
-            (number, text)
-            for number, line in number_lines(lines)
-            if (text := line if len(line) > MAX_ROW_CHARS else line.strip(PADDING))
-        )
+        texts = _split_lines(lines)
     else:
         texts = _split_document(Scanner(lines, where), {re.split(r"[.\[]", str(path))[0] for path in mapped})
     for index, (number, text) in enumerate(texts):
         yield number, _parse_row(text) if index >= skip else {}
+
+
+def _split_lines(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    for number, line in number_lines(lines):
+        if text := line if len(line) > MAX_ROW_CHARS else line.strip(PADDING):
+            yield number, text
 
 
 def _is_line_based(first_lines: list[str]) -> bool:
@@ -79,8 +80,12 @@ def _split_document(scanner: Scanner, mapped: set[str]) -> Iterator[tuple[int, s
             yield first
     num_empty = 0
     while mark := scanner.peek():  # several values may follow each other, as jq writes them
+        if mark != "[":
+            num_empty = 0
+            yield scanner.take_row()
+            continue
         num_empty += 1
-        for _ in scanner.take_items() if mark == "[" else [None]:
+        for _ in scanner.take_items():
             num_empty = 0
             yield scanner.take_row()
         if num_empty > _MAX_METADATA_ITEMS:

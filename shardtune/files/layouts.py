@@ -5,36 +5,27 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardtune.errors import suggest
-from shardtune.files.cells import find_role, gather_request, parse_chat
+from shardtune.files import spellings
+from shardtune.files.cells import find_role, gather_request, open_cells, parse_chat
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.grouping import refuse_lone_message
 from shardtune.files.messages import Message, MessageReader
-from shardtune.files.plans import MAIN_PARTS, NoLayout, advise_on_pair, plan_layout
-from shardtune.files.segments import Segments, read_segments, refuse_marks_beside_text, take_token_ids
-from shardtune.files.spellings import (
-    FALLBACK_COLUMNS,
-    PART_OF_ANY_COLUMN,
-    PART_OF_COLUMN,
-    PREFERENCE_COLUMNS,
-    SERVICE_TOOLS,
-    TOKEN_MASKS,
-    spell_key,
-)
+from shardtune.files.parts import Segments, read_segments, refuse_marks_beside_text, take_token_ids
+from shardtune.files.plans import MAIN_PARTS, MAY_BE_ABSENT, NoLayout, advise_on_pair, plan_layout, require_mapped
+from shardtune.files.spellings import PART_OF_ANY_COLUMN, PART_OF_COLUMN, spell_key
 from shardtune.files.tools import SERVICE_TOOL, drop_merged_arguments, normalise_tools
 from shardtune.files.values import (
     dump_json,
     find_columns,
     read_row_marks,
     report_unused,
+    to_list,
     to_structure,
     to_text,
     to_truth,
     to_weight,
 )
 from shardtune.options.config_file import name_program
-
-_MAY_BE_ABSENT = ("role", "content", "weight", "reasoning")  # from a row that has other columns of --columns
 
 
 class Conversation(NamedTuple):
@@ -57,10 +48,16 @@ class WeightedText(NamedTuple):
     weight: float
 
 
+Record = Conversation | str | WeightedText | Segments
+
+
 def to_record(
-    fields: dict[str, Any], columns: dict[str, Any], protected: bool, preformatted: bool = False,
+    fields: dict[str, Any],
+    columns: dict[str, Any],
+    protected: bool,
+    preformatted: bool = False,
     roles: Mapping[str, str] | None = None,
-) -> Conversation | str | WeightedText | Segments:  # fmt: skip
+) -> Record:
     """Convert a row, or raise BadRow. Errors and notes name a file's own columns and roles only if not `protected`."""
     roles = roles or {}
     fields, mapped = find_columns(fields, columns)
@@ -68,13 +65,14 @@ def to_record(
         fields = gather_request(fields)
     has_role, mapped = "role" in mapped, {part: key for part, key in mapped.items() if part not in ("role", "content")}
     missing = {part: column for part, column in columns.items() if part not in mapped}
-    inner = {part: column for part, column in missing.items() if part in _MAY_BE_ABSENT or "messages" in mapped}
-    _require_mapped(fields, {part: missing[part] for part in missing if part not in inner}, mapped, protected)
+    inner = {part: column for part, column in missing.items() if part in MAY_BE_ABSENT or "messages" in mapped}
+    if mapped:  # a row with none of the mapped columns is recognised as usual, so that sources can be mixed
+        require_mapped(fields, {part: missing[part] for part in missing if part not in inner}, protected)
     filled = tuple([(key, type(value).__name__) for key, value in fields.items() if value or value == 0])
     try:
         keys, others, note = plan_layout(tuple(fields), filled, tuple(mapped.items()), protected)
     except NoLayout:
-        _require_mapped(fields, missing, True, protected)
+        require_mapped(fields, missing, protected)
         if not any(PART_OF_COLUMN.get(spell_key(key)) in MAIN_PARTS[:3] for key in fields):
             refuse_lone_message(fields, has_role)
         raise
@@ -94,7 +92,7 @@ def to_record(
         prefix = rf"^{re.escape(keys['messages'])}(\[\*?\]|\.\*)?\."
         inner = {part: re.sub(prefix, "", str(column)) for part, column in inner.items()}
     reader = MessageReader(protected, inner, roles)
-    record: Conversation | str | WeightedText | Segments
+    record: Record
     if is_text:
         if is_guessed_text:
             refuse_marks_beside_text(unused)
@@ -106,12 +104,15 @@ def to_record(
     elif "input_ids" in parts:
         record = Segments(take_token_ids(parts["input_ids"], unused), _take_weight(parts, unused, False))
     else:
-        if any(spell_key(key) in SERVICE_TOOLS and value not in (None, "", []) for key, value in fields.items()):
+        if any(
+            spell_key(key) in spellings.SERVICE_TOOLS and value not in (None, "", []) for key, value in fields.items()
+        ):
             raise BadRow(SERVICE_TOOL)
-        _open_cells(parts, unused, roles)
+        open_cells(parts, unused, roles)
         record = _build_conversation(parts, keys, unused, reader)
     missing = {part: column for part, column in missing.items() if part not in reader.keys_found}
-    _require_mapped(fields, missing, mapped, protected)
+    if mapped:
+        require_mapped(fields, missing, protected)
     for column in missing.values():
         notify(f"some rows have no {column}, which --columns names. They are read without it.")
     for key, value in unused.items():
@@ -119,22 +120,6 @@ def to_record(
             number = list(fields).index(key) + 1 if key in fields else None
             _mention_unused(key, number, protected, isinstance(record, Conversation))
     return record
-
-
-def _require_mapped(fields: dict[str, Any], missing: dict[str, Any], is_meant: Any, protected: bool) -> None:
-    """Refuse a row that lacks a column of --columns, if the mapping `is_meant` for it.
-
-    A row that has none of the mapped columns is left to be recognised, so that sources can be mixed.
-    """
-    for part, column in missing.items() if is_meant else ():
-        if part not in _MAY_BE_ABSENT:
-            hint = "" if protected else suggest(str(column), _list_paths(fields))
-            raise BadRow(f"the row has no column {column}, which --columns names as its {part}.{hint or ' Check it.'}")
-
-
-def _list_paths(fields: dict[str, Any]) -> list[str]:
-    inner = (f"{key}.{path}" for key, value in fields.items() if isinstance(value, dict) for path in _list_paths(value))
-    return [*fields, *inner]
 
 
 def _take_weight(parts: dict[str, Any], unused: dict[str, Any], is_chat: bool) -> float:
@@ -145,7 +130,7 @@ def _take_weight(parts: dict[str, Any], unused: dict[str, Any], is_chat: bool) -
     for key, value in unused.items():
         if is_chat and spell_key(key) == "label" and (truth := to_truth(value)) is not None:
             marks[key] = float(truth)
-        elif spell_key(key) in TOKEN_MASKS[:2] and "input_ids" not in unused:
+        elif spell_key(key) in spellings.TOKEN_MASKS[:2] and "input_ids" not in unused:
             raise BadRow(f"its {spell_key(key)} marks tokens that it lacks. Add input_ids, or see --ignore_columns.")
     for key in marks:
         del unused[key]
@@ -173,37 +158,8 @@ def _mention_unused(key: str, number: int | None, protected: bool, is_chat: bool
         )
     else:
         report_unused("column", key, protected, number)
-    if name in PREFERENCE_COLUMNS["rejected"]:
+    if name in spellings.PREFERENCE_COLUMNS["rejected"]:
         notify(f"the rows are preference pairs. To tune on both of their sides, use `{name_program('dpo')}`.")
-
-
-def _open_cells(parts: dict[str, Any], unused: dict[str, Any], roles: Mapping[str, str]) -> None:
-    """Replace each part that is a chat in JSON by its messages. An input after a prompt is the prompt's material."""
-    asked = "prompt" if "prompt" in parts else "input"
-    for part in (asked, "completion", "system"):
-        if not (row := parse_chat(parts.get(part), roles)):
-            continue
-        messages = row.pop("messages")
-        speakers = [find_role(message, roles) for message in messages]
-        if part == "system" and speakers != ["system"]:
-            continue
-        if part == "completion" and speakers[0] != "assistant":
-            prompt = parts.get(asked)
-            if speakers[-1] != "assistant":
-                continue
-            if isinstance(prompt, str):
-                at = next((at for at in reversed(range(len(messages))) if prompt in messages[at].values()), None)
-                if at is None:
-                    notify("a reply that is a chat in JSON, and does not repeat its prompt, is trained as that JSON.")
-                    continue
-                parts[asked], messages = messages[: at + 1], messages[at + 1 :] or messages
-        parts[part] = messages[0] if part == "system" else messages
-        for key, value in row.items():
-            own = PART_OF_ANY_COLUMN.get(spell_key(key))
-            if value and own in ("system", "tools", "template_kwargs") and own not in parts:
-                parts[own] = value
-            elif value or value == 0:
-                unused[key] = value
 
 
 def _build_conversation(
@@ -211,11 +167,7 @@ def _build_conversation(
 ) -> Conversation:
     """Take what else counts out of `unused`, and put there the parts that find no place."""
     names = {spell_key(key): key for key in unused}
-    kind = (
-        Exchange
-        if "messages" not in parts and isinstance(parts.get("prompt", parts.get("input")), str)
-        else Conversation
-    )
+    is_exchange = "messages" not in parts and isinstance(parts.get("prompt", parts.get("input")), str)
     if "text" in parts:
         text = _require_text(parts["text"], "the text")
         parts["completion"] = _cut_off_prompt(text, to_text(parts["prompt"], "the prompt"))
@@ -239,7 +191,9 @@ def _build_conversation(
         raise BadRow(advice or "the conversation has no assistant message, so there is nothing to train on. Add one.")
     if "reasoning" in parts:
         reasoning, key = to_text(parts["reasoning"], "the reasoning"), keys["reasoning"]
-        is_inline = spell_key(key) in FALLBACK_COLUMNS["reasoning"] and reasoning.strip() in replies[-1]["content"]
+        is_inline = (
+            spell_key(key) in spellings.FALLBACK_COLUMNS["reasoning"] and reasoning.strip() in replies[-1]["content"]
+        )
         if not is_inline and replies[-1].setdefault("reasoning_content", reasoning) != reasoning:
             unused[key] = reasoning
     if "only_last" in names and to_weight(unused.pop(names["only_last"]), "only_last"):
@@ -252,7 +206,7 @@ def _build_conversation(
     weight = _take_weight(parts, unused, True)
     if len(messages) == 1:  # it is trained as plain text, which has one weight
         weight *= messages[0].pop("weight", 1)
-    return kind(messages, tools or None, kwargs, weight)
+    return (Exchange if is_exchange else Conversation)(messages, tools or None, kwargs, weight)
 
 
 def _has_authors(messages: Any) -> bool:
@@ -289,10 +243,9 @@ def _cut_off_prompt(text: str, prompt: str) -> str:
 
 def _build_turns(value: Any, role: str, reader: MessageReader) -> list[Message]:
     """A prompt or a completion is a string, a message, or a list of messages."""
-    items = value if isinstance(value, list) else [value]
-    if any(spell_key(key) in ("role", "from") for item in items if isinstance(item, dict) for key in item) or find_role(
-        items[0], {}
-    ):
+    items = to_list(value)
+    keys = {spell_key(key) for item in items if isinstance(item, dict) for key in item}
+    if keys & {"role", "from"} or find_role(items[0], {}):
         return reader.read(items)
     if isinstance(value, list) and isinstance(value[0], dict):  # parts of one message
         return reader.read([{"role": role, "content": value}])
@@ -327,8 +280,9 @@ def _build_history(history: Any, reader: MessageReader) -> list[Message]:
 def _add_system(messages: list[Message], value: Any, reader: MessageReader) -> None:
     """The value is a text, a list of parts, or a message, whose role does not matter."""
     if isinstance(value, dict | list):
-        is_message = isinstance(value, dict) and not value.keys().isdisjoint(("parts", "content"))
-        read = reader.read([(value if is_message else {"content": value}) | {"role": "system"}])  # type: ignore[operator]
+        if isinstance(value, list) or value.keys().isdisjoint(("parts", "content")):
+            value = {"content": value}
+        read = reader.read([value | {"role": "system"}])
         if [message["role"] for message in read] not in ([], ["system"]):
             raise BadRow("the system prompt holds more than text. Make it a string.")
         value = read[0]["content"] if read else ""

@@ -101,8 +101,9 @@ class MessageReader:
         yield from self._read_message(fields, "assistant", fields.take("completion"))
 
     def _read_message(self, fields: Fields, role: str, content: Any) -> Iterator[_Turn]:
-        for name in (name for name, value in fields.left.items() if value):
-            refuse_media(name)
+        for name, value in fields.left.items():
+            if value:
+                refuse_media(name)
         is_reply, protected = role in ("assistant", "call"), self.protected
         is_piece = not fields.left.keys().isdisjoint(("loss", "loss_scale"))  # of a reply, as ms-swift marks them
         weight = fields.take_weight(is_reply, MARKS if is_reply else PROMPT_MARKS)
@@ -151,9 +152,8 @@ class MessageReader:
                 continue
             for part in run:
                 text, names = part.value
-                yield _Turn(
-                    "tool", [Part("text", text, None if turn.role == "assistant" else part.weight)], None, names
-                )
+                weight = None if turn.role == "assistant" else part.weight
+                yield _Turn("tool", [Part("text", text, weight)], None, names)
 
 
 def _is_plain(item: Any) -> bool:
@@ -180,8 +180,8 @@ def _to_message(turn: _Turn) -> Message:
     weights = {weight for text, weight in thoughts + texts if text.strip()} | of_calls
     own = 1.0 if turn.weight is None else turn.weight
     if not is_reply:
-        return message | ({"pieces": Pieces([], texts, 0.0)} if any(weights) else {})
+        return message | {"pieces": Pieces([], texts, 0.0)} if any(weights) else message
     if len(weights) > 1:
         return message | {"pieces": Pieces(thoughts, texts, of_calls.pop() if of_calls else own)}
     weight = weights.pop() if weights else own
-    return message | ({} if weight == 1 else {"weight": weight})
+    return message if weight == 1 else message | {"weight": weight}

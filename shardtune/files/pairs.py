@@ -1,6 +1,6 @@
 """Turn a row of preference data into its chosen and its rejected side, each read as a row for fine-tuning would be."""
 
-import itertools
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +8,7 @@ from shardtune.files.cells import find_role, parse_chat
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.layouts import Conversation, to_record
 from shardtune.files.messages import Message, MessageReader
-from shardtune.files.segments import Segments
+from shardtune.files.parts import Segments
 from shardtune.files.spellings import PART_OF_ANY_COLUMN, PART_OF_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.values import find_columns, is_switch, report_unused, to_structure, to_weight
 
@@ -76,7 +76,8 @@ def to_sides(
         del rest[chat]
     elif chat:
         columns["prompt"] = chat
-        rest |= {chat: to_structure(rest[chat], "the messages")} if chat in rest else {}
+        if chat in rest:
+            rest[chat] = to_structure(rest[chat], "the messages")
     chosen, rejected = (read("completion", key) for key in replies)
     count = _find_last_user(chosen.messages[: _count_common_turns(chosen, rejected)])  # a history is no reply
     return _hide_replies(chosen, count), _hide_replies(rejected, count)
@@ -129,10 +130,7 @@ def _count_common_turns(chosen: Conversation, rejected: Conversation) -> int:
 
 def _split_texts(chosen: Any, rejected: Any) -> tuple[Side, Side]:
     """Each side is a whole text. The words that both begin with are the prompt."""
-    both = zip(chosen, rejected, strict=False) if isinstance(chosen, str) and isinstance(rejected, str) else ()
-    common = "".join(first for first, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], both))
-    words = common.rsplit(maxsplit=1) if not common[-1:].isspace() else [common.rstrip(), ""]
-    prompt = words[0] if len(words) > 1 else common * (not common.isascii())  # some scripts have no spaces
+    prompt = _find_common_words(chosen, rejected) if isinstance(chosen, str) and isinstance(rejected, str) else ""
     if not prompt.strip():
         raise BadRow("its sides begin differently, and it has no prompt. Name one with --columns prompt=COLUMN.")
     notify(
@@ -142,6 +140,15 @@ def _split_texts(chosen: Any, rejected: Any) -> tuple[Side, Side]:
     return first, second
 
 
+def _find_common_words(first: str, second: str) -> str:
+    common = os.path.commonprefix([first, second])  # noqa: RUF071  (by character, as meant)
+    if common[-1:].isspace():
+        return common.rstrip()
+    if len(words := common.rsplit(maxsplit=1)) > 1:
+        return words[0]
+    return "" if common.isascii() else common  # some scripts have no spaces
+
+
 def _read_rated(
     fields: dict[str, Any], label: Any, columns: dict[str, Any], protected: bool, roles: Mapping[str, str]
 ) -> tuple[Side, Side]:
@@ -149,9 +156,6 @@ def _read_rated(
         raise BadRow("its label is not true or false. Give a desirable reply true, and an undesirable one false.")
     chat = _require_chat(to_record(fields, columns, protected, roles=roles))
     parts = {*columns, *(PART_OF_ANY_COLUMN.get(spell_key(key)) for key in fields if not _is_blank(fields[key]))}
-    if "completion" not in parts or parts & {
-        "messages",
-        "history",
-    }:  # the rating is of what follows the user's last message
+    if "completion" not in parts or parts & {"messages", "history"}:  # it rates what follows the user's last message
         chat = _hide_replies(chat, _find_last_user(chat.messages))
     return (chat, None) if to_weight(label, "label") else (None, chat)

@@ -1,15 +1,26 @@
-"""Read a message's content as typed parts: texts, reasoning, tool calls and results, each with its weight."""
+"""Read content as weighted parts: a message's texts, reasoning, tool calls and results, or a row's segments."""
 
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shardtune.files.faults import BadRow
-from shardtune.files.spellings import BLOCKS, FILES, MARKS, MEDIA, PARTS, PLUMBING, PROMPT_MARKS, spell_key
+from shardtune.files.faults import BadRow, collect_notes
+from shardtune.files.spellings import BLOCKS, FILES, MARKS, MEDIA, PARTS, PLUMBING, PROMPT_MARKS, TOKEN_MASKS, spell_key
 from shardtune.files.tools import SERVICE_TOOL, take_call
-from shardtune.files.values import Fields, dump_json, refuse_media, report_unused, to_structure, to_text
+from shardtune.files.values import (
+    Fields,
+    dump_json,
+    is_switch,
+    refuse_media,
+    report_unused,
+    to_list,
+    to_structure,
+    to_text,
+)
 
 _BESIDE_TEXT = PLUMBING - {"id", "index"} | MARKS | {"annotations", "citations"}
+
+Piece = tuple[str | list[int], float]  # a text or its token ids, and its weight
 
 
 class Part(NamedTuple):
@@ -18,9 +29,18 @@ class Part(NamedTuple):
     weight: float | None  # None if neither it nor its message is marked
 
 
+class Segments(NamedTuple):
+    """A row that needs no chat template: texts marked one by one, or token ids with their labels and masks."""
+
+    pieces: list[Piece]
+    weight: float  # of the whole row
+
+
 def read_parts(content: Any, weight: float | None, is_reply: bool, protected: bool) -> Iterator[Part]:
     """Read a string, a part or a list of parts. `weight` is their message's."""
-    for number, item in enumerate(content if isinstance(content, list) else [] if content is None else [content]):
+    if content is None:
+        return
+    for number, item in enumerate(to_list(content)):
         if not isinstance(item, dict):
             yield Part("text", to_text(item, "its content"), weight)
             continue
@@ -60,7 +80,7 @@ def read_parts(content: Any, weight: float | None, is_reply: bool, protected: bo
 def read_calls(raw: Any, weight: float | None, protected: bool) -> Iterator[Part]:
     """Read a call or a list of calls, as they are or as JSON text."""
     calls = to_structure(raw or [], "its tool calls") or []
-    for call in calls if isinstance(calls, list) else [calls]:
+    for call in to_list(calls):
         fields = Fields(to_structure(call, "a tool call"), "a tool call")
         yield Part("call", take_call(fields), _multiply(weight, fields.take_weight()))
         fields.report("tool call key", protected)
@@ -68,7 +88,7 @@ def read_calls(raw: Any, weight: float | None, protected: bool) -> Iterator[Part
 
 def read_result(content: Any, weight: float | None, is_block: bool, protected: bool) -> Iterator[Part]:
     """A tool's result is often data, which becomes JSON text. In a block such as toolResult, parts need no type."""
-    items = content if isinstance(content, list) else [content]
+    items = to_list(content)
     is_block = is_block and isinstance(content, list)
     if isinstance(content, list | dict) and not any(_is_part(item, is_block) for item in items):
         if isinstance(content, dict) and isinstance(content.get("content"), list):  # MCP's result, if it has blocks
@@ -92,12 +112,10 @@ def read_result(content: Any, weight: float | None, is_block: bool, protected: b
 def _take_data(fields: Fields, name: str, protected: bool) -> str:
     """Return the text of a block of JSON, a document, a search result or a resource."""
     if name == "json":
-        data = fields.take(name)
-        return data if isinstance(data, str) else dump_json(data)
+        return _spell_data(fields.take(name))
     fields.unwrap(name)
     if name == "document" and "data" in fields.left and "source_type" not in fields.left:  # Cohere's
-        data = fields.take("data")
-        return data if isinstance(data, str) else dump_json(data)
+        return _spell_data(fields.take("data"))
     for key in ("source", "content"):
         if isinstance(fields.left.get(key), dict):
             fields.unwrap(key)
@@ -108,6 +126,10 @@ def _take_data(fields: Fields, name: str, protected: bool) -> str:
     return "\n".join(part.value for part in _require_texts(body, None, protected))
 
 
+def _spell_data(data: Any) -> str:
+    return data if isinstance(data, str) else dump_json(data)
+
+
 def weigh_ranges(parts: list[Part], ranges: Any) -> list[Part]:
     """Cut a text by axolotl's `train_detail`. A range includes its end, and what no range covers is not trained."""
     if not ranges or not (ranges := to_structure(ranges, "its train_detail")):
@@ -116,7 +138,8 @@ def weigh_ranges(parts: list[Part], ranges: Any) -> list[Part]:
     if len(parts) != 1 or parts[0].kind != "text" or not isinstance(ranges, list):
         raise BadRow(f"its train_detail cannot be obeyed. {advice}")
     (_, text, weight), spans = parts[0], []
-    for fields in (Fields(item, "a range of its train_detail") for item in ranges):
+    for item in ranges:
+        fields = Fields(item, "a range of its train_detail")
         offsets = (str(fields.take(key)).removesuffix(".0") for key in ("begin_offset", "end_offset"))
         first, last = (int(offset) if offset.isdecimal() and len(offset) < 20 else -1 for offset in offsets)
         if (own := fields.take_weight()) is None or not (0 <= first <= last and first < len(text)):
@@ -130,7 +153,9 @@ def weigh_ranges(parts: list[Part], ranges: Any) -> list[Part]:
 
 
 def _multiply(first: float | None, second: float | None) -> float | None:
-    return second if first is None else first if second is None else first * second
+    if first is None or second is None:
+        return second if first is None else first
+    return first * second
 
 
 def _name_kind(fields: Fields) -> str:
@@ -181,7 +206,57 @@ def _is_part(item: Any, is_block: bool) -> bool:
     if kind.endswith("text"):
         return kind in PARTS and keys in ({"text"}, {"value"})
     if any(medium in kind for medium in MEDIA):
-        return keys <= {"url", "path"} or not keys.isdisjoint(
-            (kind, "source", "data", "base64", "file_id", "image_url")
-        )
+        carriers = (kind, "source", "data", "base64", "file_id", "image_url")
+        return keys <= {"url", "path"} or not keys.isdisjoint(carriers)
     return not keys.isdisjoint(BLOCKS.get(kind, ()))
+
+
+def read_segments(raw: Any, protected: bool) -> list[Piece]:
+    segments = to_structure(raw, "the segments")
+    if not isinstance(segments, list):
+        raise BadRow("a segment is not an object. Write it with keys, as in OpenAI's format.")
+    pieces: list[Piece] = []
+    for item in segments:
+        fields = Fields(item, "a segment")
+        if is_switch(fields.left.get("label")):  # 0 and 1 too, which on a message may be a class
+            fields.left["train"] = fields.left.pop("label")
+        if (weight := fields.take_weight()) is None:
+            raise BadRow('a segment does not say if it is trained. Write it as {"label": true, "text": "..."}.')
+        pieces.append((to_text(fields.take("body"), "a segment's text"), weight))
+        fields.report("segment key", protected)
+    return pieces
+
+
+def refuse_marks_beside_text(unused: dict[str, Any]) -> None:
+    """Refuse to train a row's text whole if segments or token labels beside it mark only parts."""
+    for key, value in unused.items():
+        if (name := spell_key(key)) not in ("segments", "input_ids"):
+            continue
+        try:
+            with collect_notes({}):
+                pieces = read_segments(value, True) if name == "segments" else take_token_ids(value, dict(unused))
+        except BadRow:  # such as the timed segments of a transcript
+            continue
+        if any(weight != 1 for _, weight in pieces):
+            raise BadRow(
+                f"its {name} mark parts that its text would train alike. Obey them with --ignore_columns text, or "
+                "train all of it with --columns text=text."
+            )
+
+
+def take_token_ids(raw: Any, unused: dict[str, Any]) -> list[Piece]:
+    """A token is trained unless its label is -100 or a mask is 0. Padding is left out."""
+    lists = {spell_key(key): unused.pop(key) for key in list(unused) if spell_key(key) in ("labels", *TOKEN_MASKS)}
+    lists = {name: to_structure(value, f"the {name}") for name, value in (lists | {"input_ids": raw}).items()}
+    ids = lists["input_ids"]
+    for name, values in reversed(lists.items()):
+        if not isinstance(values, list) or len(values) != len(ids) or not all(isinstance(v, int) for v in values):
+            raise BadRow(f"the {name} must be a list of whole numbers, one for each token.")
+    if any(label not in (-100, token) for label, token in zip(lists.get("labels", ids), ids, strict=True)):
+        raise BadRow("a label is neither its own token's id nor -100. Give the labels unshifted.")
+    masks = [lists[name] for name in TOKEN_MASKS if name in lists]
+    if not set(itertools.chain(*masks)) <= {0, 1}:
+        raise BadRow("a mask of the tokens holds other values than 0 and 1. Give each sequence a row of its own.")
+    is_trained = map(all, zip((label != -100 for label in lists.get("labels", ids)), *masks, strict=True))
+    tokens = itertools.compress(zip(ids, is_trained, strict=True), lists.get("attention_mask", itertools.repeat(1)))
+    return [([token for token, _ in run], float(mark)) for mark, run in itertools.groupby(tokens, lambda t: t[1])]

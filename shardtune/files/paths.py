@@ -48,10 +48,9 @@ def refuse_mistyped(path: str, kind: str = "model") -> None:
         raise UserError(f"The {kind} path {path} is not a folder. Name the one that holds that file.")
     hint = suggest_path(path) or " Check the path."
     is_of_a_run = path.startswith("outputs/") or (Path(path).parent / "run_config.json").exists()
-    way_out = ""
     if _has_hub_form(path) and not is_of_a_run:
-        way_out = f" If it is on the Hub, first run: hf download {shlex.quote(path)}"
-    raise UserError(f"The {kind} path {path} is not a folder: it does not exist.{hint}{way_out}")
+        hint += f" If it is on the Hub, first run: hf download {shlex.quote(path)}"
+    raise UserError(f"The {kind} path {path} is not a folder: it does not exist.{hint}")
 
 
 def find_file(path: str, name: str, revision: str | None = None, may_download: bool = True) -> Path | None:

@@ -1,14 +1,16 @@
 """Decide from a row's column names which of them plays which part, or say why they make no layout."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from shardtune.errors import suggest
 from shardtune.files.faults import BadRow
 from shardtune.files.spellings import FALLBACK_COLUMNS, LABEL_COLUMNS, PART_OF_COLUMN, spell_key
 from shardtune.files.values import refuse_media
 from shardtune.options.config_file import name_program
 
 MAIN_PARTS = ("messages", "prompt", "completion", "text")
+MAY_BE_ABSENT = ("role", "content", "weight", "reasoning")  # from a row that has other columns of --columns
 _MAP_THEM = "Say which columns to train on, as in --columns prompt=COLUMN,completion=COLUMN or --columns text=COLUMN."
 _PAIRS = {  # the better side of a preference pair, and how to train on it
     "chosen": "completion=chosen",
@@ -50,12 +52,11 @@ def plan_layout(
         if part and part not in mapped and not (part in MAIN_PARTS and is_complete):
             found.setdefault(part, []).append(key)
     declared = {*mapped, *(PART_OF_COLUMN.get(spell_key(key)) for key in keys if key not in mapped.values())}
-    fallbacks = {
-        part: [key]
-        for part, candidates in FALLBACK_COLUMNS.items()
-        for key in (by_name.get(name) for name in reversed(candidates))
-        if key is not None and part not in {*found, *mapped} and _may_fall_back(part, names[key], types[key], by_name)
-    }
+    fallbacks: dict[str, list[str]] = {}
+    for part, spellings in FALLBACK_COLUMNS.items():
+        usable = [by_name[name] for name in spellings if name in by_name and _may_fall_back(part, name, types, by_name)]
+        if usable and part not in found and part not in mapped:
+            fallbacks[part] = usable[:1]
     found |= {part: key for part, key in fallbacks.items() if part not in MAIN_PARTS}
     is_text_only = "text" in found and not is_chosen and declared.isdisjoint(MAIN_PARTS[:3])
     if is_text_only and types.get(by_name.get("chat_history", "")) == "list":  # Cohere calls its reply `text`
@@ -78,11 +79,25 @@ def plan_layout(
     labels = [key for key in others if names.get(key) in (*LABEL_COLUMNS, *PART_OF_COLUMN.keys() - {"text", "txt"})]
     if "text" in plan and "prompt" not in plan and not is_chosen and labels:
         others.remove(labels[0])
+        label = names[labels[0]]
         note = (
-            f"rows with the columns text and {names[labels[0]]} are trained as plain text, without "
-            f"{names[labels[0]]}. To use both, map them, as in --columns prompt=text,completion={names[labels[0]]}."
+            f"rows with the columns text and {label} are trained as plain text, without "
+            f"{label}. To use both, map them, as in --columns prompt=text,completion={label}."
         )
     return Plan(chosen, tuple(others), note)
+
+
+def require_mapped(fields: dict[str, Any], missing: dict[str, Any], protected: bool) -> None:
+    """Refuse a row for the `missing` parts of --columns, unless they may be absent."""
+    if part := next((part for part in missing if part not in MAY_BE_ABSENT), None):
+        column = missing[part]
+        hint = "" if protected else suggest(str(column), _list_paths(fields))
+        raise BadRow(f"the row has no column {column}, which --columns names as its {part}.{hint or ' Check it.'}")
+
+
+def _list_paths(fields: dict[str, Any]) -> list[str]:
+    inner = (f"{key}.{path}" for key, value in fields.items() if isinstance(value, dict) for path in _list_paths(value))
+    return [*fields, *inner]
 
 
 def advise_on_pair(names: set[str]) -> str | None:
@@ -97,12 +112,12 @@ def advise_on_pair(names: set[str]) -> str | None:
     )
 
 
-def _may_fall_back(part: str, name: str, kind: str, names: dict[str, str]) -> bool:
+def _may_fall_back(part: str, name: str, types: dict[str, str], by_name: dict[str, str]) -> bool:
     if name == "instructions":  # the system prompt of OpenAI's Responses, and elsewhere anything
-        return "input" in names
+        return "input" in by_name
     if name == "tool_config":  # Amazon's tools, but Google's settings
-        return "contents" not in names
-    return kind == "str" or part != "reasoning"
+        return "contents" not in by_name
+    return types[by_name[name]] == "str" or part != "reasoning"
 
 
 def _choose_layout(found: dict[str, list[str]], declared: set[str | None]) -> dict[str, list[str]] | None:
@@ -111,7 +126,8 @@ def _choose_layout(found: dict[str, list[str]], declared: set[str | None]) -> di
         found["prompt"] = found.pop("input")
     if "messages" in found:
         unused: tuple[str, ...] = ("prompt", "text", "input")  # such columns repeat what the messages hold
-        unused += ("completion",) if len(found.get("completion", ())) > 1 else ()
+        if len(found.get("completion", ())) > 1:
+            unused += ("completion",)
     elif "completion" in found and ("prompt" in found or "input" in found):
         unused = ("text",)
     elif "text" in found and "completion" not in found and ("prompt" not in found or "completion" not in declared):

@@ -60,7 +60,9 @@ def _read_as_stored(source: Source, options: FileOptions, password: str | None, 
             for number, entry in entries:
                 previous, item = number, item + 1 if number == previous else 1  # `json.dump` puts all on one line
                 if index >= start:
-                    where = f"{file.where}, {unit} {number + offset}" + f", item {item}" * (item > 1)
+                    where = f"{file.where}, {unit} {number + offset}"
+                    if item > 1:
+                        where += f", item {item}"
                     yield Row(index, where, {}, str(entry)) if isinstance(entry, BadRow) else Row(index, where, entry)
                 index += 1
     if index == 0:
@@ -116,9 +118,10 @@ def _unpack(file: _File, stored_bytes: int, protected: bool, depth: int = 0) -> 
                 with archives.explain_damage(where, "zip"):
                     member = archives.open_member(archive, members[name])
                 yield from unpack_inner(member, name, where, share)
-    elif container in ("tar", "excel"):
-        fix = "a tar archive. Unpack it and name the folder" if container == "tar" else "an Office file. Save it as CSV"
-        raise UserError(f"{file.where} is {fix}.")
+    elif container == "tar":
+        raise UserError(f"{file.where} is a tar archive. Unpack it and name the folder.")
+    elif container == "excel":
+        raise UserError(f"{file.where} is an Office file. Save it as CSV.")
     else:
         yield file
 

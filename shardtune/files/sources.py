@@ -1,7 +1,4 @@
-"""Turn what the user typed (a file, folder, glob or Hub name) into sources, and name and hash them.
-
-Notice that a file changes while it is read, before any of its new bytes are used.
-"""
+"""Turn what the user typed (a file, folder, glob or Hub name) into sources, which notice if their files change."""
 
 import collections
 import dataclasses
@@ -20,6 +17,8 @@ from shardtune.files.encryption import find_protection
 from shardtune.files.faults import FileChanged
 from shardtune.files.paths import is_local, suggest_path
 from shardtune.files.spellings import is_data_name, is_paperwork, pick_data_files, sort_naturally, split_name
+
+_HUB_NAME = re.compile(r"(?P<prefix>hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(#(?P<config>[^@]+))?(@(?P<split>[\w.-]+))?")
 
 # Size and modification time. The inode and its change time are left out: network file systems renumber the one, and a
 # chmod or a backup moves the other.
@@ -52,9 +51,6 @@ class SteadyFile(io.FileIO):
                 raise FileChanged(self.name)
 
     read, readall = io.RawIOBase.read, io.RawIOBase.readall  # type: ignore[assignment]  # these go through readinto
-
-
-_HUB_NAME = re.compile(r"(?P<prefix>hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(#(?P<config>[^@]+))?(@(?P<split>[\w.-]+))?")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,9 +1,7 @@
-"""How the services and trainers spell the roles, keys and parts of a message.
+"""The names that readers recognise: of files, of columns, and of a message's roles, keys and parts.
 
-tests/files/test_services.py shows who writes which.
-Keys are listed as `spell_key` writes them, so `toolUseId` is found as tool_use_id.
-
-The names that readers recognise: of columns, and of files.
+Keys are listed as `spell_key` writes them, so `toolUseId` is found as tool_use_id. tests/files/test_services.py shows
+which service or trainer writes which.
 """
 
 import functools
@@ -12,6 +10,11 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from shardtune.errors import UserError
+
+
+def _invert(table: dict[str, str]) -> dict[str, str]:
+    return {spelling: meaning for meaning, spellings in table.items() for spelling in spellings.split()}
+
 
 # What --columns calls each part of a row, and the columns that play that part without being mapped.
 COLUMNS = {
@@ -61,80 +64,18 @@ PREFERENCE_COLUMNS = {
 }
 ROLE_KEYS = ("role", "from", "speaker")
 
-FORMATS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".parquet": "arrow",
-    ".arrow": "arrow",
-}
+FORMATS = _invert({
+    "json": ".jsonl .ndjson .json",
+    "csv": ".csv",
+    "tsv": ".tsv .tab",
+    "text": ".txt .text .md",
+    "arrow": ".parquet .arrow",
+})  # fmt: skip
 WRAPPERS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".age", ".enc")
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation)(\.(md|txt|rst|cff))?|.*\.license"
     r"|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success"
 )
-
-
-def normalise_name(name: object) -> str:
-    """Spell a key or role one way: ' Tool Calls' and 'tool-calls' are tool_calls."""
-    return "_".join(str(name).replace("\ufeff", "").replace("-", " ").lower().split())
-
-
-@functools.lru_cache(maxsize=4096)
-def spell_key(name: object) -> str:
-    """Like `normalise_name`, and toolCalls is tool_calls too."""
-    return normalise_name(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", str(name)))
-
-
-def split_name(path: str) -> tuple[str, str | None]:
-    """Return a file's stem and format: 'a/val.jsonl.gz.age' gives ('val', 'json')."""
-    name = PurePosixPath(PurePosixPath(path).name)
-    while name.suffix.lower() in WRAPPERS:
-        name = PurePosixPath(name.stem)
-    kind = FORMATS.get(name.suffix.lower())
-    return name.stem if kind else name.name, kind
-
-
-def is_data_name(path: str) -> bool:
-    return split_name(path)[1] is not None or path.lower().endswith(WRAPPERS)
-
-
-def is_hidden(path: str) -> bool:
-    return any(part.startswith((".", "~$", "__MACOSX")) and part != ".." for part in PurePosixPath(path).parts)
-
-
-def is_paperwork(path: str) -> bool:
-    """Return whether this is a README, a licence or another file that accompanies data."""
-    return _PAPERWORK.fullmatch(PurePosixPath(path).name.lower()) is not None
-
-
-def sort_naturally(paths: Iterable[str]) -> list[str]:
-    """Sort part2 before part10, the same in every locale."""
-    return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
-
-
-def pick_data_files(paths: Iterable[str], where: str, protected: bool = False) -> list[str]:
-    """Choose among the files of a folder or archive. Only hidden files and paperwork may be passed over."""
-    picked = sort_naturally(path for path in paths if not is_hidden(path) and not is_paperwork(path))
-    if not picked:
-        raise UserError(f"{where} holds no data files. Point at a file, or at a folder or archive that holds some.")
-    for path in picked:
-        if len(picked) > 1 and not is_data_name(path):
-            raise UserError(
-                f"{where} holds {'a file' if protected else path} that is of no known format. "
-                "Take it out, or choose among unpacked files with a glob such as 'data/*.jsonl'."
-            )
-    return picked
-
-
-def _invert(table: dict[str, str]) -> dict[str, str]:
-    return {spelling: meaning for meaning, spellings in table.items() for spelling in spellings.split()}
 
 
 ROLES = _invert({
@@ -218,3 +159,55 @@ ORDER_COLUMNS = (
     "created_at", "created", "sent_at", "timestamp", "time", "datetime", "date", "turn", "turn_id", "turn_index", "seq",
     "sequence", "position", "order",
 )  # fmt: skip
+
+
+def normalise_name(name: object) -> str:
+    """Spell a key or role one way: ' Tool Calls' and 'tool-calls' are tool_calls."""
+    return "_".join(str(name).replace("\ufeff", "").replace("-", " ").lower().split())
+
+
+@functools.lru_cache(maxsize=4096)
+def spell_key(name: object) -> str:
+    """Like `normalise_name`, and toolCalls is tool_calls too."""
+    return normalise_name(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", str(name)))
+
+
+def split_name(path: str) -> tuple[str, str | None]:
+    """Return a file's stem and format: 'a/val.jsonl.gz.age' gives ('val', 'json')."""
+    name = PurePosixPath(PurePosixPath(path).name)
+    while name.suffix.lower() in WRAPPERS:
+        name = PurePosixPath(name.stem)
+    kind = FORMATS.get(name.suffix.lower())
+    return name.stem if kind else name.name, kind
+
+
+def is_data_name(path: str) -> bool:
+    return split_name(path)[1] is not None or path.lower().endswith(WRAPPERS)
+
+
+def _is_hidden(path: str) -> bool:
+    return any(part.startswith((".", "~$", "__MACOSX")) and part != ".." for part in PurePosixPath(path).parts)
+
+
+def is_paperwork(path: str) -> bool:
+    """Return whether this is a README, a licence or another file that accompanies data."""
+    return _PAPERWORK.fullmatch(PurePosixPath(path).name.lower()) is not None
+
+
+def sort_naturally(paths: Iterable[str]) -> list[str]:
+    """Sort part2 before part10, the same in every locale."""
+    return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
+
+
+def pick_data_files(paths: Iterable[str], where: str, protected: bool = False) -> list[str]:
+    """Choose among the files of a folder or archive. Only hidden files and paperwork may be passed over."""
+    picked = sort_naturally(path for path in paths if not _is_hidden(path) and not is_paperwork(path))
+    if not picked:
+        raise UserError(f"{where} holds no data files. Point at a file, or at a folder or archive that holds some.")
+    for path in picked:
+        if len(picked) > 1 and not is_data_name(path):
+            raise UserError(
+                f"{where} holds {'a file' if protected else path} that is of no known format. "
+                "Take it out, or choose among unpacked files with a glob such as 'data/*.jsonl'."
+            )
+    return picked

@@ -33,13 +33,12 @@ def read_table(lines: Iterator[str], kind: str, wanted: Iterable[Any], where: st
         separators, sample[0] = declared[1], "\n"
     dialect, header_line = _find_header(sample, separators, known, where)
     records = _split_records(itertools.chain(sample, lines), dialect, where)
-    header: list[str] | None = None
     for number, cells in records:
         if number >= header_line:
             header = _check_header(cells, f"{where}, line {number}")
             break
         notify(f"{where}, line {number} is taken for a title: the header is on line {header_line}.")
-    if header is None:
+    else:
         return
     names = [name or f"column {index + 1}" for index, name in enumerate(header)]
     used = [name for name in names if normalise_name(name) in known]
@@ -100,8 +99,9 @@ def _find_header(sample: list[str], separators: str, known: set[str], where: str
         records, broken = [], False
         try:
             for number, cells in _split_records(sample, dialect, where):
-                broken = broken or isinstance(cells, BadRow)
-                if not isinstance(cells, BadRow):
+                if isinstance(cells, BadRow):
+                    broken = True
+                else:
                     records.append((number, cells))
         except UserError:
             broken = len(sample) < _SAMPLE_LINES and sum(map(len, sample)) <= _SAMPLE_CHARS  # else the sample's end

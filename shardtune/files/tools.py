@@ -6,7 +6,7 @@ from typing import Any
 
 from shardtune.files.faults import BadRow
 from shardtune.files.spellings import SCHEMAS, TOOL_LISTS, spell_key
-from shardtune.files.values import Fields, dump_json, to_structure, to_text
+from shardtune.files.values import Fields, dump_json, to_list, to_structure, to_text
 
 SERVICE_TOOL = (
     "it has a tool that a service runs or defines itself, or a free-form one, and a chat template has no form for "
@@ -59,7 +59,7 @@ def normalise_tools(raw: Any) -> list[dict[str, Any]] | None:
 def _list_tools(raw: Any) -> Iterator[Any]:
     """Yield each tool, from within the lists and wrappers that Google and Amazon put around them."""
     raw = to_structure(raw.strip() or [] if isinstance(raw, str) else raw, "the tools")
-    for item in raw if isinstance(raw, list) else [raw] if raw else []:
+    for item in to_list(raw or []):
         tool = _drop_nulls(to_structure(item, "a tool"))
         if isinstance(tool, dict) and not _is_function(tool):
             raise BadRow(SERVICE_TOOL)

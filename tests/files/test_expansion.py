@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from files.file_kit import ROOT, read_fields
 
-from shardtune.files import arrow_rows
+from shardtune.files import archives, arrow_rows
 from shardtune.files.arrow_sizes import count_longest_row, measure
 
 MEGABYTE = "x" * 2**20
@@ -129,7 +129,7 @@ def test_a_slice_is_measured_without_its_neighbours():
 
 def test_honest_repeats_are_read_far_past_the_free_size(tmp_path, monkeypatch):
     monkeypatch.setattr(arrow_rows, "MAX_ROW_CHARS", 2**17)
-    monkeypatch.setattr(arrow_rows, "FREE_EXPANSION_BYTES", 2**17)
+    monkeypatch.setattr(archives, "FREE_EXPANSION_BYTES", 2**17)
     rows = [{"system": "s" * 20_000, "attention_mask": [1] * 500, "prompt": str(n)} for n in range(500)]
     table = pa.Table.from_pylist(rows)
     pq.write_table(table, tmp_path / "a.parquet")

@@ -14,6 +14,7 @@ import sys
 import tarfile
 import tracemalloc
 import zipfile
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -481,8 +482,11 @@ def test_a_zips_member_is_expanded_a_little_at_a_time(tmp_path, method):
         archive.writestr("a.jsonl", content)
     with open(tmp_path / "a.zip", "rb") as file:
         archive = archives.open_zip(file, "a.zip")
+        watched = mock.Mock(wraps=file)
+        archive.fp = watched
         member = archives.open_member(archive, archive.infolist()[0])
-        assert len(member._read2(2**20)) == 64
+        assert member.read(2**20) == content
+        assert max(call.args[0] for call in watched.read.call_args_list) == 64
     assert len(read_fields(tmp_path / "a.zip")) == 9003
 
 
