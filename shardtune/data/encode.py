@@ -7,16 +7,15 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from shardtune.data.sample import LABEL, START, find_weights, flag_label, write_weights
-from shardtune.data.sequences import PieceFinder, Turn, fit_sequences, join_turns
+from shardtune.data.sequences import PieceFinder, Turn, fit_sequences, join_turns, list_weights
 from shardtune.data.tally import Counts, Tally, count_cut_rows, count_losses, take_first_tokens
 from shardtune.data.template import (
-    Message,
     Template,
     TemplateFailure,
     cut_preformatted,
@@ -259,9 +258,9 @@ class RowEncoder(Encoder):
             report_unused("message key", "name", self.protected)
         messages, tools = cutter.prepare(raw, record.tools)
         turns: Iterable[Turn] = itertools.starmap(Turn, cutter.cut(messages, tools, indices))
-        self._check_no_mask(_list_weights(raw))
+        self._check_no_mask(list_weights(raw))
         if not options.no_mask and any(message.get("weight") or "pieces" in message for message in raw):
-            turns = self._weigh(turns, PieceFinder(cutter, raw, record.tools), indices)
+            turns = PieceFinder(cutter, raw, record.tools).weigh(turns, indices, options.last_turn_only)
         first_untrained = indices[-1] + 1 if indices else 0
         has_rest = first_untrained < len(messages)
         if has_rest and options.no_mask:  # rendered only if it is reached
@@ -301,16 +300,3 @@ class RowEncoder(Encoder):
             return TurnCutter(self.text, Template(self.text.tokenizer, self.text.added, kwargs), self.options.reasoning)
         except (UserError, TemplateFailure):
             raise BadRow("the chat template fails with the row's chat_template_kwargs. Correct them.") from None
-
-    def _weigh(self, turns: Iterable[Turn], finder: PieceFinder, indices: list[int]) -> Iterator[Turn]:
-        for (context, reply, *_), previous, index in zip(turns, [-1, *indices], indices, strict=False):
-            prompts = None if self.options.last_turn_only else finder.weigh_prompts(previous, index, context)
-            yield Turn(context, reply, prompts, finder.weigh_reply(previous, index, reply))
-
-
-def _list_weights(messages: list[Message]) -> Iterator[float]:
-    for message in messages:
-        if "pieces" in message and message["role"] == "assistant":
-            thoughts, texts, end_weight = message["pieces"]
-            yield from (end_weight, *(weight for _, weight in thoughts + texts))
-        yield message.get("weight", 1.0)

@@ -22,6 +22,15 @@ _LOST = (
 )
 
 
+class Turn(NamedTuple):
+    """What the model is served and what it must write, with their weights where those are not 0 and 1."""
+
+    context: str
+    reply: str
+    context_weights: Changes | None = None
+    reply_weights: Changes | None = None
+
+
 class PieceFinder:
     """Finds the weighted pieces of one chat's messages in whatever the template has made of them.
 
@@ -35,7 +44,13 @@ class PieceFinder:
         self._plain, self._tools = cutter.prepare(messages, tools)
         self._twins = cutter.prepare([self._mark(m) if "pieces" in m else m for m in messages], None)[0]
 
-    def weigh_prompts(self, previous: int, index: int, context: str) -> Changes:
+    def weigh(self, turns: Iterable[Turn], indices: list[int], skips_prompts: bool) -> Iterator[Turn]:
+        """Give weights to the turns, whose replies are the messages at `indices`."""
+        for (context, reply, *_), previous, index in zip(turns, [-1, *indices], indices, strict=False):
+            prompts = None if skips_prompts else self._weigh_prompts(previous, index, context)
+            yield Turn(context, reply, prompts, self._weigh_reply(previous, index, reply))
+
+    def _weigh_prompts(self, previous: int, index: int, context: str) -> Changes:
         """Return the weights of a context, in which the prompts after message `previous` may be marked as trained."""
         new = range(previous + 1, index)
         marked = [at for at in new if "pieces" in self._raw[at] and self._raw[at]["role"] != "assistant"]
@@ -49,7 +64,7 @@ class PieceFinder:
                 return [(0, 0.0), *((len(context) - len(text) + at, weight) for at, weight in changes)]
         raise BadRow(_LOST.format(marked[0] + 1))
 
-    def weigh_reply(self, previous: int, index: int, reply: str) -> Changes:
+    def _weigh_reply(self, previous: int, index: int, reply: str) -> Changes:
         """What the template writes before the first piece goes with that piece."""
         message = self._raw[index]
         if "pieces" not in message:
@@ -107,6 +122,14 @@ class PieceFinder:
         return text, changes
 
 
+def list_weights(messages: list[Message]) -> Iterator[float]:
+    for message in messages:
+        if "pieces" in message and message["role"] == "assistant":
+            thoughts, texts, end_weight = message["pieces"]
+            yield from (end_weight, *(weight for _, weight in thoughts + texts))
+        yield message.get("weight", 1.0)
+
+
 def weigh_tokens(encoder: TextEncoder, before: str, text: str, ids: list[int], changes: Changes) -> list[float]:
     """Return a weight for each of `ids`, the tokens of `text` after `before`. One that spans two gets the smaller."""
     weights, current = [changes[0][1]] * len(ids), changes[0][1]
@@ -123,15 +146,6 @@ def weigh_tokens(encoder: TextEncoder, before: str, text: str, ids: list[int], c
         weights[first:] = [min(old, weight) for old in weights[first:last]] + [weight] * (len(ids) - last)
         current = weight
     return weights
-
-
-class Turn(NamedTuple):
-    """What the model is served and what it must write, with their weights where those are not 0 and 1."""
-
-    context: str
-    reply: str
-    context_weights: Changes | None = None
-    reply_weights: Changes | None = None
 
 
 def join_turns(

@@ -104,9 +104,8 @@ def to_record(
     elif "input_ids" in parts:
         record = Segments(take_token_ids(parts["input_ids"], unused), _take_weight(parts, unused, False))
     else:
-        if any(
-            spell_key(key) in spellings.SERVICE_TOOLS and value not in (None, "", []) for key, value in fields.items()
-        ):
+        used = {spell_key(key) for key, value in fields.items() if value not in (None, "", [])}
+        if used.intersection(spellings.SERVICE_TOOLS):
             raise BadRow(SERVICE_TOOL)
         open_cells(parts, unused, roles)
         record = _build_conversation(parts, keys, unused, reader)
@@ -191,9 +190,8 @@ def _build_conversation(
         raise BadRow(advice or "the conversation has no assistant message, so there is nothing to train on. Add one.")
     if "reasoning" in parts:
         reasoning, key = to_text(parts["reasoning"], "the reasoning"), keys["reasoning"]
-        is_inline = (
-            spell_key(key) in spellings.FALLBACK_COLUMNS["reasoning"] and reasoning.strip() in replies[-1]["content"]
-        )
+        is_guessed = spell_key(key) in spellings.FALLBACK_COLUMNS["reasoning"]
+        is_inline = is_guessed and reasoning.strip() in replies[-1]["content"]
         if not is_inline and replies[-1].setdefault("reasoning_content", reasoning) != reasoning:
             unused[key] = reasoning
     if "only_last" in names and to_weight(unused.pop(names["only_last"]), "only_last"):

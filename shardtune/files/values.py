@@ -8,23 +8,27 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardtune.files import spellings
 from shardtune.files.faults import UNUSED, BadRow, notify
 from shardtune.files.json_values import SpelledFloat, parse_json
-from shardtune.files.spellings import KEYS, MARKS, PLUMBING, WEIGHTS, normalise_name, spell_key
+from shardtune.files.spellings import (
+    INVERSE_SWITCHES,
+    KEYS,
+    LABEL_COLUMNS,
+    MARKS,
+    MEDIA,
+    PART_OF_ANY_COLUMN,
+    PARTS,
+    PLUMBING,
+    USUALLY_FALSE,
+    WEIGHTS,
+    normalise_name,
+    spell_key,
+)
 
 _MAX_WEIGHT = 1_000_000
 _IGNORE = "If it says nothing about training, name it in --ignore_columns (a key of a message as messages.KEY)."
 _TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
-_OUR_WORDS = {
-    *spellings.PART_OF_ANY_COLUMN,
-    *spellings.LABEL_COLUMNS,
-    *MARKS,
-    *spellings.PARTS,
-    *PLUMBING,
-    *KEYS,
-    "name",
-}
+_OUR_WORDS = {*PART_OF_ANY_COLUMN, *LABEL_COLUMNS, *MARKS, *PARTS, *PLUMBING, *KEYS, "name"}
 
 
 def to_text(value: Any, what: str) -> str:
@@ -64,7 +68,7 @@ def dump_json(value: Any) -> str:
 
 def refuse_media(name: str) -> None:
     """Refuse a key or content type such as images, image_url or input_audio."""
-    for medium in spellings.MEDIA:
+    for medium in MEDIA:
         if name in (medium, f"{medium}s", f"{medium}_url", f"{medium}_path", f"input_{medium}"):
             raise BadRow(f"the row has {medium} content ({name}), and only text is trained. Remove it, or the row.")
 
@@ -94,7 +98,7 @@ def to_weight(value: Any, name: str) -> float:
         weight = float(value if truth is None else truth)
     except (TypeError, ValueError, OverflowError):
         weight = math.nan
-    if name in spellings.INVERSE_SWITCHES:
+    if name in INVERSE_SWITCHES:
         weight = {0.0: 1.0, 1.0: 0.0}.get(weight, math.nan)
     if not 0 <= weight <= _MAX_WEIGHT:
         raise BadRow(
@@ -224,7 +228,7 @@ class Fields:
     def report(self, kind: str, protected: bool) -> None:
         """Note the keys that nobody took. A false or 0 is among them, since it may be a mark in an unknown spelling."""
         for key, value in self.left.items():
-            is_empty = not value if key in MARKS or key in spellings.USUALLY_FALSE else value in ("", [], {})
+            is_empty = not value if key in MARKS or key in USUALLY_FALSE else value in ("", [], {})
             if not is_empty and key not in PLUMBING and not (key == "status" and value in ("success", "completed")):
                 report_unused("prompt's key" if key in MARKS else kind, key, protected)
 

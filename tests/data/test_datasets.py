@@ -8,8 +8,10 @@ import json
 import os
 import pickle
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -200,8 +202,15 @@ class ThreadWorld(World):
 def run_on_two_nodes(function):
     barrier, box = threading.Barrier(4, timeout=30), [None] * 4
     worlds = [ThreadWorld(rank, 4, rank % 2, 2, barrier=barrier, box=box) for rank in range(4)]
-    with ThreadPoolExecutor(4) as pool:
-        return [future.exception() or future.result() for future in [pool.submit(function, w) for w in worlds]]
+    own = threading.local()
+    ranks = types.SimpleNamespace(is_initialized=lambda: True, get_rank=lambda: own.rank)  # for `announce`
+
+    def run(world):
+        own.rank = world.rank
+        return function(world)
+
+    with mock.patch("shardtune.world.dist", ranks), ThreadPoolExecutor(4) as pool:
+        return [future.exception() or future.result() for future in [pool.submit(run, w) for w in worlds]]
 
 
 @pytest.mark.parametrize("shared_disk", [True, False])

@@ -103,9 +103,10 @@ def test_every_source_is_checked_and_enc_is_warned_of(tmp_path, monkeypatch, cap
 
 def test_a_terminal_is_asked_without_echo_and_gets_three_tries():
     code = (
-        "import sys; from shardtune.files import options, password, sources; from shardtune.world import World\n"
+        "import sys; from shardtune.options import files; "
+        "from shardtune.files import password, sources; from shardtune.world import World\n"
         "found = sources.find_sources(sys.argv[1])\n"
-        "ask = lambda: password.obtain_password(options.PasswordOptions(), found, World())\n"
+        "ask = lambda: password.obtain_password(files.PasswordOptions(), found, World())\n"
         "print('length', len(ask())); ask()"
     )
     answers = ["typo1", "typo2", PASSWORD, "typo3", "typo4", "typo5"]
