@@ -68,8 +68,9 @@ def collect_scores(objective: BranchScores, batches: list[Batch], world: World, 
     assert isinstance(batches[0], GroupBatch)
     blank = batches[0].to(world.device).scores
     found = torch.zeros_like(blank)
-    for batch in (batch.to(world.device) for batch in batches):
-        found.view(-1)[batch.targets] = objective(batch)
+    with objective.aside(has_dropout=True):
+        for batch in (batch.to(world.device) for batch in batches):
+            found.view(-1)[batch.targets] = objective(batch)
     if group is not None:
         dist.all_reduce(found, group=group)
     return blank + found

@@ -17,7 +17,7 @@ from shardtune.drafts.target import States
 from shardtune.drafts.teachers.provider import StateProvider
 from shardtune.model.kernels.liger import Liger
 from shardtune.model.kernels.linear import FusedLinears
-from shardtune.model.kernels.loss import Squash, measure_squash
+from shardtune.model.kernels.loss import measure_squash
 from shardtune.model.objective import FastPath, Objective
 from shardtune.model.parts import find_layers
 from shardtune.world import World
@@ -64,9 +64,8 @@ class DraftLoss(Objective):
 
     @property
     def solo_length(self) -> int | None:
-        return min(
-            filter(None, [super().solo_length, *(runner.solo_length for runner in self.draft.runners)]), default=None
-        )
+        lengths = [super().solo_length, *(runner.solo_length for runner in self.draft.runners)]
+        return min(filter(None, lengths), default=None)
 
     def take_path(self, path: FastPath) -> None:
         super().take_path(path)
@@ -74,13 +73,9 @@ class DraftLoss(Objective):
             runner.take_path(path)
 
     def study_model(self, batch: Batch) -> None:
-        def measure(model: nn.Module) -> Squash:
-            return measure_squash(
-                model, lambda: self.run_gathered(lambda: model(input_ids=batch.input_ids, use_cache=False))
-            )
-
-        self.target.squash = measure(self.model)
-        self.draft.squashes = [measure(model) for model in self.draft.list_models()]
+        models = [self.model, *self.draft.list_models()]
+        squashes = self.run_gathered(lambda: [measure_squash(model, batch.input_ids) for model in models])
+        self.target.squash, *self.draft.squashes = squashes
 
     def run_for_check(self, batch: Batch, plain: bool) -> tuple[Tensor, Tensor]:
         """With the plain path in force, this is padded rows through the models' own forward."""
@@ -95,10 +90,8 @@ class DraftLoss(Objective):
     def forward(self, batch: Batch) -> Losses:
         shared = batch.shared if isinstance(batch, DraftBatch) else None
         if batch.tree.shares_tokens:  # made up, by the self-check or the rehearsal
-            shared, batch = (
-                batch,
-                dataclasses.replace(batch, **vars(pack(batch.samples, "packed").to(self.world.device))),
-            )
+            shared, packed = batch, pack(batch.samples, "packed").to(self.world.device)
+            batch = dataclasses.replace(batch, **vars(packed))
         on_gpu, self.num_tokens = self.world.device.type == "cuda", batch.num_tokens
         uses_flex = on_gpu and self.fast_path.attention in ("auto", "flex_attention", "flash_attention_2")
         rows = Rows(batch, self.world, uses_flex)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from shardtune.data.encode import Counts, Encoder, RowEncoder
@@ -20,10 +19,10 @@ from shardtune.files.layouts import Conversation
 from shardtune.files.sources import Source
 from shardtune.inference.load import ServingOptions, choose_device, load_served_tokenizer
 from shardtune.model.files import hash_weight_files, sample_weight_files
-from shardtune.model.kernels.loss import Squash, measure_squash
+from shardtune.model.kernels.loss import Squash, measure_squash, tap_head
 from shardtune.model.load import load_config, load_pretrained, quieten_transformers
 from shardtune.model.lora.load import apply_adapter
-from shardtune.model.lora.merge import merge_adapter
+from shardtune.model.lora.merge import merge_adapter, without_adapter
 from shardtune.model.parts import find_layer_list, sample_weights
 from shardtune.options.data import DataOptions
 from shardtune.world import World
@@ -113,37 +112,27 @@ class Target:
 
     @contextlib.contextmanager
     def tap(self, taps: Sequence[int], num_logits: int = 0) -> Iterator[States]:
-        """Capture a forward pass's inputs to the layers `taps` and to the head, which sees the last `num_logits`."""
+        """Capture a forward pass's inputs to the layers `taps` and to the head, which sees the last `num_logits`.
+
+        The states are there once the block has ended.
+        """
         states: States = {}
         inputs: list[Tensor] = []
 
         def take_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             inputs.append((args[0] if args else kwargs["hidden_states"]).flatten(0, 1))
 
-        def take_final(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            states["final"] = final = args[0].flatten(0, 1)
-            states["taps"] = torch.cat([final[:, :0], *inputs], dim=1).to(final.dtype)
-            return final.detach()[None, len(final) - num_logits :]
-
-        with contextlib.ExitStack() as hooks:
+        with contextlib.ExitStack() as hooks, tap_head(self.model, num_logits=num_logits) as taken:
             for tap in taps:
                 hooks.enter_context(self.layers[tap].register_forward_pre_hook(take_input, with_kwargs=True))
-            hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(take_final))
             yield states
-        if not states:
+        if not taken:
             raise UserError(f"A {self.config.model_type} model reads its head's weight directly, so it cannot teach.")
+        states["final"] = final = taken[-1]
+        states["taps"] = torch.cat([final[:, :0], *inputs], dim=1).to(final.dtype)
 
-    @contextlib.contextmanager
-    def without_adapter(self, applies: bool = True) -> Iterator[None]:
-        """peft's own switch would also change which weights train, which FSDP does not allow."""
-        layers = [module for module in self.model.modules() if isinstance(module, LoraLayer)] if applies else []
-        try:
-            for layer in layers:
-                layer._disable_adapters = True
-            yield
-        finally:
-            for layer in layers:
-                layer._disable_adapters = False
+    def without_adapter(self, applies: bool = True) -> contextlib.AbstractContextManager[None]:
+        return without_adapter(self.model) if applies else contextlib.nullcontext()
 
 
 def locate_base(options: Any, has_layers: bool = True) -> Any:
@@ -176,14 +165,15 @@ def load_served_target(options: ServingOptions) -> Target:
     tokenizer = load_served_tokenizer(options)
     target = make_target(load_pretrained(locate_base(options), options.compute_dtype(device)), options, tokenizer)
     model = target.model.to(device)
-    target.squash = measure_squash(model, lambda: model(input_ids=torch.ones(1, 2, dtype=torch.int64, device=device)))
+    target.squash = measure_squash(model, torch.ones(1, 2, dtype=torch.int64, device=device))
     return target
 
 
 def check_taps(taps: Sequence[int], target: Target, is_default: bool) -> None:
     if list(taps) != sorted(set(taps)) or not all(1 <= tap < target.num_layers for tap in taps):
+        which = "The usual taps" if is_default else "The taps"
         raise UserError(
-            f"The {'usual ' * is_default}taps {','.join(map(str, taps))} do not suit a target of {target.num_layers} "
+            f"{which} {','.join(map(str, taps))} do not suit a target of {target.num_layers} "
             f"layers: they must rise, from 1 to at most {target.num_layers - 1}. Choose --taps, or another method."
         )
 

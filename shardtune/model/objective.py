@@ -12,14 +12,17 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from shardtune.data.batching.packing import Batch, Batching
+from shardtune.errors import UserError
 from shardtune.model.footprint import Footprint, MemoryPlan
 from shardtune.model.kernels.attention import NAME, register_tree_attention, switch_flash_3
 from shardtune.model.kernels.layout import CURRENT, Folding, Layout, fold_rows, follow
 from shardtune.model.kernels.liger import Liger
 from shardtune.model.kernels.linear import FusedLinears
+from shardtune.model.kernels.loss import tap_head
 from shardtune.model.kernels.masks import Kernel, TreeAttention
 from shardtune.model.kernels.recurrence import Mixers
 from shardtune.model.parts import (
@@ -31,7 +34,6 @@ from shardtune.model.parts import (
     has_experts,
 )
 from shardtune.model.sharding import reshard
-from shardtune.options.model import ModelOptions
 from shardtune.world import World
 
 T = TypeVar("T")
@@ -50,11 +52,23 @@ class FastPath:
     folded: bool = False  # padded rows share their prefixes wherever a module needs no rows
 
 
+@dataclasses.dataclass
+class Results:
+    """What a call leaves behind, besides the values that it returns."""
+
+    balancing_loss: Tensor
+    label_predictions: Tensor | None = None
+    head_inputs: Tensor | None = None  # [predictions, width]
+    token_hits: Tensor | None = None
+
+
 class Objective(nn.Module):
     """A subclass's `forward` takes a micro-batch, and returns one differentiable value for each of its labels.
 
     For a mixture of experts, `balancing_loss` is then that micro-batch's part of the step's router loss, and
     `balancing_weight` the config's coefficient. Both are 0 for a dense model.
+
+    A call without gradients does not disturb one with them. Its own results can be read only while gradients are off.
     """
 
     fuses_loss = False  # whether `path.loss` matters
@@ -70,16 +84,39 @@ class Objective(nn.Module):
         self.config = model.config.get_text_config()
         self.own_attention = self.config._attn_implementation
         self.has_experts = has_experts(model)
-        self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0) * self.has_experts
+        self.balancing_weight = 0.0
+        if self.has_experts:
+            self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0)
         self.fused_linears = FusedLinears(find_layers(model), world.device, dtype)
         self.mixers = Mixers(find_layer_list(model), self.config)
         self.folding = Folding(find_layer_list(model), self.mixers.scanning)
-        self.balancing_loss = self._zero = torch.zeros((), device=world.device)
+        self._zero = torch.zeros((), device=world.device)
+        self._latest = self._latest_with_gradients = Results(self._zero)
+        self._is_aside = False  # within `aside`
         self.num_tokens = 1  # of the latest micro-batch
         register_tree_attention()
 
-    def count_footprint(self, options: ModelOptions) -> Footprint:
-        return Footprint(self.model, options, self.dtype, self.world.device.type)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() or self._is_aside:
+            return super().__call__(*args, **kwargs)
+        with self._keep_sharding():
+            return super().__call__(*args, **kwargs)
+
+    @property
+    def results(self) -> Results:
+        return self._latest_with_gradients if torch.is_grad_enabled() else self._latest
+
+    @property
+    def balancing_loss(self) -> Tensor:
+        return self.results.balancing_loss
+
+    @property
+    def hidden_states(self) -> Tensor:
+        """After a call, the head's input at the token that predicts each label: [labels, width], with a gradient."""
+        inputs, places = self.results.head_inputs, self.results.label_predictions
+        if inputs is None or places is None:
+            raise UserError("There are no hidden_states: call model(batch) first, on a model that calls its own head.")
+        return inputs.index_select(0, places)
 
     def list_layers(self) -> list[nn.Module]:
         """Return the layers that are sharded and compiled one by one. All else belongs to the root."""
@@ -126,21 +163,51 @@ class Objective(nn.Module):
         return function()
 
     @contextlib.contextmanager
+    def aside(self, has_dropout: bool = False) -> Iterator[None]:
+        """Switch gradients and dropout off for a block that leaves no trace. It may come anywhere in a step."""
+        modes, was_aside, latest = {module: module.training for module in self.modules()}, self._is_aside, self._latest
+        self._is_aside = True
+        if not has_dropout:
+            self.eval()
+        try:
+            with torch.no_grad(), self._keep_sharding():
+                yield
+        finally:
+            self._is_aside, self._latest = was_aside, latest
+            for module, mode in modes.items():
+                module.training = mode
+
+    @contextlib.contextmanager
+    def _keep_sharding(self) -> Iterator[None]:
+        """Leave the weights as the block found them. FSDP shards them again only at the end of a backward pass.
+
+        Before that pass, the loss needs the root's weights gathered. After it, clipping and the update need the shards.
+        """
+        num_sharded = self._count_sharded()
+        yield
+        if self._count_sharded() != num_sharded:
+            reshard(self)
+        if self._count_sharded() > num_sharded:
+            self.unshard()  # type: ignore[operator]
+
+    def _count_sharded(self) -> int:
+        return sum(isinstance(weight, DTensor) for weight in self.parameters())
+
+    @contextlib.contextmanager
     def evaluating(self, path: FastPath | None = None, as_shipped: bool = True) -> Iterator[None]:
         """Switch dropout and gradients off for the block, and take another `path` if one is given.
 
         With `as_shipped`, the weights are rounded as an export would be, so that what is measured is true of that.
         """
-        was_training, earlier = self.training, self.fast_path
+        earlier = self.fast_path
         shipped = getattr(self.model, "shipped_weights", None) if as_shipped else None
-        self.eval()
-        self.take_path(path or earlier)
-        reshard(self)
-        with torch.no_grad(), shipped.put_in_place() if shipped else contextlib.nullcontext():
-            yield
+        with self.aside():
+            self.take_path(path or earlier)
             reshard(self)
-        self.take_path(earlier)
-        self.train(was_training)
+            with shipped.put_in_place() if shipped else contextlib.nullcontext():
+                yield
+                reshard(self)
+            self.take_path(earlier)
 
     def study_model(self, batch: Batch) -> None:
         """Learn what the fast path needs to know about the model, before the self-check."""
@@ -159,7 +226,10 @@ class Objective(nn.Module):
         return self(batch).sum()
 
     def run_model(self, batch: Batch) -> Any:
-        """Return the output of the transformers model, run by the current path, and set `balancing_loss`."""
+        """Return the output of the transformers model, run by the current path, and begin its `results`."""
+        self._latest = results = Results(self._zero, batch.label_predictions)  # frees the last call's hidden states
+        if torch.is_grad_enabled():
+            self._latest_with_gradients = results
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         layout: Layout | None = fold_rows(batch, self.world.device) if self.fast_path.folded else None
         if self.balancing_weight:  # right padding needs no mask, but must not count towards the balance
@@ -173,23 +243,16 @@ class Objective(nn.Module):
         self.num_tokens = batch.num_tokens
         with follow(layout):
             output = self.model(**inputs)
-        is_balanced = self.balancing_weight and torch.is_tensor(getattr(output, "aux_loss", None))
-        self.balancing_loss = output.aux_loss.float() * batch.share_of_step if is_balanced else self._zero
+        if self.balancing_weight and torch.is_tensor(getattr(output, "aux_loss", None)):
+            results.balancing_loss = output.aux_loss.float() * batch.share_of_step
         return output
 
     def run_to_head(self, batch: Batch, runs_head: bool = False) -> tuple[Tensor | None, Any]:
         """Return the head's input for each prediction, if the model calls its head, and the model's output."""
-        taken = []
-
-        def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
-            if inputs[0].ndim > 3:  # several streams of predictions, of which the model picks one
-                return None
-            taken.append(inputs[0].flatten(0, 1).index_select(0, batch.prediction_positions))
-            return taken[0][None] if runs_head else taken[0].detach()[None, :0]
-
-        with self.model.get_output_embeddings().register_forward_pre_hook(select):
+        with tap_head(self.model, batch.prediction_positions, len(batch.targets) if runs_head else 0) as taken:
             output = self.run_model(batch)
-        return next(iter(taken), None), output
+        self.results.head_inputs = taken[0] if taken else None
+        return self.results.head_inputs, output
 
     def draw_tokens(self, count: int, random: np.random.RandomState) -> np.ndarray:
         """Return ordinary tokens. Special ones gather at both ends of a vocabulary, and may have no row in the head."""

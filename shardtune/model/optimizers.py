@@ -1,9 +1,7 @@
-"""Muon for the layers' matrices and AdamW for all other weights, as one optimizer on sharded weights.
+"""The two optimizers whose libraries' own classes do not suit sharded weights: AdamW in 8 bits, and Muon.
 
 Given sharded weights, torch's Muon adds the ranks' partial products in bf16, with collectives in every iteration, so
 its update depends on the number of ranks. Here each matrix goes whole to one rank, and torch's Muon runs there.
-
-AdamW with its state in 8 bits, on sharded weights.
 """
 
 import re
@@ -23,6 +21,7 @@ from shardtune.options.model import import_bitsandbytes
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _BLOCK = 256  # bitsandbytes' kernel gives this many values one scale
+WORKING_BYTES = 24  # of Muon, for each value of the one weight that a rank is working on
 
 
 class AdamW8bit(torch.optim.Optimizer):
@@ -61,11 +60,12 @@ class AdamW8bit(torch.optim.Optimizer):
     def export_state(self, weight: Any, device: torch.device) -> dict[str, Any]:
         """Return a weight's state with all shards' scales, each padded to the first's. Every rank must call this."""
         state = dict(self.state[weight])
-        for name in (f"{moment}_scales" for moment in _MOMENTS if isinstance(weight, DTensor)):
+        if not isinstance(weight, DTensor):
+            return state
+        for name in (f"{moment}_scales" for moment in _MOMENTS):
             padded = F.pad(state[name], (0, _count_blocks(weight, count_shards(weight)) - len(state[name])))
-            state[name] = (
-                DTensor.from_local(padded.to(device), weight.device_mesh, weight.placements).full_tensor().cpu()
-            )
+            sharded = DTensor.from_local(padded.to(device), weight.device_mesh, weight.placements)
+            state[name] = sharded.full_tensor().cpu()
         return state
 
     def expect_state(self, weight: Tensor, step: int, num_saved_shards: int) -> dict[str, Any]:
@@ -107,9 +107,6 @@ def _count_blocks(weight: Tensor, num_shards: int) -> int:
     return -(-_count_values(weight, num_shards) // _BLOCK)
 
 
-WORKING_BYTES = 24  # for each value of the one weight that a rank is working on
-
-
 def find_hidden_matrices(layers: Iterable[nn.Module]) -> set[Tensor]:
     """Return the trained weights that Muon takes. One of fused experts is a matrix for each expert."""
     weights: set[Tensor] = set()
@@ -121,7 +118,7 @@ def find_hidden_matrices(layers: Iterable[nn.Module]) -> set[Tensor]:
 
 
 class Muon(torch.optim.Optimizer):
-    """Its updates are scaled to the size of AdamW's, so one learning rate and weight decay serve both."""
+    """Muon for the layers' matrices, and AdamW for the rest. Its updates are scaled so that one rate serves both."""
 
     def __init__(
         self,
@@ -189,7 +186,11 @@ def _find_changes(weights: list[Any], directions: list[Tensor], lr: float) -> li
 def _orthogonalise(direction: Tensor, lr: float) -> Tensor:
     """Return the step that torch's Muon takes from zero in this direction, for a matrix or a stack of them."""
     change = torch.zeros_like(direction, dtype=torch.float32)
-    for matrix, gradient in zip(change, direction, strict=True) if change.ndim > 2 else [(change, direction)]:
+    if change.ndim == 2:
+        matrices, gradients = change[None], direction[None]
+    else:
+        matrices, gradients = change, direction
+    for matrix, gradient in zip(matrices, gradients, strict=True):
         if matrix.numel():
             matrix.grad = gradient.float()
             torch.optim.Muon([matrix], lr, weight_decay=0, momentum=0, adjust_lr_fn="match_rms_adamw").step()

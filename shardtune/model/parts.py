@@ -1,10 +1,7 @@
-"""Find the parts of a causal language model without knowing its family.
+"""Find, name and hash the parts of a causal language model without knowing its family.
 
-Vision-language checkpoints of which AutoModelForCausalLM loads only the text model, such as Qwen3.5's.
-
-The checkpoint declares the whole class, which serving engines load, and in which the same modules have longer names.
-
-RoPE whose frequencies depend on the longest sequence in a batch, and so would tie one sequence to another.
+Of some vision-language checkpoints, such as Qwen3.5's, AutoModelForCausalLM loads only the "text class". They declare
+the "whole class", which serving engines load, and in which the same modules have longer names.
 """
 
 import collections
@@ -26,6 +23,14 @@ from transformers.models.auto import modeling_auto
 from shardtune.errors import UserError, explain_errors
 from shardtune.model.files import find_adapter_weights, hash_tensors, map_file
 from shardtune.world import World
+
+_WHOLE_CLASSES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+_TEXT_CLASSES = {
+    model_type: name
+    for model_type, name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
+    if _WHOLE_CLASSES.get(model_type, name) != name
+}
+_TEXT_MODEL = re.compile(r"\b(language|text)_model\\?\.")  # what the whole class adds to a name, or to a pattern
 
 
 def find_text_model(model: Any) -> nn.Module:
@@ -141,15 +146,6 @@ def sample_weights(model: Any) -> str:
     for codes, _ in (module.stored for module in model.modules() if hasattr(module, "stored")):  # of a 4-bit checkpoint
         digest.update(codes[:64].numpy().tobytes())
     return digest.hexdigest()[:32]
-
-
-_WHOLE_CLASSES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-_TEXT_CLASSES = {
-    model_type: name
-    for model_type, name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
-    if _WHOLE_CLASSES.get(model_type, name) != name
-}
-_TEXT_MODEL = re.compile(r"\b(language|text)_model\\?\.")  # what the whole class adds to a name, or to a pattern
 
 
 def has_text_class(config: Any) -> bool:

@@ -1,15 +1,17 @@
 """Start from a checkpoint that is already quantised, and end up with a plain model that says so in its config.
 
 transformers expands FP8 and MXFP4 as it reads them, if the config asks. bitsandbytes' layers are replaced afterwards.
+The tensors that it does not load, and that an export copies, are expanded here.
 """
 
+import collections
 import functools
+import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -19,7 +21,10 @@ from shardtune.model.parts import find_layers
 from shardtune.options.model import import_bitsandbytes
 from shardtune.options.parse import declared_fields
 
-_EXPANDED_ON_LOAD = ("fp8", "mxfp8", "mxfp4")
+Tensors = dict[str, Tensor]
+_SCALE = re.compile(r"(?:\.weight)?[._]((?:input_|activation_)?scale(?:_inv)?|SCB|weight_format)$")
+_NF4_STATE = re.compile(r"(?:\.weight)?\.((?:nested_)?(?:absmax|quant_map)|quant_state\..*)$")
+_OUR_FP8 = "shardtune_fp8"
 WAY_OUT = "Give the 16-bit model that it was made from, with --lora --load_in_4bit if memory is short."
 
 
@@ -37,9 +42,11 @@ def accept_quantization(config: Any, options: Any) -> None:
         import_bitsandbytes(path)
         if is_4bit and "load_in_4bit" in declared_fields(type(options)):
             _default_to_4bit(options)
-    elif method in _EXPANDED_ON_LOAD:
+    elif method == "mxfp4":
         owner.quantization_config = settings | {"dequantize": True}
-        _extend_fp8_loader()
+    elif method in ("fp8", "mxfp8"):
+        owner.quantization_config = settings | {"dequantize": True, "quant_method": _OUR_FP8}
+        _register_fp8_loader()
     else:
         raise UserError(
             f"{path} is quantised by {method or 'an unnamed method'}, and only block FP8, MXFP4 and bitsandbytes "
@@ -55,32 +62,59 @@ def _default_to_4bit(options: Any) -> None:
 
 
 @functools.cache
-def _extend_fp8_loader() -> None:
-    """Teach transformers two things that real checkpoints have: a short last block, and scales for fused experts."""
+def _register_fp8_loader() -> None:
+    """Give transformers a loader for what real checkpoints have: a short last block, and scales for fused experts."""
+    from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+    from transformers.quantizers import register_quantization_config, register_quantizer
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-    if expand := getattr(Fp8Dequantize, "_dequantize_one", None):
-        Fp8Dequantize._dequantize_one = functools.partialmethod(_expand_whole_blocks, expand)
-    if names := getattr(FineGrainedFP8HfQuantizer, "serialized_names", None):  # else `make_plain` refuses such experts
-        names |= {name: [name, f"{name}_scale_inv"] for name in ("gate_up_proj", "down_proj")}
-        Fp8Dequantize.convert = functools.partialmethod(_drop_used_scales, Fp8Dequantize.convert)
+    class Dequantize(Fp8Dequantize):
+        def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+            fitted = _fit_scales(input_dict, self.hf_quantizer.quantization_config.weight_block_size)
+            converted = super().convert(fitted, **kwargs)
+            return {name: value for name, value in converted.items() if not name.endswith("_scale_inv")}
+
+    class Loader(FineGrainedFP8HfQuantizer):
+        # transformers 5.17 has no such table, and `make_plain` then refuses these experts.
+        serialized_names = getattr(FineGrainedFP8HfQuantizer, "serialized_names", {}) | {
+            name: [name, f"{name}_scale_inv"] for name in ("gate_up_proj", "down_proj")
+        }
+
+        def update_weight_conversions(self, *args: Any, **kwargs: Any) -> list[Any]:
+            conversions = super().update_weight_conversions(*args, **kwargs)
+            for conversion in conversions:
+                steps = getattr(conversion, "operations", [])
+                steps[:] = [Dequantize(self) if isinstance(step, Fp8Dequantize) else step for step in steps]
+            return conversions
+
+    register_quantization_config(_OUR_FP8)(FineGrainedFP8Config)
+    register_quantizer(_OUR_FP8)(Loader)
 
 
-def _drop_used_scales(loader: Any, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-    return {name: value for name, value in convert(loader, *args, **kwargs).items() if not name.endswith("_scale_inv")}
-
-
-def _expand_whole_blocks(
-    loader: Any, expand: Callable[..., Tensor], codes: Tensor, scales: Tensor, **kwargs: Any
-) -> Tensor:
+def _fit_scales(loaded: dict[str, list[Tensor]], block: Sequence[int] | None) -> dict[str, list[Tensor]]:
     """transformers takes a block's size to be the weight's over the scales'. DeepSeek has 576 rows in blocks of 128."""
-    block, (num_rows, num_columns) = loader.hf_quantizer.quantization_config.weight_block_size, codes.shape[-2:]
-    grid = block and (-(-num_rows // block[0]), -(-num_columns // block[1]))
-    if not codes.is_floating_point() or scales.shape[-2:] != grid:  # transformers 5.17 has widened them by now
-        return expand(loader, codes, scales, **kwargs)
-    padded = F.pad(codes.float(), (0, -num_columns % block[1], 0, -num_rows % block[0]))
-    return expand(loader, padded, scales, **kwargs)[..., :num_rows, :num_columns].contiguous()
+
+    def fit(scales: Tensor, codes: Tensor) -> Tensor:
+        if not block or not codes.is_floating_point():
+            return scales
+        num_rows, num_columns = codes.shape[-2:]
+        is_blocked = scales.shape[-2:] == (-(-num_rows // block[0]), -(-num_columns // block[1]))
+        is_ragged = num_rows % block[0] or num_columns % block[1]
+        return _spread_scales(scales, codes.shape, block) if is_blocked and is_ragged else scales
+
+    fitted, patterns = dict(loaded), {pattern.removesuffix("$"): pattern for pattern in loaded}
+    for name, pattern in patterns.items():
+        if scales := patterns.get(f"{name}_scale_inv"):
+            fitted[scales] = list(map(fit, loaded[scales], loaded[pattern]))
+    return fitted
+
+
+def _spread_scales(scales: Tensor, shape: torch.Size, block: Sequence[int]) -> Tensor:
+    """Return each value's scale, from each block's."""
+    for axis, size in zip((-2, -1), block, strict=True):
+        scales = scales.repeat_interleave(size, axis).narrow(axis, 0, shape[axis])
+    return scales
 
 
 def make_plain(model: Any, unused_names: Iterable[str], path: str, keeps_4bit: bool) -> None:
@@ -95,10 +129,9 @@ def make_plain(model: Any, unused_names: Iterable[str], path: str, keeps_4bit: b
         _replace_bitsandbytes(model, keeps_4bit)
         quantizer.remove_quantization_config(model)
         model.cpu()
-    for experts in (
-        module for module in modules.values() if torch.is_tensor(getattr(module, "gate_up_proj_bias", None))
-    ):
-        experts.to(experts.gate_up_proj_bias.dtype)  # transformers 5.17 expands MXFP4 to bf16, whatever was asked for
+    for module in modules.values():
+        if torch.is_tensor(bias := getattr(module, "gate_up_proj_bias", None)):
+            module.to(bias.dtype)  # transformers 5.17 expands MXFP4 experts to bf16, whatever was asked for
     for owner in (model, *(module.config for module in modules.values() if hasattr(module, "config"))):
         for mark in ("quantization_config", "_is_quantized", "is_loaded_in_4bit", "is_loaded_in_8bit"):
             vars(owner).pop(mark, None)
@@ -139,3 +172,38 @@ def _read_4bit(layer: Any) -> tuple[Tensor, Packed]:
         scales = import_bitsandbytes("The model").dequantize_blockwise(scales, state.state2) + state.offset
     packed = Packed(scales.float().cpu().view(torch.uint8), tuple(state.shape), state.blocksize, state.quant_type)
     return layer.weight.data.cpu().view(torch.uint8).view(-1, 1), packed
+
+
+def split_scales(tensors: Tensors) -> tuple[Tensors, dict[str, Tensors]]:
+    """Return a checkpoint's weights, and for each quantised one the scales and tables that go with it."""
+    weights, scales = {}, collections.defaultdict[str, Tensors](dict)
+    for name, tensor in tensors.items():
+        found = _NF4_STATE.search(name) or _SCALE.search(name)
+        stem = name[: found.start()] if found else name
+        owner = f"{stem}.weight" if f"{stem}.weight" in tensors else stem
+        if found and owner in tensors and (found.re is _NF4_STATE or tensors[owner].itemsize == 1):
+            scales[owner][found[1]] = tensor
+        elif not (name.endswith(("_blocks", "_scales")) and tensor.itemsize == 1):  # MXFP4 experts, which are loaded
+            weights[name] = tensor
+    return weights, dict(scales)
+
+
+def measure_dequantised(name: str, tensor: Tensor, scales: Tensors) -> torch.Size:
+    if states := [state for key, state in scales.items() if key.startswith("quant_state.")]:
+        return torch.Size(json.loads(states[0].numpy().tobytes())["shape"])
+    if "SCB" in scales or (tensor.is_floating_point() and scales.keys() & {"scale", "scale_inv"}):
+        return tensor.shape
+    raise UserError(f"{name} is quantised in a way that an export cannot copy. Start from the model's 16-bit weights.")
+
+
+def dequantise(tensor: Tensor, scales: Tensors, block: list[int] | None) -> Tensor:
+    if "absmax" in scales:
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        return dequantize_4bit(tensor, QuantState.from_dict(dict(scales), tensor.device))
+    if "SCB" in scales:
+        return tensor.float() * scales["SCB"][:, None] / 127
+    scale = scales.get("scale_inv", scales.get("scale", torch.ones(()))).float()
+    if block and scale.ndim > 1:
+        scale = _spread_scales(scale, tensor.shape, block)
+    return tensor.float() * scale

@@ -1,14 +1,12 @@
-"""Round trained weights to 16 bits without losing their training.
+"""Round trained weights to the 16 bits of an export without losing their training, and let evaluations see the result.
 
 Most updates of a fine-tune are smaller than half the gap between two 16-bit numbers, so rounding to the nearest sends
 them back to the base. Here each value goes up or down with the chances that leave its mean unchanged. Its draw follows
 from the tensor's name and its place in the whole tensor, so every device and number of ranks gives the same result.
 
-The weights as an export holds them, which is also how every evaluation sees them.
-
-Trained weights are fp32, and an export is mostly in 16 bits. When a run computes in its source's own 16-bit type, as on
-a GPU, they are dithered, and each forward pass, evaluation and export has the very same values. Otherwise an export
-rounds them stochastically, and so does each evaluation, for as long as it lasts.
+When a run computes in its source's own 16-bit type, as on a GPU, its fp32 weights are dithered, and each forward pass,
+evaluation and export has the very same values. Otherwise an export rounds them, and so does each evaluation while it
+lasts.
 """
 
 import contextlib
@@ -84,7 +82,7 @@ def _list_draws(device: torch.device) -> Tensor:
 
 
 class ShippedWeights:
-    """Create it before sharding, while the weights still have the source's types."""
+    """The weights as an export holds them. Create it before sharding, while they still have the source's types."""
 
     def __init__(
         self,
@@ -150,13 +148,13 @@ class ShippedWeights:
             for name, weight in _list_distinct(self._name_weights()).items():
                 is_untouched = self._is_frozen(name, weight) and self._dtype == self._source_dtype
                 if name not in self._own_dtypes and not is_untouched:
-                    exact[weight] = local_part(weight.detach()).clone()
-                    local_part(weight.detach()).copy_(self._round(name, weight))
+                    exact[weight] = local_part(weight.data).clone()  # by .data, or a waiting backward pass would fail
+                    local_part(weight.data).copy_(self._round(name, weight))
         try:
             yield
         finally:
             for weight, values in exact.items():
-                local_part(weight.detach()).copy_(values)
+                local_part(weight.data).copy_(values)
 
     def _round(self, name: str, weight: Tensor) -> Tensor:
         """Return this rank's part of a weight as it is exported."""

@@ -1,6 +1,8 @@
 """The primitive that fine-tuning is built on: -log p of each labelled token, with a gradient."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from torch import Tensor
 from shardtune.data.batching.packing import Batch
 from shardtune.errors import UserError
 from shardtune.model.kernels.loss import Head, Squash, apply_in_chunks, fused_cross_entropy, measure_squash
+from shardtune.model.kernels.matmul import multiply
+from shardtune.model.lora.merge import find_base_fault, without_adapter
 from shardtune.model.objective import FastPath, Objective
-from shardtune.model.parts import find_text_model
+from shardtune.model.parts import find_table, find_text_model
 
 LossFunction = Callable[..., Tensor]
 
@@ -26,19 +30,23 @@ class TokenLosses(Objective):
 
     The model's whole forward runs, and a hook takes the head's input, so whatever a family does before its head
     happens as usual. What it does after its head is measured, so that the fused loss can do the same.
-
-    After a call, `token_hits` is 1 for each label that was the model's likeliest token, and else 0.
     """
 
     fuses_loss = True
     squash = Squash()
-    token_hits: Tensor  # [labels], in fp32
+
+    @property
+    def token_hits(self) -> Tensor:
+        """After a call, 1 for each label that was the model's likeliest token, and else 0, in fp32."""
+        if self.results.token_hits is None:
+            raise UserError("There are no token_hits yet. Call model(batch) first.")
+        return self.results.token_hits
 
     def forward(self, batch: Batch, loss_function: LossFunction | None = None, *extras: Tensor) -> Tensor:
         """A loss that needs whole logits is a `loss_function`, which takes the place of the cross-entropy.
 
         It gets fp32 logits [n, vocabulary] and targets [n], a chunk at a time, and returns a value for each of the n.
-        `extras` have a row for each of `batch.targets`, and it gets the chunk's rows of those too.
+        It also gets the chunk's rows of `extras`, which follow `batch.targets`, and so not the labels' order.
         """
         is_fused = self.fast_path.loss != "logits"
         hidden, output = self.run_to_head(batch, runs_head=not is_fused)
@@ -52,8 +60,42 @@ class TokenLosses(Objective):
             losses, hits = self._run_head(hidden, batch.targets, loss_function, *extras)
         if losses.shape[:1] != batch.targets.shape:
             raise UserError('A loss function must return a value for each label. Give it reduction="none".')
-        self.token_hits = hits.float().index_select(0, batch.label_predictions)
+        self.results.token_hits = hits.float().index_select(0, batch.label_predictions)
         return losses.index_select(0, batch.label_predictions)
+
+    @contextlib.contextmanager
+    def as_base(self) -> Iterator[None]:
+        """Under LoRA, be the base model for the block, without gradients or dropout. Every rank must enter it."""
+        if self._base_fault:
+            raise UserError(self._base_fault)
+        with self.aside(), without_adapter(self.model):
+            yield
+
+    @functools.cached_property
+    def _base_fault(self) -> str | None:
+        return find_base_fault(self.model)
+
+    def compare_with_base(self, batch: Batch, loss_function: LossFunction) -> Tensor:
+        """Do what `model(batch, loss_function)` does, and give that the base's logits too, as its third argument."""
+        with self.as_base():
+            states = self.run_gathered(lambda: self.run_to_head(batch)[0])
+        if states is None or self.fast_path.loss == "logits":
+            raise UserError(
+                "This model's logits do not follow from its head alone, so the base's cannot be had a chunk at a "
+                "time. Compare each label's loss instead, from model(batch) under model.as_base()."
+            )
+
+        def compare(logits: Tensor, targets: Tensor, states: Tensor) -> Tensor:
+            return loss_function(logits, targets, self.compute_logits(states))
+
+        return self(batch, compare, states)
+
+    @torch.no_grad()
+    def compute_logits(self, states: Tensor) -> Tensor:
+        """Return the fp32 logits that the head, without any adapter, makes of its inputs. It must be gathered."""
+        head = find_table(self.model.get_output_embeddings())
+        logits = multiply(states.to(head.weight.dtype), head.weight.T).float()
+        return self.squash.apply(logits if head.bias is None else logits + head.bias)
 
     def measure(self, batch: Batch) -> dict[str, Tensor]:
         """Return each label's value of everything that evaluation averages."""
@@ -91,4 +133,4 @@ class TokenLosses(Objective):
         return _cross_entropy(logits[batch.prediction_positions].float(), batch.targets)[batch.label_predictions]
 
     def study_model(self, batch: Batch) -> None:
-        self.squash = measure_squash(self.model, lambda: self.run_gathered(lambda: self.run_plainly(batch)))
+        self.squash = self.run_gathered(lambda: measure_squash(self.model, batch.input_ids))

@@ -16,10 +16,10 @@ from shardtune.data.tokenizer import load_chat_format, make_chat_format
 from shardtune.inference.load import ServingOptions, load_trained
 from shardtune.model.files import read_weights as read_shards
 from shardtune.model.load import load_pretrained, override_config
+from shardtune.model.quantized import split_scales
 from shardtune.options.data import DataOptions
 from shardtune.options.model import LoadOptions
-from shardtune.run.export.leftovers import Leftovers, split_scales
-from shardtune.run.export.model import ModelWriter, describe_config
+from shardtune.run.export.model import Leftovers, ModelWriter, describe_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS, MARKERS = tiny.make_rows(3, seed=1), {"sample_format": "fourfourml"}

@@ -53,10 +53,9 @@ class _Experts(nn.Module):
                 del vars(self)[name]
 
     def _find_base(self, name: str) -> Tensor | PackedStack:
-        weight = getattr(self, name)
-        return (
-            PackedStack(weight, getattr(self, f"{name}_scales"), *self.packed[name]) if name in self.packed else weight
-        )
+        if name in self.packed:
+            return PackedStack(getattr(self, name), getattr(self, f"{name}_scales"), *self.packed[name])
+        return getattr(self, name)
 
 
 @functools.cache
@@ -119,8 +118,10 @@ class _Stack:
 
     def adapt(self, adapter: Any) -> None:
         self.is_grouped = isinstance(adapter, GroupedExpertAdapter)
-        names = [] if adapter.disable_adapters or adapter.merged else adapter.active_adapters
-        for left, right, scale in (adapter.get_delta_factors(name) for name in names if name in adapter.lora_A):
+        if adapter.disable_adapters or adapter.merged:
+            return
+        for name in (name for name in adapter.active_adapters if name in adapter.lora_A):
+            left, right, scale = adapter.get_delta_factors(name)
             padding = -left.size(-1) % _RANK_MULTIPLE
             left, right = F.pad(left * scale, (0, padding)), F.pad(right, (0, 0, 0, padding))
             self.factors.append((left.contiguous(), right.contiguous()))

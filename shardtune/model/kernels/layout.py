@@ -1,10 +1,9 @@
-"""The micro-batch that is running, for layers that are not told of it: where each branch's history comes from.
+"""Tell the layers of the micro-batch that is running where each branch's history comes from.
 
-The fallback that shares prefixes in any causal model, however its layers mix tokens.
-
-The model runs on padded rows, with its own masks, positions and attention. Around each module that does not need rows,
-they are folded into their prefix tree and unfolded again. Those are the MLPs, experts and linear layers, which treat
-each token alone, and the recurrent layers that can follow a tree.
+Folding is the fallback that shares prefixes in any causal model, however its layers mix tokens. The model runs on
+padded rows, with its own masks, positions and attention. Around each module that does not need rows, they are folded
+into their prefix tree and unfolded again. Those are the MLPs, experts and linear layers, which treat each token alone,
+and the recurrent layers that can follow a tree.
 """
 
 import collections
@@ -27,6 +26,7 @@ from shardtune.model.kernels.masks import TreeAttention
 LEAST_HANDED_TOKENS = 32  # a shorter shared run is scanned again by each branch, which costs less than a state does
 _STATE_TOKENS = 16  # about as many as take the memory of one state
 _MOST_PADDING = 0.2  # of a row in a scan
+_LEAST_SAVING = 0.2  # of the padded tokens; below this, folding's copies are taken to cost more than they save
 
 
 @dataclasses.dataclass(eq=False)
@@ -169,9 +169,6 @@ def follow(layout: Layout | None) -> Iterator[None]:
         CURRENT.reset(earlier)
 
 
-_LEAST_SAVING = 0.2  # of the padded tokens; below this, the copies are taken to cost more than they save
-
-
 def fold_rows(batch: Batch, device: torch.device) -> FoldedRows | None:
     """Return the layout of a padded batch, if folding is worth it."""
     num_rows, width = batch.input_ids.shape
@@ -198,7 +195,9 @@ class Folding:
         while self._handles:
             self._handles.pop().remove()
         self._latest = None
-        for module in self.modules if on else ():
+        if not on:
+            return
+        for module in self.modules:
             self._handles.append(module.register_forward_pre_hook(self._fold, with_kwargs=True))
             self._handles.append(module.register_forward_hook(self._unfold))
 

@@ -5,8 +5,9 @@ its logits exist, and the backward pass only scales it. A head that trains compu
 since its weight's gradient mixes the labels, whose factors are known only then.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,22 +44,37 @@ class Squash(NamedTuple):
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
 
+@contextlib.contextmanager
+def tap_head(model: Any, positions: Tensor | None = None, num_logits: int = 0) -> Iterator[list[Tensor]]:
+    """Collect the head's input [tokens, width], or its rows at `positions`. The head gets only the last `num_logits`.
+
+    The list stays empty if the model reads its head's weight directly.
+    """
+    taken: list[Tensor] = []
+
+    def take(_: Any, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if inputs[0].ndim > 3:  # several streams of predictions, of which the model picks one
+            return None
+        states = inputs[0].flatten(0, 1)
+        taken.append(states if positions is None else states.index_select(0, positions))
+        return taken[-1][None, -num_logits:] if num_logits else taken[-1].detach()[None, :0]
+
+    with model.get_output_embeddings().register_forward_pre_hook(take):
+        yield taken
+
+
 @torch.no_grad()
-def measure_squash(model: Any, run: Callable[[], Any]) -> Squash:
-    """Make the head give a tiny and a huge logit while `run` runs the model, and see what it turns them into."""
-    tiny, huge, seen = 2.0**-12, 2.0**40, []
+def measure_squash(model: Any, input_ids: Tensor) -> Squash:
+    """Make the head give a tiny and a huge logit, and see what the model turns them into."""
+    tiny, huge = 2.0**-12, 2.0**40
 
     def probe(_: Any, __: Any, logits: Tensor) -> Tensor:
         logits = torch.full_like(logits, tiny, dtype=torch.float32)
         logits[:, 1] = huge
         return logits
 
-    with (
-        model.get_output_embeddings().register_forward_hook(probe),
-        model.register_forward_hook(lambda _, __, output: seen.append(output.logits[0, :2, 0])),
-    ):
-        run()
-    small, large = seen[0].tolist()
+    with model.get_output_embeddings().register_forward_hook(probe):
+        small, large = model(input_ids=input_ids, use_cache=False).logits[0, :2, 0].tolist()
     scale = float(f"{small / tiny:.7g}")
     softcap = large if large < scale * huge / 2 else None
     return Squash(1.0 if softcap and abs(scale - 1) < 1e-6 else scale, softcap)

@@ -107,9 +107,14 @@ def list_stacks(layer: nn.Module) -> list[tuple[nn.Module, str]]:
 
 def count_packed_bytes(layer: nn.Module, with_experts: bool) -> dict[Tensor, float]:
     """Return the weights that 4 bits would replace, each with the bytes of its codes and scales."""
-    stacks = [getattr(module, name) for module, name in list_stacks(layer) if with_experts]
-    sizes: dict[Tensor, float] = {stack: stack.numel() * (1 / 2 + 2 / _BLOCK) for stack in stacks}
-    return sizes | {linear.weight: linear.weight.numel() * (1 / 2 + 4 / _BLOCK) for linear in list_quantizable(layer)}
+    sizes: dict[Tensor, float] = {}
+    for linear in list_quantizable(layer):
+        sizes[linear.weight] = linear.weight.numel() * (1 / 2 + 4 / _BLOCK)
+    if with_experts:
+        for module, name in list_stacks(layer):
+            stack = getattr(module, name)
+            sizes[stack] = stack.numel() * (1 / 2 + 2 / _BLOCK)
+    return sizes
 
 
 def pack_weight(weight: Tensor) -> tuple[Tensor, Packed]:
@@ -134,7 +139,10 @@ def round_weights(layer: nn.Module, device: torch.device, with_experts: bool) ->
     for linear in list_quantizable(layer):
         codes, packed = pack_weight(linear.weight.to(device))
         linear.weight.copy_(packed.expand(codes, torch.float32))
-    for weights in (getattr(module, name) for module, name in list_stacks(layer) if with_experts):
+    if not with_experts:
+        return
+    for module, name in list_stacks(layer):
+        weights = getattr(module, name)
         stack = pack_stack(weights, device, torch.float32)
         for number, weight in enumerate(weights):
             weight.copy_(stack.expand(number))

@@ -1,8 +1,10 @@
-"""Merge an adapter into its base, so that the plain model computes what the adapted one did."""
+"""Turn a model with an adapter into a plain one: the merged model, or for a while its base."""
 
 import collections
+import contextlib
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ from shardtune.model.rounding import round_stochastically
 from shardtune.model.sharding import local_part, take_local_rows
 from shardtune.model.vocabulary import TokenRows
 from shardtune.world import World
+
+_ADAPTERS_OWN = re.compile(r"lora_|modules_to_save\.|token_rows\.")  # in a weight's name
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # peft's others rewrite the base
 
 
 def require_mergeable(model: nn.Module, fix: str) -> None:
@@ -79,13 +84,52 @@ def _copy_shared_weights(model: nn.Module) -> None:
             seen.add(weight)
 
 
-def switch_adapter(model: nn.Module, on: bool) -> None:
-    """Switch every part of an adapter on or off. peft's own switch also freezes weights, which FSDP must not see."""
+def _list_switches(model: nn.Module) -> list[tuple[nn.Module, str, bool]]:
+    """Return each part of an adapter, the attribute that switches it, and the value that means off.
+
+    peft's own switch also freezes weights, which FSDP must not see.
+    """
+    switches: list[tuple[nn.Module, str, bool]] = []
     for module in model.modules():
         if isinstance(module, BaseTunerLayer | ModulesToSaveWrapper):
-            module._disable_adapters = not on
+            switches.append((module, "_disable_adapters", True))
         elif isinstance(module, TokenRows):
-            module.is_enabled = on
+            switches.append((module, "is_enabled", False))
+    return switches
+
+
+@contextlib.contextmanager
+def without_adapter(model: nn.Module) -> Iterator[None]:
+    """Switch every part of an adapter off for the block."""
+    earlier = []
+    for module, name, off in _list_switches(model):
+        earlier.append((module, name, getattr(module, name)))
+        setattr(module, name, off)
+    try:
+        yield
+    finally:
+        for module, name, value in earlier:
+            setattr(module, name, value)
+
+
+def find_base_fault(model: Any) -> str | None:
+    """Return why the model is not its base `without_adapter`, and the fix."""
+    if not hasattr(model, "peft_config"):
+        return "Full fine-tuning changes the base, so the run has none to compare with. Add --lora, or use distill.py."
+    config, gone = model.peft_config["default"], "so there is none to compare with"
+    if (start := config.init_lora_weights) not in _PLAIN_STARTS:
+        return (
+            f"peft's init_lora_weights={start!r} rewrites the base, {gone}. "
+            "Start a new adapter without it: --lora_init olora and pissa leave the base as it is."
+        )
+    if config.bias != "none":
+        return f'LoraConfig\'s bias={config.bias!r} trains biases of the base, {gone}. Use bias="none".'
+    if config.layer_replication:
+        return f"LoraConfig's layer_replication changes the base's layers, {gone}. Leave it out."
+    weights = name_parameters(model)
+    if trained := [name for name in weights if weights[name].requires_grad and not _ADAPTERS_OWN.search(name)]:
+        return f"{trained[0]} of the base trains, {gone}. Freeze it, or name its module in --lora_modules_to_save."
+    return None
 
 
 @torch.no_grad()
@@ -96,7 +140,7 @@ def replace_by_merged(model: nn.Module, merged: dict[str, Tensor], world: World)
     """
     names = collections.defaultdict[Tensor, list[str]](list)
     for name, weight in name_parameters(model, with_aliases=True).items():
-        if not re.search(r"lora_|modules_to_save\.|token_rows\.", name):
+        if not _ADAPTERS_OWN.search(name):
             names[weight].append(re.sub(r"\.(base_layer|original_module)", "", name))
     fits = all(
         name in merged
@@ -113,5 +157,6 @@ def replace_by_merged(model: nn.Module, merged: dict[str, Tensor], world: World)
             whole.copy_(merged[aliases[0]])
         dist.broadcast(whole, 0)
         local_part(weight).copy_(take_local_rows(whole, weight))
-    switch_adapter(model, on=False)
+    for module, name, off in _list_switches(model):
+        setattr(module, name, off)
     return True

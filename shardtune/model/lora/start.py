@@ -1,13 +1,12 @@
-"""OLoRA and PiSSA, which start an adapter from the leading factors, B0 and A0, of each weight that it adapts.
+"""Start the parts of an adapter that come from the base's weights: OLoRA's, PiSSA's, DoRA's, and whole modules.
 
-Their papers take B0 A0 out of the base. Here the base is untouched, the start is frozen, and what trains is the change
-from it, dB and dA. The gradients are the papers', and dropout, weight decay and rounding reach only the change:
+OLoRA and PiSSA start from the leading factors, B0 and A0, of each adapted weight, and their papers take B0 A0 out of
+the base. Here the base is untouched, the start is frozen, and what trains is the change from it, dB and dA. The
+gradients are the papers', and dropout, weight decay and rounding reach only the change:
 
     (B0 + dB)(A0 + dA) - B0 A0 = [B0 + dB, dB] [dA; A0]
 
 The right side is a plain LoRA of twice the rank, which is what runs and what is exported.
-
-The parts of an adapter that come from the base's weights, which may be in 4 bits: DoRA's, and whole modules.
 """
 
 import types
@@ -153,7 +152,9 @@ def start_dora(model: nn.Module, load_in_4bit: bool, is_loaded: bool, device: to
 
     peft takes it in the checkpoint's type, and before the base is packed.
     """
-    packed = {linear for layer in find_layers(model) if load_in_4bit for linear in list_quantizable(layer)}
+    packed = set()
+    if load_in_4bit:
+        packed = {linear for layer in find_layers(model) for linear in list_quantizable(layer)}
     for layer, dora in find_dora_layers(model):
         base = layer.base_layer
         if base in packed:

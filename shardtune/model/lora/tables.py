@@ -39,7 +39,9 @@ class Tables:
         """The rows of `token_ids` must train, and those of `changed_ids` are no longer the base's."""
         loaded = {layer.base_layer: layer for layer in unwrap_token_rows(model)}
         names = {module: name for name, module in model.named_modules()}
-        outer = [model.get_input_embeddings(), model.get_output_embeddings()][: 1 + has_head]
+        outer = [model.get_input_embeddings()]
+        if has_head:
+            outer.append(model.get_output_embeddings())
         tables = [find_table(module) for module in outer]
         plain = [table for table in tables if table in outer]
         is_tied = has_head and tables[0].weight is tables[1].weight
@@ -49,9 +51,9 @@ class Tables:
         can_share = would_share and (outer[1] in plain or _is_plain_lora(outer[1]))
         is_shared = can_share and (any(layer.tied_adapter for layer in loaded.values()) if loaded else is_tied)
         with_rows = tables if is_shared else plain
-        for module in loaded.keys() - set(with_rows):
+        if misplaced := [names[module] for module in loaded if module not in with_rows]:
             raise UserError(
-                f"trainable_token_indices reaches {names[module]}, which is no plain embedding or head. "
+                f"trainable_token_indices reaches {misplaced[0]}, which is no plain embedding or head. "
                 "Leave it out, or merge the adapter and start from the merged model."
             )
         loaded_ids = (token_id for layer in loaded.values() for token_id in layer.token_indices["default"])
@@ -106,8 +108,9 @@ class Tables:
                 saved[f"{stem}weight"] = whole.index_copy(0, torch.tensor(self.token_ids), weights[rows])
                 saved.pop(rows, None)
             else:
-                for leaf in (leaf for leaf in ("weight", "bias") if stem + leaf in saved):
-                    saved[stem + INSIDE_ROWS + leaf] = saved.pop(stem + leaf)
+                for leaf in ("weight", "bias"):
+                    if stem + leaf in saved:
+                        saved[stem + INSIDE_ROWS + leaf] = saved.pop(stem + leaf)
         return saved
 
 

@@ -3,14 +3,14 @@
 transformers renames and fuses some tensors as it loads them, and leaves out those for which the class has no place,
 such as a vision tower or a multi-token-prediction layer. The first are put back, and the second are copied.
 
-An export's config.json: the source's own, with only what the run changed.
-
-transformers would write it in its present spelling, of which older versions and converters ignore parts in silence.
+Its config.json is the source's own, with only what the run changed. transformers would write it in its present
+spelling, of which older versions and converters ignore parts in silence.
 """
 
 import copy
 import dataclasses
 import json
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -27,19 +27,21 @@ from transformers.dynamic_module_utils import custom_object_save
 from shardtune.model.files import find_file, read_weights
 from shardtune.model.load import SCORE, is_classifier, load_config
 from shardtune.model.parts import count_vocabulary, declare_tying, find_table, name_tables, says_tied
+from shardtune.model.quantized import Tensors, dequantise, measure_dequantised, split_scales
 from shardtune.options.model import LoadOptions
-from shardtune.run.export.leftovers import Leftovers, split_scales
 
 Values = dict[str, Any]
 _SET_APART = ("architectures", "dtype", "quantization_config", "transformers_version")
 _OLDER_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_SHARD_BYTES = 5 * 10**9
 
 
 def describe_config(config: Any, source: Values | None, dtype: torch.dtype) -> Values:
     """Return the content of a config.json that transformers reads as `config`, spelt as `source` is."""
     values = copy.deepcopy(source)
-    for knows_new_spelling in (False, True) if values else ():  # the second pass adds what the old one cannot say
-        _apply_changes(values, config, _parse(values, type(config)), knows_new_spelling)
+    if values:
+        for knows_new_spelling in (False, True):  # the second pass adds what the old one cannot say
+            _apply_changes(values, config, _parse(values, type(config)), knows_new_spelling)
     if not values or _list_changes(config, _parse(values, type(config))):
         values = json.loads(config.to_json_string())
         if text := values.get("text_config", values):
@@ -110,7 +112,41 @@ def _declare_dtype(values: Values, name: str) -> None:
             _declare_dtype(value, name)
 
 
-_SHARD_BYTES = 5 * 10**9
+class Leftovers:
+    """The source's tensors for which the trained model has no place. They stay mapped from its files until written."""
+
+    def __init__(
+        self, tensors: Tensors, scales: dict[str, Tensors], config: Any, num_tokens: int, dtype: torch.dtype
+    ) -> None:
+        """`config` is the source's. `num_tokens` and `dtype` are the export's."""
+        self._tensors, self._scales = tensors, {name: scales[name] for name in tensors if name in scales}
+        text_config = config.get_text_config()
+        settings = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None)
+        self._block = (settings or {}).get("weight_block_size")
+        self.planned: Tensors = {}  # on the meta device, as they will be written
+        table_shape = (text_config.vocab_size, getattr(text_config, "hidden_size", 0))
+        usual_dtype = config.dtype or text_config.dtype
+        for name, tensor in tensors.items():
+            shape = measure_dequantised(name, tensor, scales[name]) if name in scales else tensor.shape
+            # A multi-token-prediction layer may have its own copies of the tables, which must fit the vocabulary.
+            if shape == table_shape and re.search("embed|head", name):
+                shape = torch.Size([num_tokens, shape[1]])
+            is_usual = name in scales or (tensor.is_floating_point() and usual_dtype in (None, tensor.dtype))
+            self.planned[name] = torch.empty(shape, dtype=dtype if is_usual else tensor.dtype, device="meta")
+
+    def count_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.planned.values())
+
+    def read(self, name: str, embedding: Any, head: Tensor | None) -> Tensor:
+        """Return one as planned. A new token's row is that of the trained `embedding` or `head`."""
+        planned, tensor = self.planned[name], self._tensors[name]
+        if name in self._scales:
+            tensor = dequantise(tensor, self._scales[name], self._block)
+        tensor = tensor.to(planned.dtype)
+        if tensor.shape != planned.shape:
+            table = head if "head" in name and head is not None else embedding
+            tensor = torch.cat([tensor[: len(planned)], table[len(tensor) :].to(planned.dtype)])
+        return tensor
 
 
 class ModelWriter:
