@@ -1,12 +1,16 @@
 """What `model(batch)` offers to an edited script: the base, the hidden states, and calls that disturb nothing."""
 
+import numpy as np
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from support import calls, plain, tiny, watchers
+from support import calls, plain, tiny
 
+from shardtune.data.batching.packing import pack
+from shardtune.data.sample import Sample
 from shardtune.errors import UserError
+from shardtune.model.objective import FastPath
 from shardtune.model.token_losses import TokenLosses
 from shardtune.world import World
 
@@ -41,12 +45,12 @@ def compute_gradients(model, compute_losses):
         ("llama_tied", {"lora_init": "pissa", "reshard": "off", "lora_modules_to_save": "embed_tokens,lm_head,norm"}),
         ("moe", {"lora_init": "standard", "reshard": "on", "load_in_4bit": True}),
         ("qwen2", {"use_dora": True, "reshard": "off", "load_in_4bit": True, "lora_modules_to_save": "down_proj"}),
-        ("llama", {"init_adapter": ["q_proj", "embed_tokens", "lm_head"], "compile": True}),
+        ("llama", {"init_adapter": ["q_proj", "embed_tokens", "lm_head"]}),
     ],
 )
 def test_as_base_is_the_base_and_draws_nothing(train, models, tmp_path, family, settings):
     base, settings = models(family), dict(settings)
-    faults = [(calls.watch_base, base, "load_in_4bit" in settings), (watchers.count_graphs,)]
+    faults = [(calls.watch_base, base, "load_in_4bit" in settings)]
     if "init_adapter" in settings:
         settings["init_adapter"] = save_adapter(base, tmp_path, target_modules=settings["init_adapter"])
     settings |= {"lora_dropout": 0.2, "learning_rate": 0.05, "global_batch_size": 3, "max_steps": 2, "save_steps": 0}
@@ -54,6 +58,20 @@ def test_as_base_is_the_base_and_draws_nothing(train, models, tmp_path, family, 
     found, expected, trained = (torch.cat(notes[name]) for name in ("found", "expected", "trained"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert not found.requires_grad and not notes["draws"] and (trained - expected).abs().max() > 0.1
+
+
+def test_a_compiled_layer_follows_the_switch():
+    base, model = (tiny.build_model("llama", num_hidden_layers=1) for _ in range(2))
+    peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False))
+    objective, mlp = TokenLosses(model, None, torch.float32, World()).eval(), model.model.layers[0].mlp
+    objective.take_path(FastPath(fused_linears=True))
+    mlp.forward = torch.compile(mlp.forward, backend="eager")
+    batch = pack([Sample(np.arange(9, dtype=np.int32), np.arange(9) > 0)], "padded")
+    with torch.no_grad():
+        adapted = objective(batch)
+        with objective.as_base():
+            torch.testing.assert_close(objective(batch), calls.compute_losses(base, batch))
+        assert torch.equal(objective(batch), adapted) and not torch.allclose(adapted, calls.compute_losses(base, batch))
 
 
 @pytest.mark.parametrize(
