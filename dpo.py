@@ -9,7 +9,6 @@ It is sft.py with another loss, and shares its functions.
 
 import gc
 import math
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(PreferenceOptions, argv, __doc__)
         if options.estimate:
-            return st.print_estimate(options, sft.build_weightless(options), read_data=preferences.plan_pair_steps)
-        with sft.init_distributed() as world, st.start_run(options, world) as folder:
+            return st.print_estimate(options, sft.build_weightless, load_data)
+        with sft.init_distributed() as world, st.start_run(options, sft.build_weightless, world) as (options, folder):
             train(options, world, folder)
 
 
@@ -63,89 +62,61 @@ def compute_losses(
     return losses - options.sft_weight * means[:, 0], rewards
 
 
-def load_model(options: PreferenceOptions, pair_format: Any, longest: int, lora_start: Any, world: st.World) -> Any:
+def load_data(options: PreferenceOptions, password: str | None, world: st.World) -> tuple[Any, Any, Any]:
+    """Return the plan of steps of whole pairs, the evaluation sets by name, and the format of the rows."""
+    with world.together():
+        pair_format = preferences.load_pair_format(options)
+    train_set, eval_sets = st.load_datasets(options, pair_format, password, world)
+    return preferences.plan_pairs(train_set, options), eval_sets, pair_format
+
+
+def load_model(options: PreferenceOptions, pair_format: Any, lora_start: Any, world: st.World) -> Any:
     """Return the model on the CPU, its adapter and Liger's changes, if any, and a hash of its starting weights."""
     model = sft.load_model(options, world)
-    st.check_positions(model, longest)
-    fingerprint = st.fingerprint_weights(model)
-    st.fit_to_adapter(model, pair_format.tokenizer, options, world)  # --init_adapter may have another vocabulary
-    new_token_ids = st.fit_vocabulary(model, pair_format, world)  # rows for chat tokens that it has never learnt
-    liger = sft.apply_liger(model, options, world)
-    model, adapter = sft.add_lora(model, options), None
-    if options.lora:
-        adapter = st.start_adapter(model, new_token_ids, pair_format.tokenizer, options, world, lora_start)
-    st.freeze_weights(model, new_token_ids, options, world)
-    return model, adapter, liger, st.fingerprint_weights(model) if options.init_adapter else fingerprint
+    fingerprint = "" if options.init_adapter else st.fingerprint_weights(model)
+    new_token_ids = st.fit_vocabulary(model, pair_format, options, world)
+    adapter, liger = sft.adapt(model, new_token_ids, pair_format.tokenizer, lora_start, options, world)
+    return model, adapter, liger, fingerprint or st.fingerprint_weights(model)  # with --init_adapter's weights
 
 
 def run_named_reference(
-    reference: Reference, options: PreferenceOptions, pair_format: Any, longest: int, largest_pair: int, world: st.World
+    reference: Reference, plan: Any, eval_sets: Any, pair_format: Any, options: PreferenceOptions, world: st.World
 ) -> None:
     """Compute the log-probabilities of --ref_model_name_or_path, which is gone again before the policy loads."""
     options = preferences.describe_reference(options, pair_format, world)
-    model, _, liger, fingerprint = load_model(options, pair_format, longest, None, world)
-    dtype = options.compute_dtype(world.device)
-    footprint = st.Footprint(model.requires_grad_(False), options, dtype, world.device.type)
-    memory = st.plan_memory(footprint, options, largest_pair, None, world, None)
-    model = st.TokenLosses(model, liger, dtype, world).eval()
-    sft.shard(model, memory, options, world)
-    packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world)
-    preferences.check_rope(packing, longest)
-    reference.compute(model, packing, fingerprint)
+    frozen, _, liger, fingerprint = load_model(options, pair_format, None, world)
+    model = st.TokenLosses(frozen.requires_grad_(False), liger, options.compute_dtype(world.device), world).eval()
+    sft.shard(model, st.plan_memory(model, plan, eval_sets, options, world), options, world)
+    reference.compute(model, st.prove_fast_path(model, options, world), fingerprint)
 
 
 def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) -> None:
     password = st.ask_password(options, world)
-    with world.together():
-        st.load_config(options)
-        pair_format = preferences.load_pair_format(options)
-    st.limit_length(options, sft.build_weightless, world)  # under --max_length auto
-    datasets = st.load_datasets(options, pair_format, password, world)
-    longest, largest_pair = preferences.measure_pairs(datasets, options)
+    plan, eval_sets, pair_format = load_data(options, password, world)
+    eval_plans = {name: plan.pass_once_over(rows) for name, rows in eval_sets.items()}
+    metric_names = [f"eval_{name}_{metric}" for name in eval_sets for metric in preferences.METRICS]
+    resume = st.find_resume(options, plan, eval_sets, folder, world, metric_names)
+    loss_scale = resume.state.loss_scale
 
-    metric_names = [f"eval_{name}_{metric}" for name in datasets[1] for metric in preferences.METRICS]
-    resume = st.find_resume(options, datasets, metric_names, folder, world)
-    state, loss_scale = resume.state, resume.state.loss_scale
-    plan, eval_plans = preferences.plan_pairs(datasets, state.global_batch_size, options)
-    early_stopping = st.EarlyStopping.from_options(state.best, options)
-    dtype, eval_steps = options.compute_dtype(world.device), options.count_eval_steps(plan.num_steps)
     reference = Reference([plan, *eval_plans.values()], resume, password, options, folder, world)
     if options.ref_model_name_or_path and reference.needs_model:
         with torch.random.fork_rng(devices=[]):  # the adapter starts the same, whether or not this has run
-            run_named_reference(reference, options, pair_format, longest, largest_pair, world)
+            run_named_reference(reference, plan, eval_sets, pair_format, options, world)
         gc.collect()
         torch.cuda.empty_cache()
 
-    model, adapter, liger, fingerprint = load_model(options, pair_format, longest, resume.read_lora_start(), world)
+    policy, adapter, liger, fingerprint = load_model(options, pair_format, resume.read_lora_start(), world)
     resume.require_same("the model", fingerprint)
-    if adapter:
-        resume.require_same("the adapter", adapter.fingerprint())
-    exporter = st.ModelExporter(model, adapter, pair_format, options, world)
-    st.warn_of_settings(options, plan, world)
-
-    footprint = st.Footprint(model, options, dtype, world.device.type)
-    memory = st.plan_memory(footprint, options, largest_pair, plan.count_most_tokens(world), world, resume.memory)
-    model = st.TokenLosses(model, liger, dtype, world)  # from here on, model(batch) is -log p of each label
-    sft.shard(model, memory, options, world)
-    packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
-    preferences.check_rope(packing, longest)
-    memory, packing = st.rehearse(model, footprint, memory, packing, options, world)
+    exporter = st.ModelExporter(policy, adapter, pair_format, options, world)
+    model = st.TokenLosses(policy, liger, options.compute_dtype(world.device), world)
+    packing = sft.shard_and_check(model, plan, eval_sets, resume, options, world)
     model.train(options.lora_dropout > 0)  # dropout would set the policy apart from its reference
-
-    optimizer = sft.build_optimizer(model, options)
-    scheduler = sft.build_scheduler(optimizer, options, plan.num_steps)
-    checkpoints = st.Checkpoints(exporter, [optimizer], [scheduler], options, folder, world)
-    checkpoints.require_room(plan, state)
     if not options.ref_model_name_or_path:
         reference.compute(model, packing, fingerprint)  # whatever it still lacks, while the model is as the run began
-    exporter.constants = reference.name_constants()  # every checkpoint keeps them
-    if resume.checkpoint:
-        checkpoints.load(resume.checkpoint)
-        if options.dry_run:
-            return st.announce(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
-    resume.begin(folder, memory, model.fast_path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
-    st.announce(plan.describe("pair"))
-    generations = st.Generations(datasets[1], pair_format, options, folder, world)  # for --eval_generations
+    optimizer = sft.build_optimizer(model, options)
+    scheduler = sft.build_scheduler(optimizer, options, plan.num_steps)
+    checkpoints = st.Checkpoints(model, exporter, [optimizer], [scheduler], resume, reference.name_constants())
+    generations = st.Generations(model, eval_sets, pair_format, packing, password, options, folder)
 
     def run(batch: st.Batch, kl: Tensor) -> tuple[Tensor, Tensor]:
         """Return each pair's loss, and the sums behind the metrics."""
@@ -168,71 +139,42 @@ def train(options: PreferenceOptions, world: st.World, folder: st.OutputFolder) 
 
     with (
         reference,
-        st.defer_signals() as signals,
-        st.Tracker(sft.init_wandb, options, state, folder, world) as tracker,
-        st.RunLog(state, plan.num_steps, footprint, options, folder, world) as log,
+        st.RunLog(sft.init_wandb, model, plan, checkpoints.state, options, folder, generations) as log,
         checkpoints,
     ):
-        if options.eval_on_start and state.step == 0 and not options.dry_run:
-            tracker.log(log.write(0, evaluate()))
-            generations.write(model, packing, 0, tracker)
-        is_done = options.dry_run or early_stopping.should_stop
-        steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
-        for step in st.profile_steps(steps, options.profile_step, options.memory_snapshot_step, folder.path, world):
-            started = time.perf_counter()
-            torch.manual_seed(step.seed)  # the same dropout after any resume
+        if log.should_evaluate_first and not options.dry_run:  # which computes no reference
+            log.write_evaluation(evaluate())
+        for step in log.take_steps(packing):
             kl = reference.estimate_kl(model, step.mismatched)  # 0, except for KTO
             sums: Any = 0
-            for batch in st.accumulate(model, step.micro_batches, memory.reshard, world.device):
+            for batch in st.accumulate(model, step, loss_scale):
                 losses, tally = run(batch, kl)
                 loss = losses.sum() / step.num_pairs  # counted over all ranks
                 total = loss + model.balancing_weight * model.balancing_loss  # a mixture of experts' router loss
                 (total * loss_scale.value * world.size).backward()  # FSDP averages over ranks, and the parts must add
                 sums += torch.cat([tally, model.balancing_loss.detach()[None]])
             dist.all_reduce(sums)
-            loss_scale.unscale(model.parameters())
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), options.max_grad_norm or math.inf)
             *totals, balancing_loss, step_kl, grad_norm = st.read_scalars(*sums, kl, norm)  # the only GPU-to-CPU sync
 
             metrics = preferences.average_metrics(totals)
             metrics |= {"learning_rate": optimizer.param_groups[0]["lr"], "total_grad_norm": grad_norm}
-            metrics |= {"kl": step_kl} if options.loss_type == "kto" else {}
-            metrics |= {"balancing_loss": balancing_loss} if model.balancing_weight else {}
-            metrics |= {"loss_scale": loss_scale.value} if loss_scale.is_dynamic else {}
-            if loss_scale.accepts(metrics["loss"], grad_norm, step.number, options.max_skipped_steps, world):
+            if options.loss_type == "kto":
+                metrics["kl"] = step_kl
+            if model.balancing_weight:
+                metrics["balancing_loss"] = balancing_loss
+            if loss_scale.accepts(metrics["loss"], grad_norm, step, options.max_skipped_steps):  # if they are finite
                 optimizer.step()
-            if not st.follows_metric(scheduler):
+            if not st.follows_metric(scheduler):  # one that does is stepped after each evaluation
                 scheduler.step()
             model.zero_grad()
-            state.advance(step)
-            metrics |= log.measure(step, time.perf_counter() - started)
 
-            should_evaluate = eval_plans and options.evaluates_after(step, eval_steps)
-            if should_evaluate:
+            if log.should_evaluate(step):
                 metrics |= evaluate()
-                generations.write(model, packing, step.number, tracker)
-                cost = early_stopping.update(metrics, step.number)
-                if st.follows_metric(scheduler):
-                    scheduler.step(cost)
-            is_last = step.is_last or early_stopping.should_stop
-            if step.number % options.logging_steps == 0 or should_evaluate or is_last:
-                tracker.log(log.write(step.number, metrics))  # to metrics.jsonl, and to wandb
-            log.show_progress(step.number, metrics["loss"])
-            if options.save_epochs and step.finished_epoch:
-                exporter.save_pretrained(folder.path / f"epoch_{step.finished_epoch}", exporter.full_state_dict())
-            should_save, stop_signal = world.agree(checkpoints.is_due(state, is_last), signals.received)
-            if should_save or stop_signal:
-                path = checkpoints.save(state)
-            if is_last:
-                break
-            if stop_signal:
-                raise st.Stopped(stop_signal, path, options.describe_resuming())
-        plan.report_stream(world)
-        if options.timed_steps:
-            return
-        saved = sft.save_model(exporter, checkpoints, state, options, folder, evaluate)
-    st.say_how_to_serve(folder, options.save_merged, world)
-    st.announce(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
+            log.write(step, metrics)  # to metrics.jsonl, and to wandb
+            checkpoints.save_if_due(step, metrics, log.stop_signal)  # and ends the run on a signal
+        sft.save_model(exporter, checkpoints, evaluate, options, folder)
+    sft.share_model(exporter, options, folder)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import functools
 import math
 import os
 import re
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -30,8 +29,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(st.TrainingOptions, argv, __doc__)
         if options.estimate:
-            return st.print_estimate(options, build_weightless(options))
-        with init_distributed() as world, st.start_run(options, world) as folder:
+            return st.print_estimate(options, build_weightless, load_data)
+        # The options are frozen. `start_run` gives a copy with the commits, the length and a resumed run's values.
+        with init_distributed() as world, st.start_run(options, build_weightless, world) as (options, folder):
             train(options, world, folder)
 
 
@@ -44,15 +44,15 @@ def init_distributed() -> st.World:
     return st.World.from_process_group(store, device, timeout)
 
 
-def load_data(options: st.TrainingOptions, world: st.World, takes_weights: bool = False) -> tuple[Any, Any, Any]:
-    """Return the tokenised training set, the evaluation sets by name, and the tokenizer with its chat template."""
-    password = st.ask_password(options, world)  # typed on rank 0, and only if a file is encrypted
+def load_data(options: st.TrainingOptions, password: str | None, world: st.World) -> tuple[Any, Any, Any]:
+    """Return the plan of the training steps, the evaluation sets by name, and the tokenizer with its chat template."""
     with world.together():  # an error on any rank is raised on all
-        st.load_config(options)  # a mistyped model fails now, not after tokenising
         path = options.tokenizer_path or options.model_name_or_path
-        chat_format = st.load_chat_format(path, options, takes_weights, options.tokenizer_revision)
-    st.limit_length(options, build_weightless, world)  # under --max_length auto
-    return *st.load_datasets(options, chat_format, password, world), chat_format
+        chat_format = st.load_chat_format(path, options, takes_weights=True, revision=options.tokenizer_revision)
+    train_set, eval_sets = st.load_datasets(options, chat_format, password, world)
+    # The rows of each step do not depend on the hardware, so a run resumes on any number of ranks.
+    plan = st.StepPlan(train_set, options.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
+    return plan, eval_sets, chat_format
 
 
 def load_model(options: st.TrainingOptions, world: st.World, needs_head: bool = True, is_whole: bool = True) -> Any:
@@ -71,14 +71,10 @@ def load_model(options: st.TrainingOptions, world: st.World, needs_head: bool = 
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the next line can name them
         )
-        unused = st.check_loaded(model, report, path, needs_head, options.load_in_4bit)
-    if unused and is_whole:
-        st.announce(f"The model has no place for {len(unused)} of the checkpoint's weights, such as {unused[0]}.")
-    st.prepare_to_train(model, options.attn_impl, options.compute_dtype(world.device), world)
-    return model
+        return st.prepare_to_train(model, report, options, world.device, needs_head, is_whole)
 
 
-def apply_liger(model: Any, options: st.TrainingOptions, world: st.World) -> st.Liger | None:
+def apply_liger(model: Any, options: st.TrainingOptions, world: st.World) -> Any:
     """Put Liger's norms, MLPs and RoPE into the model. The result lets the self-check take them out again."""
     if not options.wants_liger(world.device):
         return None
@@ -98,18 +94,18 @@ def add_lora(model: Any, options: st.TrainingOptions) -> Any:
     if options.init_adapter:
         config = st.read_lora_config(options)
     else:
-        layers, experts = st.find_lora_targets(model, options.lora_target_modules, options.lora_target_parameters)
+        targets = st.find_lora_targets(model, options)
         config = LoraConfig(
             r=options.lora_r,
             lora_alpha=options.lora_alpha,
             lora_dropout=0.0 if st.has_experts(model) else options.lora_dropout,  # `start_adapter` adds theirs
-            target_modules=layers,
-            target_parameters=experts,
-            modules_to_save=st.find_whole_modules(model, options.lora_modules_to_save),
+            target_modules=targets.layers,
+            target_parameters=targets.experts,
+            modules_to_save=targets.whole_modules,
             use_rslora=options.use_rslora,
             use_dora=options.use_dora,
         )
-        if (rank := options.lora_expert_r or st.choose_expert_rank(model, options.lora_r)) != options.lora_r:
+        if (rank := targets.expert_rank) != options.lora_r:
             config.rank_pattern[r".*\.experts\..*"] = rank
             power = 0.5 if config.use_rslora else 1  # alpha / r**power is the scale, which stays
             config.alpha_pattern[r".*\.experts\..*"] = options.lora_alpha * rank**power / options.lora_r**power
@@ -117,15 +113,27 @@ def add_lora(model: Any, options: st.TrainingOptions) -> Any:
         return get_peft_model(model, config).get_base_model()
 
 
+def adapt(
+    model: Any, new_token_ids: list[int], tokenizer: Any, lora_start: Any, options: st.TrainingOptions, world: st.World
+) -> tuple[Any, Any]:
+    """Choose the model's kernels and the weights that train. Return its adapter and Liger's changes, if it has them."""
+    liger = apply_liger(model, options, world)
+    add_lora(model, options)
+    adapter = st.start_adapter(model, new_token_ids, tokenizer, options, world, lora_start)  # and freezes by options
+    # This is the place to freeze weights.
+    return adapter, liger
+
+
 def build_weightless(options: st.TrainingOptions) -> Any:
     with torch.device("meta"):
         return add_lora(st.build_weightless(options), options)
 
 
-def shard(model: st.Objective, memory: st.MemoryPlan, options: st.TrainingOptions, world: st.World) -> None:
+def shard(model: Any, memory: Any, options: st.TrainingOptions, world: st.World) -> None:
     """Compile, recompute and shard the decoder layers one by one. The root keeps the embedding and the head."""
-    for layer in model.list_layers() if options.compile else ():
-        layer.forward = torch.compile(layer.forward, dynamic=True)
+    if options.compile:
+        for layer in model.list_layers():
+            layer.forward = torch.compile(layer.forward, dynamic=True)
     names = {module: name for name, module in model.named_modules()}
     for layer, recompute in model.plan_recomputing(memory, options.activation_checkpointing == "auto").items():
         model.set_submodule(names[layer], checkpoint_wrapper(layer, checkpoint_fn=recompute))
@@ -149,6 +157,18 @@ def shard(model: st.Objective, memory: st.MemoryPlan, options: st.TrainingOption
         )
 
 
+def shard_and_check(
+    model: Any, plan: Any, eval_sets: Any, resume: Any, options: st.TrainingOptions, world: st.World
+) -> Any:
+    """Shard the model, and return how its micro-batches are packed."""
+    # Wherever an option says auto, the memory plan takes the fastest setting that fits.
+    memory = st.plan_memory(model, plan, eval_sets, options, world, resume.memory)
+    shard(model, memory, options, world)
+    # Shared prefixes and fused kernels are switched on only if they give the plain forward's losses and gradients.
+    # Then the fullest micro-batch runs once, and the plan shrinks if that does not fit.
+    return st.prove_fast_path(model, options, world, resume.fast_path)
+
+
 def build_optimizer(model: Any, options: st.TrainingOptions) -> torch.optim.Optimizer:
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     matrices = {name for name, weight in weights.items() if weight.ndim > 1 and not re.search("(?i)norm|bias$", name)}
@@ -169,7 +189,7 @@ def build_scheduler(optimizer: torch.optim.Optimizer, options: st.TrainingOption
     return get_scheduler(options.lr_scheduler_type, optimizer, **options.describe_schedule(num_steps))
 
 
-def init_wandb(options: st.TrainingOptions, state: st.RunState, folder: st.OutputFolder, mode: Any) -> Any:
+def init_wandb(options: st.TrainingOptions, state: Any, folder: Any, mode: Any) -> Any:
     import wandb
 
     return wandb.init(
@@ -178,89 +198,46 @@ def init_wandb(options: st.TrainingOptions, state: st.RunState, folder: st.Outpu
         id=state.run_id,  # a resumed run goes on in the same one
         resume="allow",
         dir=os.environ.get("WANDB_DIR") or folder.path,
-        config=state.options | {"global_batch_size": state.global_batch_size},
+        config=state.options,
         allow_val_change=True,
-        mode=mode,  # st.Tracker makes it offline without a login or a connection
+        mode=mode,  # it is offline without a login or a connection
         # The console stays out of wandb, like everything else that could quote private data.
         settings=wandb.Settings(console="off", silent=True, save_code=False, init_timeout=30, finish_timeout=120),
     )
 
 
-def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder) -> None:
-    train_set, eval_sets, chat_format = load_data(options, world, takes_weights=True)  # the loss applies them
-    longest = st.measure_longest(train_set, eval_sets, options.max_length)
+def train(options: st.TrainingOptions, world: st.World, folder: Any) -> None:
+    password = st.ask_password(options, world)  # typed on rank 0, and only if a file is encrypted
+    plan, eval_sets, chat_format = load_data(options, password, world)
+    resume = st.find_resume(options, plan, eval_sets, folder, world)  # where the run stands
+    loss_scale = resume.state.loss_scale  # 1, except in fp16
 
-    # Where the run stands. The rows of each step do not depend on the hardware, so it resumes on any number of ranks.
-    resume = st.find_resume(options, (train_set, eval_sets), st.list_metrics(eval_sets), folder, world)
-    state, loss_scale = resume.state, resume.state.loss_scale  # the scale is 1, except in fp16
-    plan = st.StepPlan(train_set, state.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
-    early_stopping = st.EarlyStopping.from_options(state.best, options)
-    dtype, eval_steps = options.compute_dtype(world.device), options.count_eval_steps(plan.num_steps)
+    language_model = load_model(options, world)
+    resume.require_same_model(language_model)
+    new_token_ids = st.fit_vocabulary(language_model, chat_format, options, world)  # chat tokens that it never learnt
+    lora_start = resume.read_lora_start()
+    adapter, liger = adapt(language_model, new_token_ids, chat_format.tokenizer, lora_start, options, world)
+    exporter = st.ModelExporter(language_model, adapter, chat_format, options, world)
 
-    # The model, on the CPU.
-    model = load_model(options, world)
-    st.check_positions(model, longest)
-    resume.require_same("the model", st.fingerprint_weights(model))
-    st.fit_to_adapter(model, chat_format.tokenizer, options, world)  # --init_adapter may have another vocabulary
-    new_token_ids = st.fit_vocabulary(model, chat_format, world)  # rows for chat tokens that it has never learnt
-    liger = apply_liger(model, options, world)
-    model, adapter = add_lora(model, options), None
-    if options.lora:
-        adapter = st.start_adapter(
-            model, new_token_ids, chat_format.tokenizer, options, world, resume.read_lora_start()
-        )
-        resume.require_same("the adapter", adapter.fingerprint())
-    # This is the place to freeze weights.
-    st.freeze_weights(model, new_token_ids, options, world)
-    exporter = st.ModelExporter(model, adapter, chat_format, options, world)
-    st.warn_of_settings(options, plan, world)
-
-    # Wherever an option says auto, the memory plan takes the fastest setting that fits.
-    footprint = st.Footprint(model, options, dtype, world.device.type)
-    memory = st.plan_memory(footprint, options, longest, plan.count_most_tokens(world), world, resume.memory)
-    model = st.TokenLosses(model, liger, dtype, world)  # from here on, model(batch) is -log p of each label
-    shard(model, memory, options, world)
-    # Shared prefixes and fused kernels are switched on only if they give the plain forward's losses and gradients.
-    packing = st.prove_fast_path(model, options, memory.micro_batch_tokens, world, resume.fast_path)
-    # The fullest micro-batch may come hours in, so one like it runs now. If that does not fit, the plan shrinks.
-    memory, packing = st.rehearse(model, footprint, memory, packing, options, world)
-
+    model = st.TokenLosses(language_model, liger, options.compute_dtype(world.device), world)
+    packing = shard_and_check(model, plan, eval_sets, resume, options, world)
     optimizer = build_optimizer(model, options)
     scheduler = build_scheduler(optimizer, options, plan.num_steps)
-    checkpoints = st.Checkpoints(exporter, [optimizer], [scheduler], options, folder, world)
-    checkpoints.require_room(plan, state)
-    if resume.checkpoint:
-        checkpoints.load(resume.checkpoint)
-        if options.dry_run:
-            return st.announce(f"All is ready to resume from {resume.checkpoint.path}. Nothing was written.")
-    resume.begin(folder, memory, model.fast_path, dtype=dtype, save_dtype=exporter.dtype, eval_steps=eval_steps)
-    st.announce(plan.describe())
-    generations = st.Generations(eval_sets, chat_format, options, folder, world)  # for --eval_generations
-    evaluate = functools.partial(st.evaluate, model, eval_sets, packing, options.max_eval_samples, world)
+    checkpoints = st.Checkpoints(model, exporter, [optimizer], [scheduler], resume)  # loads the one to resume from
+    generations = st.Generations(model, eval_sets, chat_format, packing, password, options, folder)
 
-    with (
-        st.defer_signals() as signals,
-        st.Tracker(init_wandb, options, state, folder, world) as tracker,
-        st.RunLog(state, plan.num_steps, footprint, options, folder, world) as log,
-        checkpoints,
-    ):
-        if options.eval_on_start and state.step == 0:
-            tracker.log(log.write(0, evaluate()))
-            generations.write(model, packing, 0, tracker)
-        is_done = options.dry_run or early_stopping.should_stop
-        steps = () if is_done else plan.steps(state.step, state.stream, packing, world)
-        for step in st.profile_steps(steps, options.profile_step, options.memory_snapshot_step, folder.path, world):
-            started = time.perf_counter()
-            torch.manual_seed(step.seed)  # the same dropout after any resume
+    with st.RunLog(init_wandb, model, plan, checkpoints.state, options, folder, generations) as log, checkpoints:
+        if log.should_evaluate_first:
+            log.write_evaluation(st.evaluate(model, eval_sets, packing, options.max_eval_samples, world))
+        for step in log.take_steps(packing):
             sums = torch.zeros(3, device=world.device)
-            for batch in st.accumulate(model, step.micro_batches, memory.reshard, world.device):
+            for batch in st.accumulate(model, step, loss_scale):
                 token_losses = model(batch)  # [labels], as are batch.labels, .label_samples and .label_rows
                 loss = (token_losses * batch.weights).sum() / step.num_labels  # counted over all ranks
                 total = loss + model.balancing_weight * model.balancing_loss  # a mixture of experts' router loss
                 (total * loss_scale.value * world.size).backward()  # FSDP averages over ranks, and the parts must add
                 sums += torch.stack([loss, model.balancing_loss, model.token_hits.sum()]).detach()
             dist.all_reduce(sums)
-            loss_scale.unscale(model.parameters())
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), options.max_grad_norm or math.inf)
             step_loss, balancing_loss, hits, grad_norm = st.read_scalars(*sums, norm)  # the step's only GPU-to-CPU sync
 
@@ -270,65 +247,39 @@ def train(options: st.TrainingOptions, world: st.World, folder: st.OutputFolder)
                 "learning_rate": optimizer.param_groups[0]["lr"],
                 "total_grad_norm": grad_norm,
             }
-            metrics |= {"balancing_loss": balancing_loss} if model.balancing_weight else {}
-            metrics |= {"loss_scale": loss_scale.value} if loss_scale.is_dynamic else {}
-            if loss_scale.accepts(step_loss, grad_norm, step.number, options.max_skipped_steps, world):  # if finite
+            if model.balancing_weight:
+                metrics["balancing_loss"] = balancing_loss
+            if loss_scale.accepts(step_loss, grad_norm, step, options.max_skipped_steps):  # if they are finite
                 optimizer.step()
-            if not st.follows_metric(scheduler):
+            if not st.follows_metric(scheduler):  # one that does is stepped after each evaluation
                 scheduler.step()
             model.zero_grad()
-            state.advance(step)
-            metrics |= log.measure(step, time.perf_counter() - started)
 
-            should_evaluate = eval_sets and options.evaluates_after(step, eval_steps)
-            if should_evaluate:
-                metrics |= evaluate()
-                generations.write(model, packing, step.number, tracker)
-                cost = early_stopping.update(metrics, step.number)
-                if st.follows_metric(scheduler):
-                    scheduler.step(cost)
-            is_last = step.is_last or early_stopping.should_stop
-            if step.number % options.logging_steps == 0 or should_evaluate or is_last:
-                tracker.log(log.write(step.number, metrics))  # to metrics.jsonl, and to wandb
-            log.show_progress(step.number, step_loss)
-            if options.save_epochs and step.finished_epoch:
-                exporter.save_pretrained(folder.path / f"epoch_{step.finished_epoch}", exporter.full_state_dict())
-            should_save, stop_signal = world.agree(checkpoints.is_due(state, is_last), signals.received)
-            if should_save or stop_signal:
-                path = checkpoints.save(state)
-            if is_last:
-                break
-            if stop_signal:
-                raise st.Stopped(stop_signal, path, options.describe_resuming())
-        plan.report_stream(world)
-        if options.timed_steps:
-            return
-        saved = save_model(exporter, checkpoints, state, options, folder, evaluate)
-    st.say_how_to_serve(folder, options.save_merged, world)
-    st.announce(f"Compare it with the base: {st.spell_comparison(options, folder, bool(eval_sets))}")
-    st.announce(f"Saved {saved}. Talk to it: {st.spell_chat(options, folder)}")
+            if log.should_evaluate(step):
+                metrics |= st.evaluate(model, eval_sets, packing, options.max_eval_samples, world)
+            log.write(step, metrics)  # to metrics.jsonl, and to wandb
+            checkpoints.save_if_due(step, metrics, log.stop_signal)  # and ends the run on a signal
+        evaluate = functools.partial(st.evaluate, model, eval_sets, packing, options.max_eval_samples, world)
+        save_model(exporter, checkpoints, evaluate, options, folder)
+    share_model(exporter, options, folder)
 
 
 def save_model(
-    exporter: Any,
-    checkpoints: st.Checkpoints,
-    state: st.RunState,
-    options: st.TrainingOptions,
-    folder: st.OutputFolder,
-    evaluate: Callable[[], dict[str, float]] | None = None,
-) -> str:
-    """Export the result, and return where it is."""
-    checkpoints.finish()  # waits for the last one, and frees the optimizers' state
-    if options.keep_best:
-        checkpoints.load_best(state)
-    state_dict = exporter.full_state_dict()  # on rank 0's CPU; under LoRA, only the adapter
+    exporter: Any, checkpoints: st.Checkpoints, evaluate: Callable[[], Any], options: st.TrainingOptions, folder: Any
+) -> None:
+    if options.timed_steps:
+        return
+    state_dict = checkpoints.full_state_dict()  # on rank 0's CPU; under --keep_best, the best step's
     exporter.save_pretrained(folder.final, state_dict)  # in transformers' or peft's format, with the tokenizer
-    if not options.save_merged:
-        return str(folder.final)
-    folder.report(
-        merged=exporter.save_merged(folder.final, folder.path / "merged", evaluate if state.best.step else None)
-    )
-    return f"{folder.final} and {folder.path / 'merged'}"
+    if exporter.writes_merged:
+        exporter.save_merged(folder, evaluate)
+
+
+def share_model(exporter: Any, options: st.TrainingOptions, folder: Any) -> None:
+    """Say how to use the result, and upload it. It has its model card once the log is closed."""
+    exporter.say_how_to_use(folder)
+    if options.push_to_hub:
+        exporter.push_to_hub(folder)
 
 
 if __name__ == "__main__":

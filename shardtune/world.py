@@ -48,7 +48,6 @@ class World:
     context_size: int = 1  # consecutive ranks that split the same micro-batches between them
     context_group: dist.ProcessGroup | None = None
     in_lockstep: bool = False  # see `keep_lockstep`
-    password: str | None = dataclasses.field(default=None, repr=False)  # from `ask_password`, for what a run encrypts
 
     @classmethod
     def from_process_group(cls, store: dist.Store, device: torch.device, timeout: timedelta = timeout) -> Self:

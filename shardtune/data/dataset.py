@@ -56,7 +56,7 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             chat_format = make_chat_format(tokenizer, chosen, weights)
         items = path.split(",") if isinstance(path, str) else [path] if isinstance(path, os.PathLike) else path
         entries = [find_entry(str(item).strip()) for item in items]
-        settle_length(chosen, entries, chat_format)
+        chosen = settle_length(chosen, entries, chat_format.tokenizer)
         opened = open_entries(entries, chosen, chat_format, password, World())
         stores = [Store(part.store.content, by_sequence=True) for part in opened]
         self._fill(stores, None, bool(chosen.mask_mode), describe_entries(opened, "data"))

@@ -1,46 +1,62 @@
-"""The data's part in `--max_length auto`. A training script has already lowered it to what model and memory allow."""
+"""`--max_length auto`: the limits that lower it, each of which returns a copy of the options."""
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from shardtune.data.entries import Entry
 from shardtune.data.store import Store
-from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError
 from shardtune.files.paths import refuse_mistyped
 from shardtune.options.data import DataOptions
 
+D = TypeVar("D", bound=DataOptions)
 RESUMED = "what the resumed run began with"
 FITS = "the most that fits in memory"
 
 
-def limit_to_positions(options: DataOptions, config: Any) -> None:
+def lower_length(options: D, limit: int | None, reason: str) -> D:
+    """Keep the length within a limit, if there is one and the user gave no number."""
+    if not options.auto_length:
+        return options
+    if limit and 1 < limit <= options.max_length:
+        return options.replace(max_length=limit, length_reason=reason)
+    return options.replace(length_reason=options.length_reason or "the most that auto takes")
+
+
+def limit_to_positions(options: D, config: Any, owner: str = "the model") -> D:
     text = config.get_text_config()
     num_positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)  # MPT's name
-    options.lower_length(num_positions, "the model's positions")
+    return lower_length(options, num_positions, f"{owner}'s positions")
 
 
-def settle_length(options: DataOptions, entries: Sequence[Entry], row_format: RowFormat) -> None:
-    """Take frozen data's own length. Where no script has looked at the model, keep within its positions."""
-    if not options.auto_length:
-        return
-    if split := next((entry.split for entry in entries if entry.split), None):
-        options.max_length, options.length_reason = int(split.signature["--max_length"]), "that of the frozen data"
-    elif not options.length_reason:
-        from transformers import AutoConfig  # takes seconds, which `--help` need not wait
+def take_frozen_length(options: D, entries: Sequence[Entry]) -> D:
+    """Frozen rows cannot be cut, so their own length wins, even over what the memory has room for."""
+    split = next((entry.split for entry in entries if entry.split), None)
+    if split is None or not options.auto_length:
+        return options
+    room = options.max_length if options.length_reason == FITS else options.room_for_frozen
+    length = int(split.signature["--max_length"])
+    return options.replace(max_length=length, length_reason="that of the frozen data", room_for_frozen=room)
 
-        tokenizer = row_format.tokenizer
-        if path := getattr(options, "model_name_or_path", None):
-            refuse_mistyped(path)
-        with contextlib.suppress(OSError, ValueError):  # a tokenizer may come without a model
-            loading = {"revision": getattr(options, "revision", None), "trust_remote_code": options.trust_remote_code}
-            return limit_to_positions(options, AutoConfig.from_pretrained(path or tokenizer.name_or_path, **loading))
-        options.lower_length(tokenizer.model_max_length, "the tokenizer's model_max_length")
+
+def settle_length(options: D, entries: Sequence[Entry], tokenizer: Any) -> D:
+    """For a command that loads no model: take frozen data's length, or else keep within the model's positions."""
+    options = take_frozen_length(options, entries)
+    if not options.auto_length or options.length_reason:
+        return options
+    from transformers import AutoConfig  # takes seconds, which `--help` need not wait
+
+    if path := getattr(options, "model_name_or_path", None):
+        refuse_mistyped(path)
+    with contextlib.suppress(OSError, ValueError):  # a tokenizer may come without a model
+        loading = {"revision": getattr(options, "revision", None), "trust_remote_code": options.trust_remote_code}
+        return limit_to_positions(options, AutoConfig.from_pretrained(path or tokenizer.name_or_path, **loading))
+    return lower_length(options, tokenizer.model_max_length, "the tokenizer's model_max_length")
 
 
 def require_room_for_frozen(stores: Sequence[Store], room: int, frozen_length: int) -> None:
-    """Frozen rows cannot be cut, and one long row would move the whole run into CPU offload or out of memory."""
+    """One long row would move the whole run into CPU offload or out of memory."""
     longest = max(Store(store.content, by_sequence=True).measure_rows().max() for store in stores)
     if longest > room:
         raise UserError(

@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from shardtune.data.dataset import SupervisedDataset
-from shardtune.data.entries import describe_entries, find_entry, find_eval_entries, open_entries
-from shardtune.data.length import FITS, describe_length, require_room_for_frozen, settle_length
+from shardtune.data.entries import Entry, describe_entries, find_entry, find_eval_entries, open_entries
+from shardtune.data.length import describe_length, require_room_for_frozen, settle_length
 from shardtune.data.mixing import hold_out, select_rows
 from shardtune.data.stream import RowStream, check_streamable
 from shardtune.data.tokenizer import RowFormat
@@ -18,12 +18,17 @@ from shardtune.world import World, announce
 Datasets = tuple[SupervisedDataset | RowStream, dict[str, SupervisedDataset]]  # to train on, and to evaluate on
 
 
-def list_sources(options: DatasetOptions) -> list[Source]:
-    """Return every file that the run reads, so that a password can be asked for if one is protected."""
+def list_entries(options: DatasetOptions) -> list[Entry]:
+    """Return the entries of --train_dataset, and then those of --eval_dataset."""
     train = [find_entry(item) for item in options.train_dataset]
     if options.streaming:
         check_streamable(train)  # before anyone types a password for nothing
-    return [source for entry in (*train, *find_eval_entries(options)) for source in entry.sources]
+    return [*train, *find_eval_entries(options)]
+
+
+def list_sources(options: DatasetOptions) -> list[Source]:
+    """Return every file that the run reads, so that a password can be asked for if one is protected."""
+    return [source for entry in list_entries(options) for source in entry.sources]
 
 
 def reads_protected(options: DatasetOptions) -> bool:
@@ -33,18 +38,18 @@ def reads_protected(options: DatasetOptions) -> bool:
 
 def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str | None, world: World) -> Datasets:
     """Tokenise the data, or take it from the cache. Return the training set and the eval sets, on every rank."""
-    stream, room = None, options.max_length if options.length_reason == FITS else None
+    stream = None
     with world.together():
         train_entries = [find_entry(item) for item in options.train_dataset]
         eval_entries = find_eval_entries(options)
-        settle_length(options, train_entries + eval_entries, row_format)
+        options = settle_length(options, train_entries + eval_entries, row_format.tokenizer)  # as a rule, it is settled
         if options.streaming:
             stream, train_entries = RowStream(train_entries, options, row_format), []
     if options.auto_length:
         announce(describe_length(options))
     opened = open_entries(train_entries + eval_entries, options, row_format, password, world)
-    if room and room < options.max_length:
-        require_room_for_frozen([part.store for part in opened], room, options.max_length)
+    if options.room_for_frozen and options.room_for_frozen < options.max_length:
+        require_room_for_frozen([part.store for part in opened], options.room_for_frozen, options.max_length)
     train_parts, eval_parts = opened[: len(train_entries)], opened[len(train_entries) :]
     eval_sets = {
         entry.name: SupervisedDataset.from_stores([part.store], None, False, describe_entries([part], "--eval_dataset"))
@@ -68,7 +73,7 @@ def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str 
     return SupervisedDataset.from_stores(stores, rows, bool(options.mask_mode), fingerprint), eval_sets
 
 
-def describe_datasets(datasets: Datasets, options: DatasetOptions) -> dict[str, Any]:
+def describe_datasets(datasets: Datasets, is_protected: bool) -> dict[str, Any]:
     """Return each set's hash and counts, for run_config.json and the model card."""
 
     def describe(rows: SupervisedDataset | RowStream) -> dict[str, Any]:
@@ -76,7 +81,7 @@ def describe_datasets(datasets: Datasets, options: DatasetOptions) -> dict[str, 
         return facts | ({} if isinstance(rows, RowStream) else rows.count())
 
     sets = {"train": describe(datasets[0]), "eval": {name: describe(rows) for name, rows in datasets[1].items()}}
-    return {"is_protected": reads_protected(options), "sets": sets}
+    return {"is_protected": is_protected, "sets": sets}
 
 
 def ask_password(options: DatasetOptions, world: World) -> str | None:
@@ -85,8 +90,7 @@ def ask_password(options: DatasetOptions, world: World) -> str | None:
         sources = list_sources(options)
         if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and world.is_main and will_prompt(options, sources):
             raise UserError("Nobody would be there to type the password after a restart. Use --password_file.")
-    world.password = obtain_password(options, sources, world)
-    return world.password
+    return obtain_password(options, sources, world)
 
 
 def measure_longest(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardtune.data.batching.dealing import Packing, Step, assign, pads_too_much
 from shardtune.data.batching.packing import Batch, count_packed_tokens, pack, split_tokens
-from shardtune.data.batching.plan import StepPlan
+from shardtune.data.batching.plan import Lengths, StepPlan
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
@@ -55,7 +55,18 @@ class GroupPlan(StepPlan):
 
     deals_in_groups = False  # a row's order of options depends on the rows before it in the step
 
+    unit = "group"
+
     branching: Branching
+
+    def measure_lengths(self, eval_sets: dict[str, SupervisedDataset], max_length: int) -> Lengths:
+        """Judge by the stored rows' sizes. A group of over two branches' length may be split."""
+        if isinstance(self.rows, RowStream):
+            return Lengths(max_length, 2 * max_length)
+        stored = max(int(rows.measure_rows().max()) for rows in (self.rows, *eval_sets.values()))
+        num_copies = 1 + max(1, len(self.branching.separator_ids)) if self.branching.has_list else 1
+        tree = stored * num_copies + 3
+        return Lengths(min(max_length, tree), min(tree, 2 * max_length))
 
     def count_most_tokens(self, world: World) -> None:
         """Return no bound: a stored group's size says little of its branches' tokens."""
@@ -64,20 +75,6 @@ class GroupPlan(StepPlan):
         random = np.random.RandomState([self.seed % 2**32, number, 1])
         groups = [Group.from_parts(row).shuffle(random) for row in rows]
         return deal_groups(groups, self.branching, packing, world, [row[0].row for row in rows])
-
-
-def measure_groups(
-    train_set: SupervisedDataset | RowStream,
-    eval_sets: dict[str, SupervisedDataset],
-    branching: Branching,
-    max_length: int,
-) -> tuple[int, int]:
-    """Return sizes that no branch and no group's tree exceeds, judging by the stored rows' sizes."""
-    if isinstance(train_set, RowStream):
-        return max_length, 2 * max_length
-    stored = max(int(rows.measure_rows().max()) for rows in (train_set, *eval_sets.values()))
-    tree = stored * (1 + branching.has_list * max(1, len(branching.separator_ids))) + 3
-    return min(max_length, tree), tree
 
 
 def deal_groups(

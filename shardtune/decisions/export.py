@@ -20,12 +20,15 @@ from shardtune.model.lora.adapter import Adapter
 from shardtune.model.lora.load import PREFIX, apply_adapter, fit_tables, read_adapter
 from shardtune.model.lora.merge import merge_adapter
 from shardtune.model.parts import find_layers, is_text_class
+from shardtune.options.config_file import spell_command
 from shardtune.options.model import read_adapter_record
 from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints.state import RunState
+from shardtune.run.export.engines import say_how_to_serve
 from shardtune.run.export.exporter import Contents, ModelExporter
 from shardtune.run.export.model import write_json
-from shardtune.world import World
+from shardtune.run.folder import OutputFolder
+from shardtune.world import World, announce
 
 FORMAT_VERSION = 1
 _SETTINGS = "scorer.json"
@@ -103,13 +106,18 @@ class ScorerExporter(ModelExporter):
         contents = super().write(weights, folder)
         if self.adapter:
             names = ("load_in_4bit", "quantize_experts", "config_overrides")
-            dataclasses.replace(settings, **{name: getattr(self._loading, name) for name in names}).write(folder)
+            dataclasses.replace(settings, **{name: getattr(self.options, name) for name in names}).write(folder)
         else:
             self._finish_classifier(settings, folder)
         return contents
 
+    def _say_commands(self, folder: OutputFolder) -> None:
+        say_how_to_serve(folder, self.writes_merged)
+        saved = " and ".join(map(str, folder.exports))
+        announce(f"Saved {saved}. Use it: {spell_command('score', folder.final)} --dataset FILE")
+
     def _load_merged(self, adapter: Path) -> Any:
-        loading = ServingOptions(model_name_or_path=str(adapter), trust_remote_code=self._loading.trust_remote_code)
+        loading = ServingOptions(model_name_or_path=str(adapter), trust_remote_code=self.options.trust_remote_code)
         return load_scoring_model(loading, self.dtype, self.world.device, merges=True)
 
     def _write_merged(self, merged: Any, folder: Path) -> Contents:

@@ -76,14 +76,15 @@ def collect_scores(objective: BranchScores, batches: list[Batch], world: World, 
     return blank + found
 
 
-def preview_split_groups(objective: BranchScores, step: Step, world: World) -> list[Any]:
-    """Return the micro-batches, knowing the scores of any group that is split among them. Every rank must call this.
+def preview_split_groups(objective: BranchScores, step: Step, world: World) -> Step:
+    """Return the step, knowing the scores of any group that is split among its batches. Every rank must call this.
 
     Such a group costs one more forward pass, with the same dropout, and gets the gradient that it would get whole.
     """
     assert isinstance(step, GroupStep)
     if not step.num_previews:
-        return step.micro_batches
+        return step
     with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
         scores = collect_scores(objective, step.micro_batches[: step.num_previews], world, world.context_group)
-    return [dataclasses.replace(batch, scores=scores) for batch in step.micro_batches]  # type: ignore[call-arg]
+    batches = [dataclasses.replace(batch, scores=scores) for batch in step.micro_batches]  # type: ignore[call-arg]
+    return dataclasses.replace(step, micro_batches=batches)

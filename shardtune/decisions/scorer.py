@@ -59,15 +59,15 @@ class Scorer:
         quieten_transformers()
         settings = Settings.read(options.model_name_or_path, options.revision)
         self._world = World(device=choose_device())
-        options.no_option_list = settings.no_option_list
-        options.max_length = options.max_length if "max_length" in options.given else settings.max_length
-        self.row_format = make_decision_format(load_served_tokenizer(options), options)
-        self.table = self.row_format.given_labels or Labels(tuple(settings.labels))
-        self.labels, self.temperature = self.table.names, settings.temperature
         device = self._world.device
         dtype = options.compute_dtype(device)
         model = load_scoring_model(options, dtype, device, merges=dtype == torch.float32)
-        options.max_length = min(options.max_length, count_positions(model) or options.max_length)
+        length = options.max_length if "max_length" in options.given else settings.max_length
+        length = min(length, count_positions(model) or length)
+        self.options = options = options.replace(no_option_list=settings.no_option_list, max_length=length)
+        self.row_format = make_decision_format(load_served_tokenizer(options), options)
+        self.table = self.row_format.given_labels or Labels(tuple(settings.labels))
+        self.labels, self.temperature = self.table.names, settings.temperature
         self._objective = BranchScores(model.requires_grad_(False).to(device), None, dtype, self._world)
         self._given_budget, self._spare_tokens = options.micro_batch_tokens, 8192 if device.type == "cuda" else 0
         self._packing = prove_for_inference(self._objective, options, self._choose_budget(0))

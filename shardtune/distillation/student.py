@@ -7,17 +7,21 @@ from typing import Any, get_args
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from shardtune.data.batching.dealing import Packing
 from shardtune.data.batching.packing import Batch, Batching
-from shardtune.distillation.teacher import Teacher, TeacherOptions
+from shardtune.distillation.options import DistillOptions
+from shardtune.distillation.teacher import Teacher, describe_teacher
 from shardtune.errors import UserError
-from shardtune.model.fast_path import prove_fast_path
+from shardtune.model.fast_path import choose_fast_path
 from shardtune.model.footprint import Footprint
 from shardtune.model.kernels.attention import switch_flash_3
 from shardtune.model.kernels.liger import Liger
 from shardtune.model.kernels.loss import count_chunk_rows
+from shardtune.model.objective import FastPath
 from shardtune.model.parts import count_vocabulary
+from shardtune.model.rehearsal import rehearse
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.model import ModelOptions
 from shardtune.run.estimate import build_weightless
@@ -44,6 +48,9 @@ class Student(TokenLosses):
         vars(self)["teacher"] = teacher  # as a submodule, it would fall to this FSDP root
         self.compare_logits = compare_logits
 
+    def count_footprint(self, options: ModelOptions) -> Footprint:
+        return DistillFootprint(self.model, options, self.dtype, self.world.device.type)
+
     def compare(self, batch: Batch, is_made_up: bool = False) -> Tensor:
         """Run both models on the micro-batch, and return each label's plain loss and KL. Every rank must call this."""
         switch_flash_3(self.teacher.fast_path.flash_3)
@@ -67,26 +74,35 @@ class Student(TokenLosses):
         return self.compare(batch, is_made_up=True).sum()
 
 
-def join_packings(student: Student, packing: Packing, taught: Packing, options: ModelOptions, world: World) -> Packing:
-    """Take the plainer of the two self-checks' packings, and prove the other model on it. Every rank must call this."""
-    teacher, num_tokens = student.teacher, packing.micro_batch_tokens // world.context_size
+def prove_fast_paths(student: Student, options: DistillOptions, world: World, saved: FastPath | None) -> Packing:
+    """Do what `prove_fast_path` does for both models, on the plainer of their packings. Every rank must call this."""
+    teacher, num_tokens = student.teacher, student.memory.micro_batch_tokens
+    if not isinstance(student, FSDPModule) or not isinstance(teacher, FSDPModule):
+        raise UserError(
+            "The self-check proves the models as they will run, so shard the student and the teacher first."
+        )
+    packing = choose_fast_path(student, options, num_tokens, world, saved)
+    announce("Checking the teacher.")
+    taught = choose_fast_path(teacher, options, num_tokens, world)
     if teacher.fast_path.loss == "logits":
         raise UserError("The teacher's logits do not follow from its head alone, a chunk at a time. Choose another.")
     batching = max(packing.batching, taught.batching, key=get_args(Batching).index)
     for name, model in {"student": student, "teacher": teacher}.items():
         if model.fast_path.batching != batching:
             announce(f"Both models read the same micro-batches, so the {name} takes {batching} rows too.")
-            prove_fast_path(model, dataclasses.replace(options, batching=batching), num_tokens, world)
+            choose_fast_path(model, options.replace(batching=batching), num_tokens, world)
     solo_length = min(filter(None, (packing.solo_length, taught.solo_length)), default=None)
-    return dataclasses.replace(packing, batching=batching, solo_length=solo_length)
+    return rehearse(student, dataclasses.replace(packing, batching=batching, solo_length=solo_length), options, world)
 
 
 class DistillFootprint(Footprint):
     """The student's, and a teacher that keeps no activations."""
 
-    def __init__(self, teacher: TeacherOptions, model: Any, options: ModelOptions, *where: Any) -> None:
+    def __init__(self, model: Any, options: Any, *where: Any) -> None:
         super().__init__(model, options, *where)
+        teacher = describe_teacher(options)
         theirs = Footprint(build_weightless(teacher.base).requires_grad_(False), teacher, *where)
+        self.models["the teacher"] = theirs.model
         self.layers, self.root = self.layers + theirs.layers, self.root + theirs.root
         self.num_frozen += theirs.num_frozen
         self._pinned_bytes += theirs._pinned_bytes

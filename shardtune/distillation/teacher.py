@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardtune.data.batching.packing import Batch, send
 from shardtune.data.load import Datasets
-from shardtune.data.tokenizer import load_tokenizer
+from shardtune.data.tokenizer import load_chat_format, load_tokenizer
 from shardtune.distillation.options import DistillOptions
 from shardtune.drafts.plan import list_samples
 from shardtune.drafts.rows import trace_samples
@@ -30,6 +30,7 @@ from shardtune.model.sharding import abandon_pass
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.config_file import name_program
 from shardtune.options.training import TrainingOptions
+from shardtune.run.checkpoints.resume import Resume
 from shardtune.world import World
 
 _STUDENTS_OWN = ("config_overrides", "tokenizer_path", "lora", "init_adapter", "load_in_4bit")
@@ -47,22 +48,29 @@ class TeacherOptions(TrainingOptions, ServingOptions):
         return locate_base(self, has_layers=self.dumps is None)
 
 
-def find_teacher(options: DistillOptions) -> TeacherOptions:
-    """Describe the teacher, and refuse one that cannot be loaded, before any data or weights are read."""
+def find_teacher(options: DistillOptions, world: World) -> TeacherOptions:
+    """Describe the teacher, and refuse one that cannot teach, before any data or weights are read.
+
+    Every rank must call this.
+    """
+    with world.together():
+        teacher = describe_teacher(options)
+        load_config(teacher.base)
+        path = options.tokenizer_path or options.model_name_or_path
+        chat_format = load_chat_format(path, options, takes_weights=True, revision=options.tokenizer_revision)
+        require_same_vocabulary(chat_format.tokenizer, options, teacher)
+    return teacher
+
+
+def describe_teacher(options: DistillOptions) -> TeacherOptions:
     names = [field.name for field in dataclasses.fields(TrainingOptions) if field.name not in _STUDENTS_OWN]
     own: Any = {"model_name_or_path": options.teacher_model_name_or_path, "revision": options.teacher_revision}
-    teacher = TeacherOptions(**{name: getattr(options, name) for name in names} | own)
     folders = [Path(item).expanduser() for item in options.train_dataset + options.eval_dataset]
     if dumps := [folder for folder in folders if (folder / MANIFEST).exists()]:
-        teacher.dumps = Dumps(dumps)
-        if teacher.dumps.policy:
+        own["dumps"] = Dumps(dumps)
+        if own["dumps"].policy:
             raise UserError(f"KL needs whole logits, and {dumps[0]} holds the top k. Dump again, without --top_k.")
-        if "max_length" not in options.given:
-            options.max_length = teacher.dumps.manifests[dumps[0]]["max_length"]
-    config = load_config(teacher.base).get_text_config()
-    if options.auto_length:
-        options.lower_length(getattr(config, "max_position_embeddings", None), "the teacher's positions")
-    return teacher
+    return TeacherOptions(**{name: getattr(options, name) for name in names} | own)
 
 
 def require_same_vocabulary(tokenizer: Any, options: DistillOptions, teacher: TeacherOptions) -> None:
@@ -91,11 +99,11 @@ class Teacher(TokenLosses):
     """It passes the self-check as any model does. Every rank must create it, and call `read_states` together."""
 
     def __init__(
-        self, base: Any, liger: Liger | None, options: TeacherOptions, datasets: Datasets, world: World
+        self, base: Any, liger: Liger | None, options: TeacherOptions, datasets: Datasets, resume: Resume, world: World
     ) -> None:
         with world.together():
             target = make_target(base, options, tokenizer=None)  # frozen, with its adapter merged in
-        fingerprint = target.fingerprint(world)
+        resume.require_same("the teacher", target.fingerprint(world))
         with world.together():
             if options.dumps:
                 options.dumps.connect(target, taps=())
@@ -103,7 +111,6 @@ class Teacher(TokenLosses):
                     options.dumps.check_samples(list_samples(rows), name)
         super().__init__(target.model, liger, options.compute_dtype(world.device), world)
         self.target, self.dumps, self.balancing_weight, self.training = target, options.dumps, 0.0, False
-        self.fingerprint = fingerprint
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

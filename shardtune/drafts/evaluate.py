@@ -68,7 +68,9 @@ class Evaluation:
 
     def decodes_after(self, step: int, is_evaluated: bool, is_last: bool) -> bool:
         every = self.options.acceptance_steps
-        return bool(self.prompts) and (is_evaluated if every is None else is_last or step % every == 0)
+        if not self.prompts or self.options.timed_steps:
+            return False
+        return is_evaluated if every is None else is_last or step % every == 0
 
     def decode(self, objective: DraftLoss, lookahead: int) -> dict[str, float]:
         """Decode greedily. Every rank must call this."""

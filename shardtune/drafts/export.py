@@ -22,7 +22,8 @@ from shardtune.model.files import read_weight
 from shardtune.model.lora.adapter import Adapter
 from shardtune.options.config_file import name_program
 from shardtune.run.export.exporter import Contents, Exporter, ModelExporter
-from shardtune.world import DTYPES, World
+from shardtune.run.folder import OutputFolder
+from shardtune.world import DTYPES, World, announce
 
 FORMAT_VERSION = 1
 _ADAPTER = "target_adapter"
@@ -44,7 +45,8 @@ class DraftExporter(Exporter):
         models = [objective.model] if adapter else self.draft.list_models()
         self.inner = ModelExporter(models[0], adapter, row_format, typed, world) if models else None
         super().__init__(objective, None, objective.model, options, world)
-        self._target_path = options.model_name_or_path
+        self.trained_adapter, self.writes_merged = adapter, bool(self.inner and self.is_co_trained)
+        self._target_path, self._lookahead = options.model_name_or_path, self.draft.choose_lookahead(options.lookahead)
         self.num_bytes *= self.draft.num_exports
 
     def name_weights(self) -> dict[str, Tensor]:
@@ -76,12 +78,14 @@ class DraftExporter(Exporter):
         _write_json(facts | self.draft.describe(), folder / "draft.json")
         return contents
 
-    def save_target(self, final: Path, merged: Path) -> str:
-        """Write a co-trained target as `merged`. Return the model that the draft serves. Every rank must call this."""
-        if self.inner and self.is_co_trained:
-            self.inner.save_merged(final / _ADAPTER, merged)
-            return str(merged)
-        return self._target_path
+    def save_merged(self, folder: OutputFolder, _: Any) -> None:
+        """Write the target that was trained with the draft, as merged/. Every rank must call this."""
+        assert self.inner
+        self.inner.write_merged(folder.final / _ADAPTER, folder.path / "merged")
+
+    def _say_commands(self, folder: OutputFolder) -> None:
+        target = str(folder.path / "merged") if self.writes_merged else self._target_path
+        announce(describe_serving(folder.final, target, self._lookahead, self.draft, self.options))
 
 
 def _write_json(values: dict[str, Any], path: Path) -> None:
@@ -95,7 +99,7 @@ def describe_engines(options: DraftOptions) -> str:
     return f"No current serving engine loads a draft by {options.method}. Only {name_program('infer')} speculate does."
 
 
-def describe_serving(final: Path, target: str, lookahead: int, draft: Method, options: DraftOptions) -> str:
+def describe_serving(final: Path, target: str, lookahead: int, draft: Method, options: Any) -> str:
     """Return a run's last lines: the commands that measure and serve the draft in `final`."""
     paths = {"target": shlex.quote(target), "draft": shlex.quote(str(final))}
     paths["draft_in_json"] = json.dumps(str(final)).replace("'", "\\u0027")

@@ -1,10 +1,10 @@
 """The memory and arithmetic of a draft run: a target that keeps no activations, and a draft that runs many rows."""
 
-import functools
+from typing import Any
 
 import torch
 
-from shardtune.data.batching.plan import StepPlan
+from shardtune.data.load import load_datasets
 from shardtune.drafts.loss import count_rows
 from shardtune.drafts.method import Method
 from shardtune.drafts.options import DraftOptions
@@ -14,7 +14,8 @@ from shardtune.inference.load import load_served_tokenizer
 from shardtune.model.footprint import Footprint, Unit, count_saved_bytes
 from shardtune.model.parts import find_layers
 from shardtune.options.model import ModelOptions
-from shardtune.run.estimate import build_weightless, plan_steps
+from shardtune.run.estimate import build_weightless
+from shardtune.world import World
 
 _LOGIT_COPIES = 6  # in fp32: the teacher's logits and probabilities, and the draft's with their gradients
 
@@ -27,6 +28,7 @@ class DraftFootprint(Footprint):
     def __init__(self, draft: Method, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
         target = draft.target
         super().__init__(target.model, options, dtype, device_type)
+        self.models |= {"the draft": model for model in draft.list_models()}
         item, passes = self.item_bytes, draft.rows_per_token
         working_bytes = max(self.token_bytes, default=0)  # of the target's layer that is running
         if options.lora:
@@ -67,6 +69,9 @@ def build_weightless_draft(options: DraftOptions) -> Method:
         return options.method_class.build(options, target)
 
 
-def plan_draft_steps(draft: Method, options: DraftOptions) -> tuple[StepPlan, int]:
-    """For --estimate."""
-    return plan_steps(options, load_target_format(options), functools.partial(DraftPlan, draft=draft, provider=None))
+def plan_draft_steps(options: DraftOptions, password: str | None, world: World) -> tuple[DraftPlan, Any, Any]:
+    """Load the data for --estimate, which asks no teacher for states."""
+    chat_format = load_target_format(options)
+    train_set, eval_sets = load_datasets(options, chat_format, password, world)
+    steps = (train_set, options.count_global_batch(1), options.seed, options.num_train_epochs, options.max_steps)
+    return DraftPlan(*steps, build_weightless_draft(options), None), eval_sets, chat_format

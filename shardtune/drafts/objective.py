@@ -10,16 +10,19 @@ from torch import Tensor, nn
 
 from shardtune.data.batching.packing import Batch, pack, split_tokens
 from shardtune.data.sample import Sample
+from shardtune.drafts.footprint import DraftFootprint
 from shardtune.drafts.loss import Mix, Teacher, score_prediction
 from shardtune.drafts.method import Method, TapReader
 from shardtune.drafts.rows import DraftBatch, Rows, trace_samples
 from shardtune.drafts.target import States
 from shardtune.drafts.teachers.provider import StateProvider
+from shardtune.model.footprint import Footprint
 from shardtune.model.kernels.liger import Liger
 from shardtune.model.kernels.linear import FusedLinears
 from shardtune.model.kernels.loss import measure_squash
 from shardtune.model.objective import FastPath, Objective
 from shardtune.model.parts import find_layers
+from shardtune.options.model import ModelOptions
 from shardtune.world import World
 
 
@@ -150,6 +153,9 @@ class DraftLoss(Objective):
         return states
 
     @torch.no_grad()
+    def count_footprint(self, options: ModelOptions) -> Footprint:
+        return DraftFootprint(self.draft, options, self.dtype, self.world.device.type)
+
     def calibrate(self, samples: Sequence[Sample]) -> None:
         """Measure the target's hidden states on a few samples, if the draft scales them. Every rank must call this."""
         if not isinstance(self.draft, TapReader):

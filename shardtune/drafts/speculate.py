@@ -30,7 +30,7 @@ def run_speculate(argv: Sequence[str]) -> None:
     world, entries = World(), [find_entry(item) for item in options.dataset]
     password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
     chat_format = load_target_format(options)
-    settle_length(options, entries, chat_format)
+    options = settle_length(options, entries, chat_format.tokenizer)
     stores = [part.store for part in open_entries(entries, options, chat_format, password, world)]
     rows = SupervisedDataset.from_stores(stores, None, False, {})
     prompts = [cut_prompt(rows.samples(row)[-1]) for row in range(len(rows))[: options.num_prompts]]

@@ -74,9 +74,11 @@ def run_evaluate(argv: Sequence[str]) -> None:
     output = check_output(options.output, is_protected) if options.output else None
     password = obtain_password(options, [source for entry in selection.entries for source in entry.sources], World())
     chat_format = load_chat_format(options.find_tokenizer(), selection.options, True, options.tokenizer_revision)
-    for config in configs if selection.options.auto_length else ():
-        limit_to_positions(selection.options, config)
-    settle_length(selection.options, selection.entries, chat_format)
+    data_options = selection.options
+    for config in configs:
+        data_options = limit_to_positions(data_options, config)
+    data_options = settle_length(data_options, selection.entries, chat_format.tokenizer)
+    selection = dataclasses.replace(selection, options=data_options)
     rows = Rows(selection, chat_format, password)
     numbers = rows.choose()[: options.max_rows]
     if options.list_rows:

@@ -15,7 +15,7 @@ from shardtune.model.token_losses import TokenLosses
 from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder
 from shardtune.run.trackers import Tracker
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 _COLUMNS = ["step", "eval_set", "row", "prompt", "reference", "reply", "is_cut"]
 
@@ -28,32 +28,37 @@ class Generations:
 
     def __init__(
         self,
+        model: TokenLosses,
         eval_sets: dict[str, SupervisedDataset],
         chat_format: ChatFormat,
+        packing: Packing,
+        password: str | None,
         options: TrainingOptions,
         folder: OutputFolder,
-        world: World,
     ) -> None:
-        self._chat_format, self._folder, self._world = chat_format, folder, world
+        self._model, self._chat_format, self._folder, self._world = model, chat_format, folder, model.world
+        self._micro_batch_tokens = packing.micro_batch_tokens // model.world.context_size
         self._max_new_tokens = options.eval_generation_tokens
         self._prompts = list(itertools.islice(_take_in_turn(eval_sets, chat_format), options.eval_generations))
-        self._password = world.password if self._prompts and reads_protected(options) else None
+        self._password = password if self._prompts and reads_protected(options) else None
         self._name = "generations.jsonl" if self._password is None else "generations.jsonl.age"
         self._content: bytes | None = None  # the whole file, in the clear
         if self._prompts:
             assert self._password is not None or not reads_protected(options), "ask_password must come first"
-            count = f"{len(self._prompts):,}" + ", all there are" * (len(self._prompts) < options.eval_generations)
-            private = " The data is protected, so no tracker gets them." * (self._password is not None)
+            count = f"{len(self._prompts):,}"
+            if len(self._prompts) < options.eval_generations:
+                count += ", all there are"
+            private = "" if self._password is None else " The data is protected, so no tracker gets them."
             announce(f"Replies to held-out rows ({count}) go to {folder.path / self._name}.{private}")
 
-    def write(self, model: TokenLosses, packing: Packing, step: int, tracker: Tracker) -> None:
+    def write(self, step: int, tracker: Tracker) -> None:
         """Generate greedily, which draws no random number. Every rank must call this."""
         if not self._prompts:
             return
         exchanges, decode = [exchange for _, exchange in self._prompts], self._chat_format.tokenizer.decode
         longest = max(len(exchange.prompt_ids) for exchange in exchanges) + self._max_new_tokens
-        batch_size = max(1, packing.micro_batch_tokens // self._world.context_size // longest)
-        replies = generate_replies(model, exchanges, self._chat_format, self._max_new_tokens, batch_size)
+        batch_size = max(1, self._micro_batch_tokens // longest)
+        replies = generate_replies(self._model, exchanges, self._chat_format, self._max_new_tokens, batch_size)
         if not self._world.is_main:
             return
         rows = [

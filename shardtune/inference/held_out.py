@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,8 @@ from shardtune.data.store import Indices
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest
 from shardtune.files.rows import read_rows
-from shardtune.options.config_file import spell_command
-from shardtune.options.data import DataOptions, DatasetOptions, describe_options
-from shardtune.options.parse import declared_fields, repeat_options
-from shardtune.options.training import TrainingOptions
-from shardtune.run.export.card import LOADING_OPTIONS
-from shardtune.run.folder import OutputFolder
+from shardtune.options.data import DataOptions, DatasetOptions
+from shardtune.options.parse import declared_fields
 from shardtune.world import World
 
 
@@ -57,7 +52,7 @@ class Selection:
                 f"are in {folder / 'metrics.jsonl'}. To evaluate on chats, give --dataset in place of --held_out."
             )
         if options.sample_format not in ("chatml", "fourfourml") and not Path(options.sample_format).is_file():
-            options.sample_format = "auto"  # an export holds the template that a file gave
+            options = options.replace(sample_format="auto")  # an export holds the template that a file gave
         try:
             if options.eval_fraction and name in (None, "validation"):
                 entries = list(map(find_entry, moved or options.train_dataset))
@@ -127,22 +122,3 @@ class Rows:
                 numbered = zip(range(first, max(own) + 1), rows, strict=False)
                 places |= {number: row.where for number, row in numbered if number in own}
         return places
-
-
-def spell_comparison(options: TrainingOptions, folder: OutputFolder, has_eval_sets: bool) -> str:
-    """Return the command that compares a finished run's export with its base, on the run's eval set if it has one."""
-    words = ["--against", options.model_name_or_path]
-    words += ["--held_out", str(folder.path)] if has_eval_sets else ["--dataset", "FILE"]
-    words += ["--max_new_tokens", "128", *repeat_options(options, *LOADING_OPTIONS, "cache_dir")]
-    if Path(options.password_file or "").expanduser().is_file():  # and no pipe, which is used up
-        words += repeat_options(options, "password_file")
-    if not has_eval_sets:  # so FILE is read and labelled as the training data was, but not cut
-        words += repeat_options(options, *{flag[2:] for flag in describe_options(options)} - {"max_length"})
-        words += ["--against_revision", options.revision] if options.revision else []
-    return f"{spell_command('evaluate', folder.final)} {shlex.join(words)}"
-
-
-def spell_chat(options: TrainingOptions, folder: OutputFolder) -> str:
-    """Return the command that talks to a finished run's export, with the model and the prompts that it trained on."""
-    words = repeat_options(options, *LOADING_OPTIONS, "template_kwargs")
-    return f"{spell_command('chat', folder.final)} {shlex.join(words)}".rstrip()

@@ -15,7 +15,7 @@ from shardtune.run.export.companions import Companions, repair_generation_config
 from shardtune.run.export.exporter import Contents, publish_checked
 from shardtune.run.export.model import ModelWriter
 from shardtune.run.published import NO_RUN
-from shardtune.world import DTYPES, World
+from shardtune.world import DTYPES
 
 
 def run_merge(argv: Sequence[str]) -> None:
@@ -32,7 +32,7 @@ def run_merge(argv: Sequence[str]) -> None:
     merged = merge_adapter(load_on_cpu(options, DTYPES.get(options.save_dtype, "auto")))
     tokenizer = load_served_tokenizer(options)
     end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    generation_config = repair_generation_config(merged, end_ids, World())
+    generation_config = repair_generation_config(merged, end_ids)
     dtype = merged.get_input_embeddings().weight.dtype
     with explain_errors(f"Cannot read {base} for the export", "Check its files."):
         writer = ModelWriter(merged, dataclasses.replace(options, model_name_or_path=base), dtype)

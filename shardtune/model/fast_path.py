@@ -29,7 +29,7 @@ _NAMES = {
 Setting = dict[str, Any]  # values for some of FastPath's fields, which are chosen together
 
 
-def prove_fast_path(
+def choose_fast_path(
     objective: Objective, options: ModelOptions, micro_batch_tokens: int, world: World, saved: FastPath | None = None
 ) -> Packing:
     """Switch on the fastest path that equals the plain forward, and return how to pack its micro-batches.
@@ -69,10 +69,10 @@ def prove_fast_path(
 
 
 def prove_for_inference(objective: Objective, options: LoadOptions, micro_batch_tokens: int) -> Packing:
-    """Do what `prove_fast_path` does in a lone process that only runs the model, and leave that in eval mode."""
+    """Do what `choose_fast_path` does in a lone process that only runs the model, and leave that in eval mode."""
     objective.eval()
     automatic = ModelOptions(model_name_or_path=options.model_name_or_path, dtype=options.dtype)
-    packing = prove_fast_path(objective, automatic, micro_batch_tokens, objective.world)
+    packing = choose_fast_path(objective, automatic, micro_batch_tokens, objective.world)
     objective.eval()
     return packing
 

@@ -1,7 +1,4 @@
-"""Predict a run's memory from the model's shapes alone, so that it also works on a model with no weights.
-
-Count what a decoder layer keeps of each token for the backward pass, from the shapes of its weights.
-"""
+"""Predict a run's memory from the model's shapes alone, so that it also works on a model with no weights."""
 
 import dataclasses
 import math
@@ -158,6 +155,7 @@ class Footprint:
 
     other_token_bytes = other_bytes = 0.0  # what another objective keeps outside the layers
     shares_prefixes = True
+    is_rehearsed = False
 
     def __init__(self, model: Any, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
         config, layers, item = model.config.get_text_config(), find_layers(model), dtype.itemsize
@@ -170,6 +168,7 @@ class Footprint:
         self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
         self.num_frozen = sum(unit.num_frozen for unit in (self.root, *self.layers))
         self.model, self.model_dtype = model, model.config.dtype
+        self.models = {"the model": model}  # all that read the rows
         self.num_stored = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" not in name)
         self._pinned_bytes = [  # of each weight and gradient
             weight.numel() * size

@@ -9,14 +9,11 @@ from torch import nn
 from shardtune.errors import UserError
 from shardtune.model.parts import name_parameters
 from shardtune.options.model import ModelOptions
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 
-def freeze_weights(model: Any, token_ids: Collection[int], options: ModelOptions, world: World) -> None:
-    """Freeze what the options choose, unless that would freeze the rows of `token_ids`, which is an error.
-
-    Call it once any adapter has started, and before sharding.
-    """
+def freeze_weights(model: Any, token_ids: Collection[int], options: ModelOptions) -> None:
+    """Freeze what the options choose, unless that would freeze the rows of `token_ids`, which is an error."""
     if not (frozen := choose_frozen(model, options)):
         return
     tables = (model.get_input_embeddings(), model.get_output_embeddings()) if token_ids else ()

@@ -1,15 +1,19 @@
-"""The loss scale of fp16 training, and the check that keeps non-finite gradients from the weights in any type."""
+"""Accumulate a step's gradients: the loss scale of fp16, and the check that keeps non-finite ones from the weights."""
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from shardtune.data.batching.dealing import Step
+from shardtune.data.batching.plan import note_call
 from shardtune.errors import UserError
-from shardtune.model.sharding import local_part
-from shardtune.world import World, announce
+from shardtune.model.sharding import iterate_micro_batches, local_part
+from shardtune.world import announce
 
 _FIRST_FP16_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 2000
@@ -32,14 +36,9 @@ class LossScale:
     def for_dtype(cls, dtype: torch.dtype) -> "LossScale":
         return cls(_FIRST_FP16_SCALE, True) if dtype == torch.float16 else cls()
 
-    def unscale(self, weights: Iterable[Tensor]) -> None:
-        """Divide the scale out of the weights' gradients."""
-        for weight in weights if self.value != 1 else ():
-            if weight.grad is not None:
-                local_part(weight.grad).div_(self.value)
-
-    def accepts(self, loss: float, grad_norm: float, step: int, max_skipped_steps: int, world: World) -> bool:
+    def accepts(self, loss: float, grad_norm: float, step: Step, max_skipped_steps: int) -> bool:
         """Return whether to apply this step's update, and adjust the scale."""
+        note_call(step, "loss_scale.accepts")
         if math.isfinite(loss) and math.isfinite(grad_norm):
             self.num_skipped_steps, self.num_good_steps = 0, self.num_good_steps + 1
             if self.is_dynamic and self.num_good_steps >= _STEPS_BEFORE_GROWTH:
@@ -47,10 +46,10 @@ class LossScale:
             return True
         if self.is_dynamic and math.isfinite(loss) and self.value > 1:
             self.value, self.num_good_steps = self.value / 2, 0
-            announce(f"Step {step} overflowed fp16 and was skipped. The loss scale is now {self.value:g}.")
+            announce(f"Step {step.number} overflowed fp16 and was skipped. The loss scale is now {self.value:g}.")
             return False
         self.num_skipped_steps += 1
-        found = f"At step {step} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}"
+        found = f"At step {step.number} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}"
         if self.num_skipped_steps > max_skipped_steps:
             fix = "Use --dtype bf16, lower" if self.is_dynamic else "Lower"
             raise Diverged(
@@ -59,3 +58,27 @@ class LossScale:
             )
         announce(f"{found}, so it was skipped.")
         return False
+
+
+def accumulate(model: Any, step: Step, loss_scale: LossScale) -> Iterator[Any]:
+    """Yield the step's micro-batches on the device. Every rank must iterate to the end.
+
+    Multiply each loss by `loss_scale.value`. After the last micro-batch, the gradients are divided by it again.
+    """
+    _scale_gradients(model, loss_scale.value)  # those of an earlier loop in the same step
+    yield from iterate_micro_batches(model, step.micro_batches, model.memory.reshard, model.world.device)
+    _scale_gradients(model, 1 / loss_scale.value)
+    note_call(step, "st.accumulate")
+
+
+def _scale_gradients(model: nn.Module, factor: float) -> None:
+    if factor != 1:
+        for weight in model.parameters():
+            if weight.grad is not None:
+                local_part(weight.grad).mul_(factor)
+
+
+def read_scalars(*scalars: Tensor) -> list[float]:
+    """Return one-element tensors as numbers, with a single wait for the device. Every rank must call this."""
+    whole = [scalar.full_tensor() if isinstance(scalar, DTensor) else scalar for scalar in scalars]
+    return torch.stack([scalar.to(whole[0].device) for scalar in whole]).tolist()

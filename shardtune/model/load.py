@@ -9,7 +9,7 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -20,9 +20,11 @@ from shardtune.files.paths import refuse_mistyped, suggest_path
 from shardtune.model.files import needs_download
 from shardtune.model.parts import declare_tying, freeze_other_modalities, is_tied, needs_towers, says_tied
 from shardtune.model.quantized import WAY_OUT, accept_quantization, make_plain
-from shardtune.options.model import LoadOptions
-from shardtune.world import World, announce
+from shardtune.options.model import LoadOptions, ModelOptions
+from shardtune.options.parse import declared_fields
+from shardtune.world import announce
 
+M = TypeVar("M", bound=ModelOptions)
 SCORE = "score.weight"  # what transformers' classifiers call their head
 
 
@@ -31,7 +33,9 @@ def quieten_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     names = ["bitsandbytes", "kernels"]  # peft imports the first wherever it is installed, and that the second
-    for name in names + ["huggingface_hub"] * (not _is_first_on_node()):
+    if not _is_first_on_node():
+        names.append("huggingface_hub")
+    for name in names:
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
@@ -58,6 +62,19 @@ def load_config(options: LoadOptions, needs_head: bool = True) -> Any:
     if not needs_head and is_classifier(config):  # its files hold no head, and a tied one takes no room
         declare_tying(config, True)
     return config
+
+
+def follow_4bit_checkpoint(options: M) -> M:
+    """Under LoRA, use a 4-bit checkpoint of bitsandbytes as it is, unless the user says otherwise."""
+    is_open = "load_in_4bit" in declared_fields(type(options)) and "load_in_4bit" not in options.given
+    if not options.lora or options.load_in_4bit or not is_open:
+        return options
+    config = load_config(options)
+    owners = (config, config.get_text_config(decoder=True))
+    if not any((getattr(owner, "quantization_config", None) or {}).get("load_in_4bit") for owner in owners):
+        return options
+    packs_experts = options.quantize_experts and "quantize_experts" in options.given
+    return options.replace(load_in_4bit=True, quantize_experts=packs_experts)
 
 
 @contextlib.contextmanager
@@ -172,15 +189,29 @@ def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-def prepare_to_train(model: Any, attn_impl: str, dtype: torch.dtype, world: World) -> None:
-    """Give the model's constants the compute type, and freeze its vision and audio towers."""
-    if attn_impl == "sdpa" and model.config.get_text_config()._attn_implementation != "sdpa":
+def prepare_to_train(
+    model: Any,
+    report: dict[str, Any],
+    options: ModelOptions,
+    device: torch.device,
+    needs_head: bool = True,
+    is_whole: bool = True,
+) -> Any:
+    """Check what `from_pretrained` returned, and return the model with its constants in the compute type.
+
+    Its vision and audio towers are frozen. Unless it `is_whole`, the checkpoint is expected to hold more than it does.
+    """
+    unused = check_loaded(model, report, options.model_name_or_path, needs_head, options.load_in_4bit)
+    if unused and is_whole:
+        announce(f"The model has no place for {len(unused)} of the checkpoint's weights, such as {unused[0]}.")
+    if options.attn_impl == "sdpa" and model.config.get_text_config()._attn_implementation != "sdpa":
         raise UserError(f"A {model.config.model_type} model does not support SDPA. Use --attn_impl auto.")
-    _rebuild_buffers(model, dtype)
+    _rebuild_buffers(model, options.compute_dtype(device))
     if says_tied(model) and not is_tied(model):
         announce("The model's config says that its head is tied, but its files hold one of their own, which is kept.")
     if others := freeze_other_modalities(model):
         announce(f"Training the text model only; {sum(p.numel() for p in others):,} other parameters stay as they are.")
+    return model
 
 
 def _rebuild_buffers(model: Any, dtype: torch.dtype) -> None:

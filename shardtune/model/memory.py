@@ -9,13 +9,16 @@ from pathlib import Path
 import psutil
 import torch
 
-from shardtune.data.batching.plan import StepTokens
-from shardtune.data.length import FITS, limit_to_positions
+from shardtune.data.batching.plan import StepPlan, StepTokens
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.length import FITS, limit_to_positions, lower_length
 from shardtune.errors import UserError
 from shardtune.model.footprint import Footprint, MemoryPlan
+from shardtune.model.objective import Objective
+from shardtune.model.parts import check_positions
 from shardtune.options.data import ORDINARY_LENGTH
 from shardtune.options.model import ModelOptions
-from shardtune.options.training import TrainingOptions
+from shardtune.options.training import O, TrainingOptions
 from shardtune.world import World, announce
 
 GIB = 2**30
@@ -46,7 +49,7 @@ def measure_free_bytes(world: World) -> tuple[int, int]:
     return min(device for device, _ in reports), min(host for _, host in reports)
 
 
-def limit_to_memory(footprint: Footprint, options: TrainingOptions, num_ranks: int, free_bytes: int) -> None:
+def limit_to_memory(footprint: Footprint, options: O, num_ranks: int, free_bytes: int) -> O:
     """Lower --max_length auto to the model's positions, and to what the leanest plan has room for.
 
     CPU offload is slow, so auto counts on it only for a model that does not fit without.
@@ -57,16 +60,35 @@ def limit_to_memory(footprint: Footprint, options: TrainingOptions, num_ranks: i
         leanest = choose_plan(footprint, settings, num_tokens, num_ranks, 0, StepTokens(num_tokens))
         return footprint.count_peak_bytes(leanest) <= free_bytes * usable
 
-    limit_to_positions(options, footprint.model.config)
+    for owner, model in footprint.models.items():
+        options = limit_to_positions(options, model.config, owner)
     on_device = dataclasses.replace(options, cpu_offload="off") if options.cpu_offload == "auto" else options
     settings = on_device if fits(ORDINARY_LENGTH, on_device, USABLE) else options
-    if not fits(options.max_length, settings):
-        num_fitting = bisect.bisect(_LENGTHS, False, key=lambda length: not fits(length, settings))
-        reason = FITS if num_fitting else "the least that auto takes, as memory is short"
-        options.lower_length(_LENGTHS[max(num_fitting - 1, 0)], reason)
+    if fits(options.max_length, settings):
+        return options
+    num_fitting = bisect.bisect(_LENGTHS, False, key=lambda length: not fits(length, settings))
+    reason = FITS if num_fitting else "the least that auto takes, as memory is short"
+    return lower_length(options, _LENGTHS[max(num_fitting - 1, 0)], reason)
 
 
 def plan_memory(
+    model: Objective,
+    plan: StepPlan,
+    eval_sets: dict[str, SupervisedDataset],
+    options: TrainingOptions,
+    world: World,
+    saved: MemoryPlan | None = None,
+) -> MemoryPlan:
+    """Plan for the longest rows, or take a resumed run's `saved` plan. Every rank must call this, before sharding."""
+    longest, largest = plan.measure_lengths(eval_sets, options.max_length)
+    model.footprint = model.count_footprint(options)
+    for each in model.footprint.models.values():
+        check_positions(each, longest)
+    plan.check_rope(model.solo_length, longest)
+    return fit_free_memory(model.footprint, options, largest, plan.count_most_tokens(world), world, saved)
+
+
+def fit_free_memory(
     footprint: Footprint,
     options: ModelOptions,
     longest: int,
@@ -74,7 +96,7 @@ def plan_memory(
     world: World,
     saved: MemoryPlan | None,
 ) -> MemoryPlan:
-    """Plan for samples of up to `longest` tokens, or take a resumed run's `saved` plan. Every rank must call this."""
+    """Plan for `longest` tokens that must stay together, or take the `saved` plan. Every rank must call this."""
     on_gpu, (free_bytes, host_bytes) = world.device.type == "cuda", measure_free_bytes(world)
     if saved:
         most_tokens = step_tokens.most if step_tokens else None

@@ -7,18 +7,20 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import clip_grad_norm_
 
 from shardtune.data.batching.dealing import Packing
 from shardtune.data.batching.packing import Batch, pack, pack_filler, split_tokens
 from shardtune.data.sample import Sample
 from shardtune.errors import UserError
+from shardtune.model.fast_path import choose_fast_path
 from shardtune.model.footprint import Footprint, MemoryPlan
 from shardtune.model.memory import GIB, USABLE, advise_on_memory, is_out_of_memory, shrink_plan
-from shardtune.model.objective import Objective
+from shardtune.model.objective import FastPath, Objective
 from shardtune.model.parts import count_positions
 from shardtune.model.selfcheck import in_lockstep
-from shardtune.model.sharding import accumulate, local_part, reshard
+from shardtune.model.sharding import iterate_micro_batches, local_part, reshard
 from shardtune.options.training import TrainingOptions
 from shardtune.world import Mismatch, World, announce
 
@@ -27,18 +29,24 @@ _KEPT = 0.75  # by each shrinking, of the memory that the plan takes beyond the 
 _MARGIN = 0.03  # of a GPU's free memory, for the fragmentation that batches of other shapes bring
 
 
-def rehearse(
-    objective: Objective,
-    footprint: Footprint,
-    memory: MemoryPlan,
-    packing: Packing,
-    options: TrainingOptions,
-    world: World,
-) -> tuple[MemoryPlan, Packing]:
-    """Return the memory plan and the packing, shrunk on all ranks until the fullest micro-batch runs on each.
+def prove_fast_path(model: Objective, options: TrainingOptions, world: World, saved: FastPath | None = None) -> Packing:
+    """Run the self-check, and the rehearsal if the model trains. Return how to pack micro-batches.
+
+    A resumed run tries its `saved` path first. Every rank must call this.
+    """
+    if not isinstance(model, FSDPModule):
+        raise UserError("The self-check proves the model as it will train, so shard it first, with fully_shard.")
+    is_training = model.training
+    packing = choose_fast_path(model, options, model.memory.micro_batch_tokens, world, saved)
+    return rehearse(model, packing, options, world) if is_training else packing
+
+
+def rehearse(objective: Objective, packing: Packing, options: TrainingOptions, world: World) -> Packing:
+    """Shrink the model's memory plan on all ranks until the fullest micro-batch runs on each. Return the packing.
 
     Weights, gradients and random state are left as they were. Every rank must call this, after the self-check.
     """
+    footprint, memory = objective.footprint, objective.memory
     hoped_bytes = footprint.count_peak_bytes(memory)
     footprint.liger_layers = objective.fast_path.liger_layers
     footprint.loss = objective.fast_path.loss if objective.fuses_loss else footprint.loss
@@ -55,7 +63,8 @@ def rehearse(
             raise UserError(f"{failure}, with {memory.describe()}. {advise_on_memory(options, world)}")
         memory = shrink_plan(memory, footprint, options, least_bytes + _KEPT * spare_bytes)
         announce(f"{failure}, so the plan is now: {memory.describe()}.")
-    return memory, dataclasses.replace(packing, micro_batch_tokens=memory.micro_batch_tokens * world.context_size)
+    footprint.is_rehearsed = True
+    return dataclasses.replace(packing, micro_batch_tokens=memory.micro_batch_tokens * world.context_size)
 
 
 def _fits(objective: Objective, footprint: Footprint, memory: MemoryPlan, world: World) -> bool:
@@ -83,7 +92,7 @@ def _run_step(objective: Objective, footprint: Footprint, memory: MemoryPlan, wo
     batches = [split_tokens(batch, world.context_rank, world.context_size) for batch in batches]
     try:
         held = _hold_room(objective, footprint, memory, world)
-        for batch in accumulate(objective, batches, memory.reshard, world.device):
+        for batch in iterate_micro_batches(objective, batches, memory.reshard, world.device):
             (0 * objective.run_for_rehearsal(batch)).backward()
         clip_grad_norm_(objective.parameters(), math.inf)  # its first call takes seconds, to work out the sharding
         del held

@@ -1,7 +1,4 @@
-"""Get a module's weights ready for `fully_shard`: their device, their types, and which of them stay whole.
-
-Work with a model that FSDP has sharded: its tensors' shards, accumulating gradients, and a pass that raised.
-"""
+"""Shard weights with FSDP and work with the shards: their types and places, gathering them, and a failed pass."""
 
 import dataclasses
 import functools
@@ -56,16 +53,10 @@ def gather_to_main(tensor: Tensor, world: World, dtype: torch.dtype | None = Non
     return tensor.detach().to("cpu", dtype, copy=not is_gathered) if world.is_main else None
 
 
-def read_scalars(*scalars: Tensor) -> list[float]:
-    """Return one-element tensors as numbers, with a single wait for the device. Every rank must call this."""
-    whole = [scalar.full_tensor() if isinstance(scalar, DTensor) else scalar for scalar in scalars]
-    return torch.stack([scalar.to(whole[0].device) for scalar in whole]).tolist()
-
-
 B = TypeVar("B", bound=Batch)
 
 
-def accumulate(root: Any, micro_batches: Sequence[B], reshard: bool, device: torch.device) -> Iterator[B]:
+def iterate_micro_batches(root: Any, micro_batches: Sequence[B], reshard: bool, device: torch.device) -> Iterator[B]:
     """Yield the micro-batches on the device. Without `reshard`, weights are gathered and gradients reduced once."""
     for number, batch in enumerate(micro_batches, start=1):
         if not reshard and len(micro_batches) > 1 and number in (1, len(micro_batches)):

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from shardtune.data.tokenizer import RowFormat
 from shardtune.model.parts import count_vocabulary, is_tied
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 _SAMPLED_ROWS = 4096  # stand in for the whole table, which may not fit in fp32 on every rank at once
 
 
-def fit_vocabulary(model: Any, row_format: RowFormat, world: World) -> list[int]:
+def add_token_rows(model: Any, row_format: RowFormat) -> list[int]:
     """Give each new token a row. Return the tokens whose rows must train even when the tables are frozen."""
     tokenizer, num_rows = row_format.tokenizer, len(model.get_input_embeddings().weight)
     new_ids = sorted({*row_format.added_token_ids, *range(num_rows, len(tokenizer))})

@@ -23,6 +23,7 @@ else:
 class DataOptions(FileOptions):
     auto_length: bool = False
     length_reason: str = ""  # for auto's choice, once it is made
+    room_for_frozen: int | None = None  # the length that fits in memory, where frozen data has set another
     measures_every_cut: bool = False  # and not a sample of a large file's
 
     tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name; training defaults to the model's")
@@ -71,12 +72,6 @@ class DataOptions(FileOptions):
             raise UserError("--min_completion_tokens must be below --max_length, or every row would be dropped.")
         for name in sorted({"messages", "tools", "add_generation_prompt"} & self.template_kwargs.keys()):
             raise UserError(f"--template_kwargs cannot set {name}: each row decides it. Remove it.")
-
-    def lower_length(self, limit: int | None, reason: str) -> None:
-        """Keep --max_length auto within a limit, if there is one."""
-        if limit and 1 < limit <= self.max_length:
-            self.max_length, self.length_reason = limit, reason
-        self.length_reason = self.length_reason or "the most that auto takes"
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -9,7 +9,7 @@ import inspect
 import math
 import re
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from shardtune.errors import UserError, explain_errors, suggest
 from shardtune.options.data import DatasetOptions, InspectOptions
@@ -50,9 +50,6 @@ def follows_metric(scheduler: Any) -> bool:
     """Return whether a scheduler steps after each evaluation, with its result, and not after each update."""
     return "metrics" in inspect.signature(scheduler.step).parameters
 
-
-if TYPE_CHECKING:
-    from shardtune.data.batching.dealing import Step
 
 Strategy = Literal["steps", "epoch", "no"]
 WARM_UP_STEPS = 3  # before --timed_steps
@@ -270,11 +267,6 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         """Return the steps between evaluations."""
         return self.eval_steps or math.ceil(num_steps / 10)
 
-    def evaluates_after(self, step: "Step", eval_steps: int) -> bool:
-        """Follow --eval_strategy. The last step counts as an epoch's end, as in transformers."""
-        is_due = step.finished_epoch if self.eval_strategy == "epoch" else step.number % eval_steps == 0
-        return self.eval_strategy != "no" and bool(is_due or step.is_last)
-
     @property
     def trackers(self) -> list[str]:
         return [name for name in _TRACKERS if name in self.report_to and not self.dry_run]
@@ -298,6 +290,9 @@ class TrainingOptions(DatasetOptions, ModelOptions):
             self.global_batch_size
             or self.per_device_train_batch_size * self.gradient_accumulation_steps * num_data_ranks
         )
+
+
+O = TypeVar("O", bound=TrainingOptions)  # noqa: E741
 
 
 @dataclasses.dataclass(kw_only=True)

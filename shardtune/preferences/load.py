@@ -1,17 +1,13 @@
-"""From the options to the format of the rows, a named reference's own options, and the steps for --estimate."""
+"""From the options to the format of the rows, and to a named reference's own options."""
 
-import dataclasses
-
-from shardtune.data.batching.plan import StepPlan
-from shardtune.data.load import ask_password, load_datasets
 from shardtune.data.pairs import PairFormat
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError
 from shardtune.files.paths import refuse_mistyped
 from shardtune.inference.load import load_served_tokenizer
 from shardtune.inference.options import ServingOptions
+from shardtune.model.load import follow_4bit_checkpoint
 from shardtune.preferences.options import PreferenceOptions
-from shardtune.preferences.pairs import measure_pairs, plan_pairs
 from shardtune.world import World
 
 
@@ -35,16 +31,11 @@ def describe_reference(options: PreferenceOptions, pair_format: PairFormat, worl
             raise UserError(f"The reference {path} has another tokenizer. Name one with the model's.")
     base = named.find_base()
     world.require_same({"the reference": bool(base)})  # an adapter loads with other collectives
-    return dataclasses.replace(
-        options, model_name_or_path=base or path, revision=named.revision, lora=bool(base),
+    own = options.replace(
+        model_name_or_path=base or path, revision=named.revision, lora=bool(base),
         init_adapter=path if base else None, lora_init="standard",
         activation_checkpointing="off", freeze_parameters=(), unfrozen_parameters=(),
         given=options.given - {"lora_r", "lora_alpha", "use_rslora", "use_dora"},  # those are the policy's
     )  # fmt: skip
-
-
-def plan_pair_steps(options: PreferenceOptions) -> tuple[StepPlan, int]:
-    """For --estimate: tokenise the pairs in a lone process. Return their steps' plan, and the longest sequence."""
-    datasets = load_datasets(options, load_pair_format(options), ask_password(options, World()), World())
-    plan, _ = plan_pairs(datasets, options.count_global_batch(options.num_gpus // options.cp_size), options)
-    return plan, measure_pairs(datasets, options)[0]
+    with world.together():
+        return follow_4bit_checkpoint(own)

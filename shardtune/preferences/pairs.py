@@ -1,12 +1,9 @@
-"""A micro-batch's labels summed by reply, and the metrics of those sums.
-
-Deal preference pairs to ranks and micro-batches. A pair stays whole, since its loss needs both of its sides.
-"""
+"""Preference pairs: steps in which each stays whole, a micro-batch's labels summed by reply, and the metrics."""
 
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -15,9 +12,10 @@ from torch import Tensor
 
 from shardtune.data.batching.dealing import Packing, Part, Step, assign, pack_step
 from shardtune.data.batching.packing import Batch, count_packed_tokens, send, sort_by_prefix
-from shardtune.data.batching.plan import StepPlan
+from shardtune.data.batching.plan import Lengths, StepPlan
 from shardtune.data.batching.rank_groups import Rows
-from shardtune.data.load import Datasets, measure_longest
+from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.load import measure_longest
 from shardtune.data.pairs import NEEDS_KTO
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
@@ -44,6 +42,25 @@ class PairStep(Step):
 class PairPlan(StepPlan):
     """Steps whose rows are pairs. Both sides of a pair are always in one micro-batch."""
 
+    unit = "pair"
+
+    def pass_once_over(self, rows: SupervisedDataset) -> Self:
+        """Return the plan of an evaluation, in steps of the same size."""
+        return dataclasses.replace(self, rows=rows, num_epochs=1, max_steps=None, order=None)
+
+    def measure_lengths(self, eval_sets: dict[str, SupervisedDataset], max_length: int) -> Lengths:
+        if isinstance(self.rows, RowStream):
+            return Lengths(max_length, 2 * max_length)
+        largest = max(int(rows.measure_rows().max()) for rows in (self.rows, *eval_sets.values()))
+        return Lengths(measure_longest(self.rows, eval_sets, max_length), largest)
+
+    def check_rope(self, solo_length: int | None, longest: int) -> None:
+        if solo_length and longest > solo_length:
+            raise UserError(
+                f"This model's RoPE changes past {solo_length} tokens, where two replies can no longer share a "
+                f"pass. Set --max_length {solo_length}."
+            )
+
     def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> PairStep:
         if not all(row[0].is_rejected < row[-1].is_rejected for row in rows):  # only frozen data gets this far
             raise UserError(f"A row {NEEDS_KTO}")
@@ -57,6 +74,10 @@ class KtoPlan(PairPlan):
     deals_in_groups = False  # a row borrows the reply of the row before it in the step
 
     max_length: int
+
+    def measure_lengths(self, eval_sets: dict[str, SupervisedDataset], max_length: int) -> Lengths:
+        longest, largest = super().measure_lengths(eval_sets, max_length)
+        return Lengths(min(max_length, 2 * longest), largest)  # a long prompt may get a long reply
 
     def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> PairStep:
         step, sides = deal_pairs(rows, packing, world), [_split_sides(row) for row in rows]
@@ -75,32 +96,14 @@ class KtoPlan(PairPlan):
         return Sample(input_ids[: self.max_length], trained[: self.max_length], prompt.row)
 
 
-def plan_pairs(datasets: Datasets, batch_size: int, options: PreferenceOptions) -> tuple[PairPlan, dict[str, PairPlan]]:
-    """Return the plan of training, and of one pass over each eval set in steps of the same size."""
-    if options.loss_type == "kto" and batch_size == 1:
+def plan_pairs(rows: SupervisedDataset | RowStream, options: PreferenceOptions) -> PairPlan:
+    batch_size = options.count_global_batch(1)  # which is settled by now
+    steps = (rows, batch_size, options.seed, options.num_train_epochs, options.max_steps)
+    if options.loss_type != "kto":
+        return PairPlan(*steps)
+    if batch_size == 1:
         raise UserError("KTO compares the rows of a step with each other. Give it a --global_batch_size of 2 or more.")
-    kind, more = (KtoPlan, [options.max_length]) if options.loss_type == "kto" else (PairPlan, [])
-    plan = kind(datasets[0], batch_size, options.seed, options.num_train_epochs, options.max_steps, *more)
-    once = dataclasses.replace(plan, num_epochs=1, max_steps=None)
-    return plan, {name: dataclasses.replace(once, rows=rows) for name, rows in datasets[1].items()}
-
-
-def measure_pairs(datasets: Datasets, options: PreferenceOptions) -> tuple[int, int]:
-    """Return sizes that no sequence and no pair exceeds."""
-    if isinstance(datasets[0], RowStream):
-        return options.max_length, 2 * options.max_length
-    longest = measure_longest(*datasets, options.max_length) * (1 + (options.loss_type == "kto"))  # or mismatched
-    largest = max(int(rows.measure_rows().max()) for rows in (datasets[0], *datasets[1].values()))
-    return min(options.max_length, longest), largest
-
-
-def check_rope(packing: Packing, longest: int) -> None:
-    """Refuse sequences so long that the model must run each alone, apart from the other side of its pair."""
-    if packing.solo_length and longest > packing.solo_length:
-        raise UserError(
-            f"This model's RoPE changes past {packing.solo_length} tokens, where two replies can no longer share a "
-            f"pass. Set --max_length {packing.solo_length}."
-        )
+    return KtoPlan(*steps, options.max_length)
 
 
 def deal_pairs(rows: Rows, packing: Packing, world: World) -> PairStep:

@@ -40,8 +40,8 @@ from shardtune.preferences.options import PreferenceOptions
 from shardtune.preferences.pairs import KtoPlan, PairPlan, Pairs
 from shardtune.run.checkpoints.resume import Resume
 from shardtune.run.folder import OutputFolder
+from shardtune.run.log import defer_signals
 from shardtune.run.published import explain_write_failure
-from shardtune.run.start import defer_signals
 from shardtune.world import World, announce
 
 VERSION = 2
@@ -59,6 +59,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
     ) -> None:  # fmt: skip
         self._plans = {_identify(number, plan): plan for number, plan in enumerate(plans) if options.uses_reference}
         self._path, self._options, self._world = folder.path / "reference.partial", options, world
+        self._folder, self._overwrites = folder, resume.options.overwrite_output_dir
         self._keys, self._logps = np.zeros(0, np.int64), np.zeros(0)
         dtype = str(options.compute_dtype(world.device)).removeprefix("torch.")
         self._progress: dict[str, Any] = {"version": VERSION, "model": None, "dtype": dtype, "plans": {}}
@@ -109,6 +110,8 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
 
     def name_constants(self) -> dict[str, Tensor]:
         """Return what checkpoints keep, on rank 0."""
+        if not self._options.dry_run and any(map(self._count_steps_left, self._plans)):
+            raise UserError("The reference lacks some replies. Call reference.compute before Checkpoints.")
         is_kept = self._plans and self._world.is_main
         return {"reference": torch.frombuffer(bytearray(self._dump()), dtype=torch.uint8)} if is_kept else {}
 
@@ -117,6 +120,8 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         options, world = self._options, self._world
         if not self._plans:
             return
+        if self._folder.has_begun:
+            raise UserError("Compute the reference before Checkpoints, which may load trained weights into the model.")
         identity = _identify_model(model.model, fingerprint, options)
         world.require_same({"the reference": identity})
         if self._progress["model"] and not fits(self._progress["model"], identity["model"]):
@@ -126,7 +131,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         self._progress |= identity
         if options.dry_run or not any(map(self._count_steps_left, self._plans)):
             return
-        if world.broadcast(self._path.exists()) and not options.overwrite_output_dir:
+        if world.broadcast(self._path.exists()) and not self._overwrites:
             self._take_partial(model, packing)
         num_left = sum(map(self._count_steps_left, self._plans))
         pause = 0.1 if sys.stderr.isatty() else 30  # spares a log file
@@ -141,7 +146,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
                     self._save(found)
                     found, last_save = [], time.monotonic()
                 if signal:
-                    again = "start the pass again" if options.overwrite_output_dir else "go on"
+                    again = "start the pass again" if self._overwrites else "go on"
                     raise Stopped(signal, self._path, f"Run the same command to {again}.")
             self._save(found)
 

@@ -6,15 +6,13 @@ from shardtune.data.batching.plan import StepPlan
 from shardtune.data.stream import RowStream
 from shardtune.data.tally import describe_losses
 from shardtune.options.training import METRIC_SCHEDULES, TrainingOptions
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 
-def warn_of_settings(options: TrainingOptions, plan: StepPlan, world: World) -> None:
-    if world.is_main:
-        warnings = [] if options.timed_steps else [_judge_warmup(options, plan), _judge_max_steps(plan)]
-        warnings += [describe_losses(plan.rows.count_cuts(), options)]
-        for warning in filter(None, warnings):
-            announce(f"warning: {warning}")
+def warn_of_settings(options: TrainingOptions, plan: StepPlan) -> None:
+    warnings = [] if options.timed_steps else [_judge_warmup(options, plan), _judge_max_steps(plan)]
+    for warning in filter(None, [*warnings, describe_losses(plan.rows.count_cuts(), options)]):
+        announce(f"warning: {warning}")
 
 
 def _judge_warmup(options: TrainingOptions, plan: StepPlan) -> str | None:
@@ -22,8 +20,9 @@ def _judge_warmup(options: TrainingOptions, plan: StepPlan) -> str | None:
     if warmup < num_steps or options.lr_scheduler_type in ("constant", *METRIC_SCHEDULES):
         return None
     fix = "--warmup_ratio 0.1, or fewer --warmup_steps" if num_steps > 1 else "--warmup_steps 0, or more steps"
+    steps = "1 step" if warmup == 1 else f"{warmup:,} steps"
     return (
-        f"the warm-up is {warmup:,} step{'s' * (warmup > 1)} and the run {num_steps:,}, so the learning rate only "
+        f"the warm-up is {steps} and the run {num_steps:,}, so the learning rate only "
         f"reaches {(num_steps - 1) / warmup:.0%} of --learning_rate. Use {fix}."
     )
 

@@ -1,7 +1,4 @@
-"""--estimate: a run's memory, settings and time on given GPUs, without the model's weights.
-
-The model's and the memory's part in `--max_length auto`.
-"""
+"""--estimate: a run's memory, settings and time on given GPUs, without the model's weights."""
 
 import dataclasses
 import itertools
@@ -16,50 +13,19 @@ import torch
 from shardtune.data.batching.dealing import Packing
 from shardtune.data.batching.packing import Batching
 from shardtune.data.batching.plan import StepPlan
-from shardtune.data.length import RESUMED, describe_length
-from shardtune.data.load import ask_password, load_datasets, measure_longest
-from shardtune.data.tokenizer import load_chat_format
+from shardtune.data.length import describe_length, take_frozen_length
+from shardtune.data.load import ask_password, list_entries
 from shardtune.errors import UserError, escape_controls
 from shardtune.model.fast_path import foresee_batching
 from shardtune.model.footprint import Footprint, MemoryPlan
-from shardtune.model.freezing import choose_frozen, freeze_weights
-from shardtune.model.load import choose_auto_class, load_config, quieten_transformers
-from shardtune.model.lora.start import attach_weightless_start
-from shardtune.model.memory import GIB, USABLE, choose_plan, limit_to_memory, measure_free_bytes
+from shardtune.model.load import choose_auto_class, follow_4bit_checkpoint, load_config, quieten_transformers
+from shardtune.model.memory import GIB, USABLE, choose_plan, limit_to_memory
 from shardtune.model.parts import check_positions, freeze_other_modalities
 from shardtune.options.data import ORDINARY_LENGTH
 from shardtune.options.model import ModelOptions
 from shardtune.options.training import TrainingOptions
-from shardtune.run.checkpoints.resume import peek_saved_options
+from shardtune.run.settle import BuildWeightless, Count, count_weightless
 from shardtune.world import DTYPES, World
-
-
-def limit_length(
-    options: TrainingOptions,
-    build_weightless: Callable[[Any], Any],
-    world: World,
-    count: Callable[..., Footprint] = Footprint,
-) -> None:
-    """Under --max_length auto, make it the most that the model and the memory allow, or what a resumed run had.
-
-    `build_weightless(options)` is the model as it trains, and `count` the kind of Footprint that suits it.
-    Every rank must call this, before it loads the data.
-    """
-    if not options.auto_length:
-        return
-    if saved := peek_saved_options(options, world).get("max_length"):
-        options.max_length, options.length_reason = saved, RESUMED
-        return
-    free_bytes, _ = measure_free_bytes(world)
-    with world.together(), torch.random.fork_rng(devices=[]):
-        model = build_weightless(options)
-        if options.lora_init != "standard":
-            attach_weightless_start(model)
-        for weight in choose_frozen(model, options):
-            weight.requires_grad_(False)
-        footprint = count(model, options, options.compute_dtype(world.device), world.device.type)
-        limit_to_memory(footprint, options, world.size, free_bytes)
-
 
 _CUDA_CONTEXT_BYTES = GIB  # with NCCL's buffers; no tensor accounts for it
 _PROCESS_BYTES = 2 * GIB  # Python, torch and its CUDA libraries, in each rank
@@ -76,47 +42,32 @@ def build_weightless(options: ModelOptions) -> Any:
     return model
 
 
-def plan_steps(
-    options: TrainingOptions, row_format: Any = None, plan: Any = StepPlan, password: str | None = None
-) -> tuple[StepPlan, int]:
-    """Tokenise the data in a lone process. Return the `plan` of its steps on --num_gpus, and the longest sequence."""
-    password = password or ask_password(options, World())
-    path = options.tokenizer_path or options.model_name_or_path
-    row_format = row_format or load_chat_format(path, options, takes_weights=True, revision=options.tokenizer_revision)
-    train_set, eval_sets = load_datasets(options, row_format, password, World())
-    size = options.count_global_batch(options.num_gpus // options.cp_size)
-    steps = plan(train_set, size, options.seed, options.num_train_epochs, options.max_steps)
-    return steps, measure_longest(train_set, eval_sets, options.max_length)
-
-
 def print_estimate(
-    options: TrainingOptions,
-    model: Any,
-    count: Callable[..., Footprint] = Footprint,
-    read_data: Callable[[Any], tuple[StepPlan, int]] = plan_steps,
+    options: TrainingOptions, build_weightless: BuildWeightless, load_data: Callable[..., Any], count: Count = Footprint
 ) -> None:
-    """Print what training `model`, which needs no weights, would take on the GPUs that the options describe.
+    """Print what a run would take on the GPUs that the options describe.
 
-    `count` is the kind of Footprint that suits it, and `read_data` does for its rows what `plan_steps` does for chats.
+    `load_data(options, password, world)` returns the plan of the steps and the eval sets. For the rest, see `start_run`.
     """
     options.check_hardware("cuda", options.num_gpus)
-    if options.lora_init != "standard":
-        attach_weightless_start(model)
-    freeze_weights(model, (), options, World())
-    footprint = count(model, options, DTYPES.get(options.dtype, torch.bfloat16), "cuda")
+    batch_size = options.count_global_batch(options.num_gpus // options.cp_size)
+    options = follow_4bit_checkpoint(options.replace(global_batch_size=batch_size))
+    footprint = count_weightless(options, build_weightless, count, DTYPES.get(options.dtype, torch.bfloat16), "cuda")
     world = World(size=options.num_gpus, context_size=options.cp_size)
     batching = foresee_batching(footprint.model, footprint.shares_prefixes, options, world)
     free_bytes = int(options.gpu_memory_gib * GIB - _CUDA_CONTEXT_BYTES)
     if options.auto_length:
-        limit_to_memory(footprint, options, options.num_gpus, free_bytes)
+        options = limit_to_memory(footprint, options, options.num_gpus, free_bytes)
     steps, warnings = None, []
     longest = min(options.max_length, ORDINARY_LENGTH) if options.auto_length else options.max_length
     if options.train_dataset != ("none",):
         try:
-            steps, longest = read_data(options)
+            options = take_frozen_length(options, list_entries(options))
+            steps, eval_sets, _ = load_data(options, ask_password(options, World()), World())
         except UserError as error:  # the data may well be on the cluster only
             warnings.append(f"The data is not counted, and the run would stop at it: {error}")
         else:
+            longest = steps.measure_lengths(eval_sets, options.max_length).longest
             check_positions(footprint.model, longest)
     step_tokens = steps.count_most_tokens(world) if steps else None
     largest = longest * options.sequences_at_once

@@ -28,6 +28,8 @@ def evaluate(
     model: TokenLosses, eval_sets: dict[str, SupervisedDataset], packing: Packing, max_samples: int | None, world: World
 ) -> dict[str, float]:
     """Return each set's mean cross-entropy, whatever loss trains, and token accuracy. Every rank must call this."""
+    if not eval_sets:
+        return {}
     metrics, packing = dict[str, float](), dataclasses.replace(packing, max_samples=max_samples)
     with model.evaluating():
         for name, rows in eval_sets.items():

@@ -54,7 +54,7 @@ class OutputFolder:
         """Lock the folder, repair what a kill left half replaced, and check it. Every rank must call this."""
         self.path = Path(options.output_dir).expanduser()
         self.final = self.path / options.save_path  # an absolute one lies elsewhere
-        self._exports = _name_exports(self.path, vars(options))
+        self.exports = _name_exports(self.path, vars(options))
         self._logs = _name_logs(vars(options))  # and those of the earlier run
         self._earlier_exports: list[Path] = []
         self._run_ids: list[str] = []  # the folder's own: a run that starts afresh in it has a new one
@@ -62,9 +62,10 @@ class OutputFolder:
         self._progress: dict[str, Any] | None = None
         self.run_config: dict[str, Any] = {}  # on rank 0, once the run has begun
         self.data: dict[str, Any] = {"is_protected": False, "sets": {}}  # `find_resume` describes it, for run_config
+        self.has_begun = self.is_uploaded = False
         self._exported_before: dict[Path, int] = {}
         self.metrics = bytearray()  # all of metrics.jsonl, of which a full disk may have taken only a part
-        self._num_metrics_written, self._unwritten, self._world = 0, set[str](), world
+        self._num_metrics_written, self._unwritten = 0, set[str]()
         self._progress_lock = threading.RLock()  # the watchdog writes too
         # The kernel drops this lock however the process ends. A soft one would outlive a kill, and block the restart.
         self._lock = FileLock(self.path / _LOCK, timeout=_LOCK_WAIT_SECONDS, fallback_to_soft=False)
@@ -74,7 +75,7 @@ class OutputFolder:
                 try:
                     self.path.mkdir(parents=True, exist_ok=True)
                     (self.path / _LOCK).touch()
-                    self._acquire_lock(world)
+                    self._acquire_lock()
                     self._read_earlier_run()
                     self._check_contents(options)
                     self._refuse_removing_inputs(options)
@@ -99,7 +100,7 @@ class OutputFolder:
                 set_owner(path, self.run_config["run_id"])
         self._lock.release()
 
-    def _acquire_lock(self, world: World) -> None:
+    def _acquire_lock(self) -> None:
         try:
             self._lock.acquire()
         except Timeout:
@@ -153,7 +154,7 @@ class OutputFolder:
         numbered = [path for path in sorted(self.path.iterdir()) if _NUMBERED.fullmatch(path.name) and is_ours(path)]
         epochs = [path for path in numbered if options.save_epochs and path.name.startswith("epoch")]
         steps = [path for path in numbered if options.overwrite_output_dir and path.name.startswith("step")]
-        return [*self._exports, *epochs, *steps]
+        return [*self.exports, *epochs, *steps]
 
     def _refuse_removing_inputs(self, options: TrainingOptions) -> None:
         data_files = find_data_files(vars(options))
@@ -182,7 +183,7 @@ class OutputFolder:
         return bool(self._run_ids) and (path in self._earlier_exports or bool(_NUMBERED.fullmatch(path.name)))
 
     def list_own(self) -> list[Path]:
-        return sorted(filter(self.is_own, {*self.path.iterdir(), *self._exports, *self._earlier_exports}))
+        return sorted(filter(self.is_own, {*self.path.iterdir(), *self.exports, *self._earlier_exports}))
 
     def may_remove(self, path: Path) -> bool:
         return self.is_own(path) and not self._find_reader(path)
@@ -190,7 +191,7 @@ class OutputFolder:
     def remove_stale_merged(self) -> None:
         """Before final/ is replaced, remove a merged/ of the earlier one that this run will not write again."""
         merged = self.path / "merged"
-        if merged not in self._exports and self.may_remove(merged) and any(merged.glob("*.safetensors")):
+        if merged not in self.exports and self.may_remove(merged) and any(merged.glob("*.safetensors")):
             remove_folder(merged)
             announce(f"Removed the model in {merged}, which would not match {self.final}. See --save_merged.")
 
@@ -223,7 +224,7 @@ class OutputFolder:
         self._progress, self.metrics, self._num_metrics_written = {}, bytearray(earlier_metrics), len(earlier_metrics)
 
     def _time_exports(self) -> dict[Path, int]:
-        return {path: (path / MANIFEST).stat().st_mtime_ns for path in self._exports if is_ours(path)}
+        return {path: (path / MANIFEST).stat().st_mtime_ns for path in self.exports if is_ours(path)}
 
     def list_results(self) -> list[Path]:
         """Return those of final/ and merged/ that this run has published, on rank 0."""

@@ -1,38 +1,30 @@
-"""Begin and end a run on all ranks: the checks between nodes, signals, and how failures are told.
-
-A heartbeat between ranks, so that one which dies, freezes or fails alone ends the job instead of hanging it.
-"""
+"""Begin and end a run on all ranks: the checks between nodes, their heartbeat, and how failures are told."""
 
 import contextlib
-import dataclasses
 import os
-import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardtune import __version__
 from shardtune.errors import Stopped, UserError, print_once, summarise
-from shardtune.model.files import find_commit
+from shardtune.model.footprint import Footprint
 from shardtune.model.kernels.attention import switch_flash_3
 from shardtune.model.kernels.liger import restore_modelling_files
 from shardtune.model.load import quieten_transformers
 from shardtune.model.memory import advise_on_memory, is_out_of_memory
 from shardtune.options.parse import option_values
-from shardtune.options.training import TrainingOptions
+from shardtune.options.training import O, TrainingOptions
 from shardtune.run.checkpoints.disk import quieten_checkpointing
-from shardtune.run.checkpoints.resume import COMMIT_OPTIONS, peek_saved_options, recall_options
-from shardtune.run.export.card import write_cards
-from shardtune.run.export.hub import check_hub, push_to_hub
+from shardtune.run.checkpoints.resume import ReadyToResume, peek_saved_state
+from shardtune.run.export.hub import check_hub
 from shardtune.run.folder import OutputFolder
 from shardtune.run.hardware import keep_freed_memory, share_cores
-from shardtune.run.published import read_json_or_empty
+from shardtune.run.settle import BuildWeightless, Count, fit_to_model, recall_run
 from shardtune.world import World, announce
 
 _BEAT_SECONDS = 0.5
@@ -106,10 +98,13 @@ _LOCAL_OPTIONS = {
 
 
 @contextlib.contextmanager
-def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
-    """Check that the nodes agree, settle the options, claim the output folder, and watch the other ranks.
+def start_run(
+    options: O, build_weightless: BuildWeightless, world: World, count: Count = Footprint
+) -> Iterator[tuple[O, OutputFolder]]:
+    """Check that the nodes agree, claim the output folder, and watch the other ranks. Every rank must enter.
 
-    When the block ends, its exports get their model cards, and are uploaded under --push_to_hub. Every rank must enter.
+    Yield the folder, and the options with all that was open settled: see settle.py. `build_weightless(options)` is the
+    model as it trains, on the meta device, and `count` the kind of Footprint that suits it.
     """
     _quieten_libraries()
     was_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -118,19 +113,7 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
         torch.use_deterministic_algorithms(True)
     watchdog, folder = Watchdog(world, options.rank_timeout_seconds), None
     try:
-        values = {f"--{name}": value for name, value in option_values(options).items() if name not in _LOCAL_OPTIONS}
-        values |= {
-            "--resume": (bool(options.resume), options.resume is True),
-            "--init_adapter": bool(options.init_adapter),
-        }
-        values |= {"shardtune's version": __version__, "the kind of device": world.device.type}
-        world.require_same(values)
-        options.check_hardware(world.device.type, world.size)
-        if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and options.resume is not True:
-            raise UserError(
-                "torchrun's --max-restarts needs --resume without a folder, so that a restart goes on from the "
-                "newest checkpoint. To start from an older one, copy it into a new --output_dir."
-            )
+        _check_ranks(options, world)
         world.split_contexts(options.cp_size)
         for note in options.notes:
             announce(note)
@@ -138,18 +121,21 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
             share_cores(options.cpu_threads, options.numa_affinity, world)
         keep_freed_memory(world)
         torch.manual_seed(options.seed)
-        _settle_options(options, world)
+        saved = peek_saved_state(options.resume, options.output_dir, world)
+        options = recall_run(options, saved, world)
         folder = OutputFolder(options, world)
         watchdog.record = folder.report_failure
         with world.together():
             if world.is_main and options.push_to_hub:
-                check_hub(options, folder, world)
-        yield folder
+                check_hub(options, folder)
+        options = fit_to_model(options, saved, build_weightless, count, world)
+        yield options, folder
         with world.together():
-            if folder.list_results():  # only on rank 0
-                write_cards(options, folder, world)
-                if options.push_to_hub and not options.dry_run:
-                    push_to_hub(options, folder, world)
+            if options.push_to_hub and not options.dry_run and world.is_main and not folder.is_uploaded:
+                raise UserError(f"The script did not upload {folder.final}. Call exporter.push_to_hub, as sft.py does.")
+    except ReadyToResume as news:
+        announce(str(news))
+        watchdog.leave(None)
     except Stopped:
         watchdog.leave(None)
         raise
@@ -176,44 +162,16 @@ def start_run(options: TrainingOptions, world: World) -> Iterator[OutputFolder]:
             folder.close()
 
 
-def _settle_options(options: TrainingOptions, world: World) -> None:
-    """Give a resumed run what its checkpoint records, and turn each Hub model's revision into a commit.
-
-    Rank 0 decides, since paths may differ between nodes, and a branch may move between two ranks' questions.
-    """
-    saved, recalled, commits = peek_saved_options(options, world), {}, {}
-    with world.together():
-        if world.is_main:
-            recalled = recall_options(options, saved)
-            commits = _find_commits(option_values(options) | recalled)
-    recalled, commits = world.broadcast((recalled, commits))
-    if recalled:
-        announce(f"Keeping the checkpoint's {', '.join(f'--{name} {value}' for name, value in recalled.items())}.")
-    for name, value in (recalled | commits).items():
-        setattr(options, name, value)
-    options.given |= set(recalled)
-
-
-def _find_commits(values: dict[str, Any]) -> dict[str, str | None]:
-    """Return the Hub commit of each model that the options' `values` name. An adapter's is that of its base."""
-    commits = {}
-    for name, model in COMMIT_OPTIONS.items():
-        if name in values and values[model]:
-            path, pinned = _read_base(values[model])
-            if name == "revision" and values.get("base_model"):
-                path, pinned = values["base_model"], None
-            if name == "revision" and values.get("init_adapter"):
-                base, commit = _read_base(values["init_adapter"])
-                pinned = commit if base == path else pinned
-            revision = values[name] or pinned
-            commits[name] = find_commit(path, revision) or revision
-    return commits
-
-
-def _read_base(path: str) -> tuple[str, str | None]:
-    """Return the base and the revision that an adapter records. Any other model is its own base."""
-    config = read_json_or_empty(Path(path, "adapter_config.json"))
-    return config.get("base_model_name_or_path") or path, config.get("revision")
+def _check_ranks(options: TrainingOptions, world: World) -> None:
+    values = {f"--{name}": value for name, value in option_values(options).items() if name not in _LOCAL_OPTIONS}
+    values |= {"--resume": (bool(options.resume), options.resume is True), "--init_adapter": bool(options.init_adapter)}
+    world.require_same(values | {"shardtune's version": __version__, "the kind of device": world.device.type})
+    options.check_hardware(world.device.type, world.size)
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and options.resume is not True:
+        raise UserError(
+            "torchrun's --max-restarts needs --resume without a folder, so that a restart goes on from the "
+            "newest checkpoint. To start from an older one, copy it into a new --output_dir."
+        )
 
 
 def _quieten_libraries() -> None:
@@ -221,25 +179,3 @@ def _quieten_libraries() -> None:
     quieten_checkpointing()
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")  # the self-check covers it
     warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler.step")  # in a resume, or a skipped step
-
-
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-
-
-@dataclasses.dataclass
-class Signals:
-    received: int = 0  # the number of the latest, on this rank
-
-
-@contextlib.contextmanager
-def defer_signals() -> Iterator[Signals]:
-    """Note signals instead of dying of them. Repeats change nothing: schedulers and torchrun both send."""
-    signals = Signals()
-    numbers: tuple[signal.Signals, ...] = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    numbers = tuple(n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)  # under nohup
-    previous = {number: signal.signal(number, lambda got, _: setattr(signals, "received", got)) for number in numbers}
-    try:
-        yield signals
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -26,7 +26,7 @@ from shardtune.model.kernels import loss
 from shardtune.model.objective import FastPath
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.parse import parse_command, spell_options
-from shardtune.run.log import describe_changes, draw_curves
+from shardtune.run.curves import describe_changes, draw_curves
 from shardtune.world import World
 
 TOOLS = [{"name": "f"}]

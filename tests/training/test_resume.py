@@ -13,8 +13,8 @@ from support.ranks import ROOT
 from shardtune.errors import UserError
 from shardtune.options.parse import read_options, spell_options
 from shardtune.options.training import TrainingOptions
-from shardtune.run.checkpoints.resume import recall_options
 from shardtune.run.checkpoints.state import RunState
+from shardtune.run.settle import recall_options
 
 # Three steps an epoch, the last one short.
 RUN = {"global_batch_size": 4, "num_train_epochs": 3, "max_steps": 7, "lr_scheduler_type": "cosine", "warmup_steps": 2,

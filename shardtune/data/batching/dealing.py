@@ -58,6 +58,7 @@ class Step:
     finished_epoch: int | None = None  # from 1, if this step ends one
     is_last: bool = False
     stream_state: dict[str, Any] | None = None  # where a stream stands after this step
+    calls: list[str] = dataclasses.field(default_factory=list)  # that the script has made: see `note_call`
 
 
 def deal(samples: Sequence[Sample], packing: Packing, world: World) -> Step:

@@ -1,13 +1,10 @@
-"""The step plan: which rows form step N follows from the data, the seed and the global batch size alone.
-
-End training on every rank, between two steps, when the data fails on any.
-"""
+"""The step plan: which rows form step N follows from the data, the seed and the global batch size alone."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -17,6 +14,7 @@ from shardtune.data.batching.dealing import Packing, Step, deal
 from shardtune.data.batching.packing import Integers
 from shardtune.data.batching.rank_groups import GroupReader, RankGroups, Rows, S, Share
 from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.load import measure_longest
 from shardtune.data.stream import RowStream
 from shardtune.errors import UserError
 from shardtune.world import World, announce
@@ -46,6 +44,32 @@ def receive_step(coming: Future[T], rows: SupervisedDataset | RowStream, world: 
 _EVAL_ROWS_PER_RANK = 256  # dealt at a time
 
 
+# What a training loop must call in each step, in this order, and what would go wrong without it.
+_CALLS = {
+    "st.accumulate": "the gradients would not be whole",
+    "loss_scale.accepts": "a gradient that is not finite would reach the weights",
+    "log.should_evaluate": "the evaluations would be missing, or of other weights",
+    "log.write": "the step would not be logged",
+    "checkpoints.save_if_due": "nothing would be saved, even on a signal",
+    "the step's end": "",
+}
+
+
+def note_call(step: Step, call: str) -> None:
+    """Refuse a loop that has left out a call which must come before this one."""
+    for earlier, harm in _CALLS.items():
+        if earlier == call:
+            break
+        if earlier not in step.calls:
+            raise UserError(f"The loop must call {earlier} before {call}, or {harm}. See `train` in sft.py.")
+    step.calls.append(call)
+
+
+class Lengths(NamedTuple):
+    longest: int  # no sequence exceeds it
+    largest: int  # nor does anything that must stay in one micro-batch, such as a pair
+
+
 class StepTokens(NamedTuple):
     most: int | None = None  # no rank's part of a step has more
     usual_row: int | None = None  # only outliers have more
@@ -56,12 +80,35 @@ class StepPlan:
     """The steps of a run. Each row counts once an epoch, so an epoch's last step may be short."""
 
     deals_in_groups: ClassVar[bool] = True  # or `deal_step` is given the whole step and the whole world
+    unit: ClassVar[str] = "row"
 
     rows: SupervisedDataset | RowStream
     global_batch_size: int
     seed: int
     num_epochs: float
     max_steps: int | None  # required for a stream, whose length is unknown
+    order: Callable[[int], Sequence[int]] | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.order and isinstance(self.rows, RowStream):
+            raise UserError("A stream's rows come as they are read, so it takes no order. Drop --streaming.")
+
+    def order_rows(self, epoch: int) -> Integers:
+        """Return the places of all rows, as epoch number `epoch`, from 0, takes them: by `order`, or shuffled."""
+        assert not isinstance(self.rows, RowStream)
+        if self.order is None:  # RandomState, unlike Generator, promises the same numbers in every NumPy version
+            return np.random.RandomState([self.seed % 2**32, epoch]).permutation(len(self.rows))
+        order = np.asarray(self.order(epoch), dtype=np.int64)
+        if not np.array_equal(np.sort(order), np.arange(len(self.rows))):
+            raise UserError(f"The plan's order must hold each of the numbers from 0 to {len(self.rows) - 1:,} once.")
+        return order
+
+    def measure_lengths(self, eval_sets: dict[str, SupervisedDataset], max_length: int) -> Lengths:
+        longest = measure_longest(self.rows, eval_sets, max_length)
+        return Lengths(longest, longest)
+
+    def check_rope(self, solo_length: int | None, longest: int) -> None:
+        """Refuse rows that cannot run on a model whose RoPE changes past `solo_length`. Plain ones then run alone."""
 
     @property
     def num_steps(self) -> int:
@@ -86,9 +133,10 @@ class StepPlan:
             0 if isinstance(self.rows, RowStream) else num_steps // math.ceil(len(self.rows) / self.global_batch_size)
         )
 
-    def describe(self, unit: str = "row") -> str:
-        steps, size = self.num_steps, self.global_batch_size
-        return f"Training for {steps:,} step{'s' * (steps != 1)} of {size:,} {unit}{'s' * (size != 1)}."
+    def describe(self) -> str:
+        steps = "1 step" if self.num_steps == 1 else f"{self.num_steps:,} steps"
+        rows = f"1 {self.unit}" if self.global_batch_size == 1 else f"{self.global_batch_size:,} {self.unit}s"
+        return f"Training for {steps} of {rows}."
 
     def steps(
         self, num_done: int, stream_state: dict[str, Any] | None, packing: Packing, world: World
@@ -104,7 +152,7 @@ class StepPlan:
                 step, groups = prepared
                 yield groups.join(step)  # not on the thread: all ranks' collectives must come in one order
 
-    def report_stream(self, world: World) -> None:
+    def report_stream(self) -> None:
         """Say which rows a stream cut or dropped, which is known only after training."""
         if isinstance(self.rows, RowStream) and (report := self.rows.report()):
             announce(report)
@@ -125,17 +173,13 @@ class StepPlan:
                 yield Share(rows.take(size), packing, RankGroups(world)), rows.epoch if rows.epoch > epoch else None
             return
 
-        @functools.lru_cache(maxsize=1)
-        def shuffle(epoch: int) -> Integers:
-            # RandomState, unlike Generator, promises the same numbers in every NumPy version.
-            return np.random.RandomState([self.seed % 2**32, epoch]).permutation(len(rows))
-
+        order_rows = functools.lru_cache(maxsize=1)(self.order_rows)
         reader = GroupReader(rows)
         if self.deals_in_groups:
-            reader = GroupReader.fit(rows, shuffle(0)[:size], packing, world)  # by step 1, so alike after any resume
+            reader = GroupReader.fit(rows, order_rows(0)[:size], packing, world)  # by step 1, so alike after any resume
         for number in itertools.count(num_done):
             epoch, place = divmod(number, math.ceil(len(rows) / size))
-            step_rows = shuffle(epoch)[place * size : (place + 1) * size]
+            step_rows = order_rows(epoch)[place * size : (place + 1) * size]
             yield reader.read(step_rows, packing, world), epoch + 1 if (place + 1) * size >= len(rows) else None
 
     def prepare(self, num_done: int, packing: Packing, world: World) -> Iterator[tuple[Step, RankGroups]]:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from shardtune.data.tokenizer import hash_json
 from shardtune.errors import UserError
 from shardtune.model.files import ADAPTER_WEIGHTS
+from shardtune.model.freezing import freeze_weights
 from shardtune.model.kernels.experts import keep_experts_wide
 from shardtune.model.load import choose_auto_class, load_config
 from shardtune.model.lora.load import (
@@ -136,20 +137,26 @@ class Adapter:
         return tensors
 
 
-@torch.no_grad()
 def start_adapter(
-    model: Any,
-    token_ids: list[int],
-    tokenizer: Any,
-    options: ModelOptions,
-    world: World,
-    saved_start: Factors | None = None,
-    has_head: bool = True,
-) -> Adapter:
-    """Give the adapter of `get_peft_model` its starting weights, and trainable rows for `token_ids` and --lora_tokens.
+    model: Any, token_ids: list[int], tokenizer: Any, options: ModelOptions, world: World, saved_start: Factors | None
+) -> Adapter | None:
+    """Start the adapter of `get_peft_model`, under --lora, and then freeze the weights that the options name.
 
-    It starts from --init_adapter or by --lora_init. A resumed run passes its `saved_start`. Every rank must call this.
+    It starts from --init_adapter or by --lora_init, and a resumed run passes its `saved_start`. The rows of `token_ids`
+    and --lora_tokens train. Every rank must call this.
     """
+    if options.lora != hasattr(model, "peft_config"):
+        raise UserError("Adapt the model with get_peft_model before start_adapter, under --lora and only then.")
+    adapter = _start(model, token_ids, tokenizer, options, world, saved_start) if options.lora else None
+    freeze_weights(model, token_ids, options)
+    return adapter
+
+
+@torch.no_grad()
+def _start(
+    model: Any, token_ids: list[int], tokenizer: Any, options: ModelOptions, world: World, saved_start: Factors | None
+) -> Adapter:
+    has_head = count_vocabulary(model, of_head=True) > 1  # a scorer's is not the vocabulary's
     vocabulary, folder, num_tokens = tokenizer.get_vocab(), options.init_adapter, count_vocabulary(model)
     for token in (token for token in options.lora_tokens if token not in vocabulary):
         raise UserError(f"--lora_tokens names {token}, which is not one token of this tokenizer.")
@@ -171,6 +178,8 @@ def start_adapter(
         keep_experts_wide(model)
     _add_dropout(adapter, options.lora_dropout, is_loaded=bool(folder))
     announce(adapter.describe())
+    if not has_head:
+        model.get_output_embeddings().requires_grad_(True)
     if tables.loads_tied:
         announce("AutoPeftModel would tie this base's head as it resizes it. Use the merged model, or infer.py.")
     if (method := options.lora_init) == "standard" or not adapter.linear_layers:

@@ -11,6 +11,7 @@ import peft
 import torch
 from torch import Tensor
 
+from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError, explain_errors
 from shardtune.model.files import find_adapter_weights, map_file
 from shardtune.model.kernels.quantize import round_weights
@@ -25,8 +26,9 @@ from shardtune.model.parts import (
     name_tables,
     needs_towers,
 )
-from shardtune.model.vocabulary import resize_vocabulary
+from shardtune.model.vocabulary import add_token_rows, resize_vocabulary
 from shardtune.options.model import ModelOptions, read_adapter_record
+from shardtune.options.training import TrainingOptions
 from shardtune.world import World
 
 PREFIX = "base_model.model."
@@ -86,14 +88,18 @@ def apply_adapter(base: Any, folder: Path, **changes: Any) -> Any:
     return adapted.eval()
 
 
-def fit_to_adapter(model: Any, tokenizer: Any, options: ModelOptions, world: World) -> None:
-    """Give the embedding and the head the size that they have in --init_adapter, if there is one.
+def fit_vocabulary(model: Any, row_format: RowFormat, options: TrainingOptions, world: World) -> list[int]:
+    """Give the embedding and the head a row for each token of --init_adapter and of the data.
 
-    Every rank must call this, before `fit_vocabulary`.
+    Return the tokens whose rows must train even when the tables are frozen. Every rank must call this.
     """
-    if not (folder := options.init_adapter):
-        return
-    names_tokens = any(getattr(options, name, None) for name in ("eos_token", "added_tokens"))
+    if options.init_adapter:
+        names_tokens = bool(options.eos_token or options.added_tokens)
+        _fit_to_adapter(model, row_format.tokenizer, options.init_adapter, names_tokens, world)
+    return add_token_rows(model, row_format)
+
+
+def _fit_to_adapter(model: Any, tokenizer: Any, folder: str, names_tokens: bool, world: World) -> None:
     with world.together():
         config, weights = read_adapter(folder, is_text_class(model))
         num_saved, num_rows = count_saved_tokens(weights, model), count_vocabulary(model)

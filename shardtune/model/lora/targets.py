@@ -5,13 +5,14 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardtune.errors import UserError, suggest
 from shardtune.model.parts import find_text_model, has_experts
+from shardtune.options.model import ModelOptions
 
 _HARMLESS_WARNINGS = (
     "fan_in_fan_out is set|Unsupported layer type|.*has been changed to|The PEFT config's `base_model_name"
@@ -19,7 +20,25 @@ _HARMLESS_WARNINGS = (
 )
 
 
-def find_lora_targets(
+class Targets(NamedTuple):
+    """For LoraConfig."""
+
+    layers: list[str]
+    experts: list[str] | None  # fused weights
+    whole_modules: list[str] | None
+    expert_rank: int
+
+
+def find_lora_targets(model: Any, options: ModelOptions) -> Targets:
+    """Return what the options adapt, and refuse a name that matches nothing."""
+    layers, experts = find_layers_and_experts(model, options.lora_target_modules, options.lora_target_parameters)
+    # Unless it is given, the dense layers' rank is shared among the routed experts that a token uses.
+    num_chosen = count_chosen_experts(model.config.get_text_config()) if has_experts(model) else 1
+    expert_rank = options.lora_expert_r or max(1, options.lora_r // num_chosen)
+    return Targets(layers, experts, _find_whole_modules(model, options.lora_modules_to_save), expert_rank)
+
+
+def find_layers_and_experts(
     model: Any, module_names: Sequence[str] = (), parameter_names: Sequence[str] = ()
 ) -> tuple[list[str], list[str] | None]:
     """Return LoraConfig's `target_modules` and `target_parameters`, and refuse a name that matches nothing.
@@ -69,12 +88,7 @@ def count_chosen_experts(config: Any) -> int:
     return max(count) if isinstance(count, list) else count
 
 
-def choose_expert_rank(model: Any, rank: int) -> int:
-    """Return the dense layers' `rank`, shared among the routed experts that a token uses."""
-    return max(1, rank // count_chosen_experts(model.config.get_text_config())) if has_experts(model) else rank
-
-
-def find_whole_modules(model: Any, names: Sequence[str]) -> list[str] | None:
+def _find_whole_modules(model: Any, names: Sequence[str]) -> list[str] | None:
     """Return LoraConfig's `modules_to_save`, within the text model, and refuse a name that matches nothing."""
     own = {*find_text_model(model).modules(), model.get_output_embeddings()}
     with_weights = [

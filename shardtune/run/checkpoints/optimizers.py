@@ -10,6 +10,7 @@ out weights that have had no gradient. state.json describes each entry, so loadi
 """
 
 import itertools
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +20,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from shardtune.errors import UserError
+from shardtune.errors import UserError, explain_errors
 from shardtune.model.optimizers import AdamW8bit
 from shardtune.model.parts import name_parameters
 from shardtune.model.sharding import local_part, take_local_rows
 from shardtune.options.training import follows_metric
 from shardtune.run.checkpoints.disk import LORA_START, Checkpoint
+from shardtune.run.checkpoints.state import RunState
 from shardtune.world import World, list_differences
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -37,10 +39,20 @@ class TrainingTensors:
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], world: World
+        self,
+        root: nn.Module,
+        exported: nn.Module,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+        own_state: dict[str, Any] | None,
+        world: World,
     ) -> None:
+        """The `root` is or holds the `exported` model, and may have weights of the script's own beside it."""
         self.optimizers, self.schedulers, self.world = optimizers, schedulers, world
-        self._weights = name_parameters(model)
+        self._own_state = {} if own_state is None else own_state
+        self._weights = name_parameters(exported)
+        inner = set(self._weights.values())
+        self._weights |= {f"root.{name}": each for name, each in name_parameters(root).items() if each not in inner}
         self._names = {weight: name for name, weight in self._weights.items()}
         self._trained = {name for name, weight in self._weights.items() if weight.requires_grad}
         self._first_groups = [[dict(group) for group in optimizer.param_groups] for optimizer in optimizers]
@@ -50,34 +62,54 @@ class TrainingTensors:
                 "An optimizer holds a tensor that is none of the sharded model's weights. "
                 "Build it after fully_shard, and add any weight of your own to the model before that."
             )
-        for name in sorted(name for name in self._trained if self._weights[name] not in held):
+        if unheld := [name for name in self._trained if self._weights[name] not in held]:
             raise UserError(
-                f"{name} requires a gradient, but no optimizer that Checkpoints was given holds it. "
+                f"{min(unheld)} requires a gradient, but no optimizer that Checkpoints was given holds it. "
                 "Give it every optimizer, or freeze the weight with requires_grad_(False)."
             )
 
-    def collect(self) -> tuple[dict[str, Tensor], list[dict[str, Any]], list[dict[str, Any]]]:
-        """Return the tensors to save, and what state.json says of the optimizers and of the schedulers."""
+    def check_step(self, state: RunState) -> None:
+        """Refuse a step that ends in a state which cannot be saved, or which a resume would not bring back."""
+        if any(weight.grad is not None and local_part(weight.grad).any() for weight in self._weights.values()):
+            problem = "The step has left its gradients for the next. Call model.zero_grad() after optimizer.step()."
+        else:
+            problem = None
+        for scheduler in self.schedulers:
+            if not follows_metric(scheduler) and getattr(scheduler, "last_epoch", state.step) != state.step:
+                problem = "A resume replays a scheduler once for each step, so call scheduler.step() once in each."
+        if problem := next(filter(None, self.world.gather(problem)), None):
+            raise UserError(problem)
+        self.collect(state)
+
+    def collect(self, state: RunState) -> dict[str, Tensor]:
+        """Return the tensors to save, and describe the optimizers, the schedulers and the script's own in `state`."""
         self._trained |= {name for name, weight in self._weights.items() if weight.requires_grad}
         tensors = {f"weight.{name}": weight.detach() for name, weight in self._weights.items() if name in self._trained}
         described = []
         for number, optimizer in enumerate(self.optimizers):
             entries: dict[str, dict[str, Any]] = {}
             for weight in (weight for weight in _list_weights(optimizer) if self._names[weight] in self._trained):
-                name, state = self._names[weight], optimizer.state.get(weight, {})
-                if state and isinstance(optimizer, AdamW8bit):
-                    state = optimizer.export_state(weight, self.world.device)
+                name, kept = self._names[weight], optimizer.state.get(weight, {})
+                if kept and isinstance(optimizer, AdamW8bit):
+                    kept = optimizer.export_state(weight, self.world.device)
                 entries[name] = {}
-                for key, value in state.items():
+                for key, value in kept.items():
                     entries[name][key], tensor = _describe(key, value, weight)
                     tensors |= {} if tensor is None else {_name_tensor(number, key, name): tensor}
             described.append(
                 {"class": type(optimizer).__name__, "groups": self._list_changes(number), "state": entries}
             )
+        own = {name: value.detach() for name, value in self._own_state.items() if torch.is_tensor(value)}
+        tensors |= {f"own.{name}": value for name, value in own.items()}
+        with explain_errors("own_state cannot be saved", "Keep tensors and what JSON holds in it, under names."):
+            values = json.loads(json.dumps({key: each for key, each in self._own_state.items() if key not in own}))
         sums = {name: repr(value.sum().item()) for name, value in tensors.items() if not isinstance(value, DTensor)}
-        for name in (name for theirs in self.world.gather(sums) for name in list_differences(sums, theirs)):
-            raise UserError(f"{name} differs between ranks, so it cannot be saved. Keep it in a DTensor.")
-        return tensors, described, [each.state_dict() if follows_metric(each) else {} for each in self.schedulers]
+        sums |= {f"own.{name}": repr(value) for name, value in values.items()}
+        if differing := [name for theirs in self.world.gather(sums) for name in list_differences(sums, theirs)]:
+            raise UserError(f"{differing[0]} differs between ranks, so it cannot be saved. Keep it in a DTensor.")
+        state.optimizers, state.own_state, state.own_tensors = described, values, sorted(own)
+        state.schedulers = [each.state_dict() if follows_metric(each) else {} for each in self.schedulers]
+        return tensors
 
     def _list_changes(self, number: int) -> list[dict[str, Any]]:
         """Return the settings that training has changed in each group. The others stay the script's to choose."""
@@ -95,8 +127,8 @@ class TrainingTensors:
     def load_weights(self, checkpoint: Checkpoint) -> None:
         """Restore the trained weights, with any that were frozen during the run and that an optimizer still holds."""
         names = self._trained.union(*(saved["state"] for saved in checkpoint.state.optimizers))
-        for name in sorted(names - self._weights.keys()):
-            raise checkpoint.refuse([f"it trained {name}, which this model lacks"])
+        if lacking := names - self._weights.keys():
+            raise checkpoint.refuse([f"it trained {min(lacking)}, which this model lacks"])
         checkpoint.read_tensors({f"weight.{name}": self._weights[name].detach() for name in sorted(names)})
         self._trained = names
         if checkpoint.state.stored_version < 3 and (start := checkpoint.read(LORA_START)):
@@ -111,7 +143,7 @@ class TrainingTensors:
                 own -= take_local_rows(factor, weight).to(own.device)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Restore the weights, the optimizers and the schedulers."""
+        """Restore the weights, the optimizers, the schedulers and the script's own state."""
         state, classes = checkpoint.state, [type(optimizer).__name__ for optimizer in self.optimizers]
         if (before := [saved["class"] for saved in state.optimizers]) != classes:
             raise checkpoint.refuse([f"the optimizer was {' and '.join(before)} and is now {' and '.join(classes)}"])
@@ -124,12 +156,18 @@ class TrainingTensors:
         for number, saved in enumerate(state.optimizers):
             self._load_optimizer(number, saved, checkpoint)
         self.load_weights(checkpoint)
+        own = {name: value.detach() for name, value in self._own_state.items() if torch.is_tensor(value)}
+        if differing := own.keys() ^ set(state.own_tensors):
+            raise checkpoint.refuse([f"only one of its own_state and the script's has the tensor {min(differing)}"])
+        if own:
+            checkpoint.read_tensors({f"own.{name}": value for name, value in own.items()})
+        self._own_state.update(state.own_state)
 
     def _load_optimizer(self, number: int, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
         optimizer, num_shards = self.optimizers[number], checkpoint.state.choices["memory"]["shard_size"]
         places = {self._names[weight]: place for place, weight in enumerate(_list_weights(optimizer))}
-        for name in sorted(saved["state"].keys() - places.keys()):
-            raise checkpoint.refuse([f"{saved['class']} trained {name}, and now does not"])
+        if lacking := saved["state"].keys() - places.keys():
+            raise checkpoint.refuse([f"{saved['class']} trained {min(lacking)}, and now does not"])
         states, tensors = {}, dict[str, Tensor]()
         for name, entries in filter(lambda pair: pair[1], saved["state"].items()):
             weight = self._weights[name]

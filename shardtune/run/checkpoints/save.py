@@ -1,9 +1,7 @@
-"""Save checkpoints: in the background where memory allows, published atomically, pruned only after success.
-
-Work out the most disk that a run will hold at once, so that too little is found before step 1.
-"""
+"""Save checkpoints: in the background where memory allows, published atomically, pruned only after success."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import shutil
@@ -21,19 +19,21 @@ from safetensors.torch import save, save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardtune.data.batching.plan import DataFailed, StepPlan
+from shardtune.data.batching.dealing import Step
+from shardtune.data.batching.plan import DataFailed, StepPlan, note_call
 from shardtune.errors import Stopped, UserError
 from shardtune.files.atomic import begin_folder, name_partial
 from shardtune.model.gradients import Diverged
 from shardtune.model.memory import measure_free_host_bytes
+from shardtune.model.objective import Objective
 from shardtune.model.sharding import local_part
-from shardtune.options.training import TrainingOptions
+from shardtune.options.training import TrainingOptions, follows_metric
 from shardtune.run.checkpoints import disk
-from shardtune.run.checkpoints.disk import Checkpoint, list_checkpoints, mark_checkpoint
+from shardtune.run.checkpoints.disk import list_checkpoints, mark_checkpoint
 from shardtune.run.checkpoints.optimizers import TrainingTensors
-from shardtune.run.checkpoints.state import RunState
+from shardtune.run.checkpoints.resume import ReadyToResume, Resume
 from shardtune.run.checkpoints.verify import is_resumable
-from shardtune.run.evaluation import Best
+from shardtune.run.evaluation import Best, EarlyStopping
 from shardtune.run.export.exporter import Exporter
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import (
@@ -45,7 +45,7 @@ from shardtune.run.published import (
     require_space,
     set_aside,
 )
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 _PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
 _FIX = "Free some space, choose another --output_dir, or keep less: --save_total_limit, --save_state_only."
@@ -68,7 +68,6 @@ def require_room(
     num_done: int,
     options: TrainingOptions,
     folder: OutputFolder,
-    world: World,
 ) -> None:
     """Refuse a disk that cannot hold what the run is sure to write, and warn if saving by the clock may fill it."""
     every, num_steps = options.save_steps, num_done if options.dry_run else plan.num_steps
@@ -115,62 +114,142 @@ _SECONDS_BETWEEN_SAVES = 30 * 60
 
 
 class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
-    """Writes step_N/. Every rank must create it, and make every call.
+    """Loads the checkpoint to resume from, takes over the output folder, and then writes step_N/.
 
-    If the data fails between two steps, leaving the `with` block saves the steps since the last checkpoint.
+    Every rank must create it, and make every call. If the data fails between two steps, leaving the `with` block saves
+    the steps since the last checkpoint.
     """
 
     def __init__(
         self,
+        model: Objective,
         exporter: Exporter,
         optimizers: Sequence[torch.optim.Optimizer],
         schedulers: Sequence[Any],
-        options: TrainingOptions,
-        folder: OutputFolder,
-        world: World,
+        resume: Resume,
+        constants: dict[str, Tensor] | None = None,
+        own_state: dict[str, Any] | None = None,
     ) -> None:
+        """`constants` are for `resume.read_constants`. `own_state` is saved as it then is, and filled in on a resume.
+
+        Its values are whatever JSON holds, and tensors: either sharded like weights, or the same on all ranks.
+        """
+        options, world = resume.options, resume.world
+        if "the model" not in resume.state.required:
+            raise UserError("A resume would accept any model. Call resume.require_same_model before Checkpoints.")
+        if not model.footprint.is_rehearsed:
+            raise UserError("Checkpoints record what the self-check chose, so call prove_fast_path before them.")
         exporter.require_trained_weights()
-        exporter.shipped.match_dither(was_dithered=False)
-        self._exporter, self._options, self._folder, self._world = exporter, options, folder, world
-        self._tensors = TrainingTensors(exporter.model, optimizers, schedulers, world)
+        if adapter := exporter.trained_adapter:
+            resume.require_same("the adapter", adapter.fingerprint())
+        self.state, self._constants = resume.state, exporter.name_constants() | (constants or {})
+        self._model, self._exporter, self._options, self._world = model, exporter, options, world
+        self._folder, self._early_stopping = resume.folder, EarlyStopping.from_options(self.state.best, options)
+        self._tensors = TrainingTensors(model, exporter.model, optimizers, schedulers, own_state, world)
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._pending: Future[None] | None = None
-        self._unsaved: RunState | None = None
         self._saved: Path | None = None
         self._earlier_best: Best | None = None  # of the checkpoint that was loaded
-        self._last_save, self._has_tried_state = time.monotonic(), False
+        self._is_open = self._has_unsaved_steps = self._has_checked_loop = False
+        self._last_save = time.monotonic()
         self._export_bytes = 0 if options.save_state_only else exporter.num_bytes
         self._num_bytes = count_state_bytes(exporter, optimizers, options.adam_bytes, world.size) + self._export_bytes
+        with world.together():
+            if world.is_main and not options.timed_steps:
+                require_room(self._num_bytes, exporter, resume.plan, self.state.step, options, self._folder)
+        self._begin(resume)
 
-    def require_room(self, plan: StepPlan, state: RunState) -> None:
-        """Refuse a disk that is too small for the checkpoints that are kept, or for the exports."""
-        if self._options.warmup_ratio is None:  # so that a longer run does not warm up again
-            state.options["warmup_steps"] = self._options.count_warmup_steps(plan.num_steps)
-        with self._world.together():
-            if self._world.is_main and not self._options.timed_steps:
-                require_room(
-                    self._num_bytes, self._exporter, plan, state.step, self._options, self._folder, self._world
-                )
+    def _begin(self, resume: Resume) -> None:
+        if checkpoint := resume.checkpoint:
+            self._tensors.load(checkpoint)
+            if self._options.dry_run:
+                raise ReadyToResume(f"All is ready to resume from {checkpoint.path}. Nothing was written.")
+            self._earlier_best = checkpoint.state.best if self._options.keep_best else None
+        self._exporter.shipped.match_dither(bool(checkpoint and checkpoint.state.is_dithered))
+        self.state.is_dithered = self._exporter.shipped.is_dithered
+        resume.begin(
+            {
+                "memory": self._model.memory.list_choices(),
+                "path": dataclasses.asdict(self._model.fast_path),
+                "dtype": self._model.dtype,
+                "save_dtype": self._exporter.dtype,
+                "eval_steps": self._options.count_eval_steps(resume.plan.num_steps),
+            }
+        )
+        if checkpoint:  # an earlier release, or another type, measured other values than this run would export
+            is_same = all(checkpoint.state.choices[key] == self.state.choices[key] for key in ("dtype", "save_dtype"))
+            self.state.is_measured = is_same and checkpoint.state.stored_version >= 3
 
     @functools.cached_property
     def _group(self) -> Any:
         """The background writer's own process group, since the main thread goes on using the others."""
         return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
+    def __enter__(self) -> "Checkpoints":
+        self._is_open = True
+        return self
+
     def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
-        if isinstance(error, DataFailed) and self._unsaved:
-            self.save(self._unsaved)
+        if isinstance(error, DataFailed) and self._has_unsaved_steps:
+            self.save()
         if error is None or isinstance(error, Diverged | Stopped | DataFailed):  # only then are all ranks surely here
             self.wait()
         self._writer.shutdown(wait=False)
         if isinstance(error, DataFailed) and self._saved:
             raise UserError(f"{error} Saved {self._saved}, which --resume continues on the data as it was.") from None
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        """Restore the weights, the optimizers and the schedulers."""
-        self._tensors.load(checkpoint)
-        self._exporter.shipped.match_dither(checkpoint.state.is_dithered)
-        self._earlier_best = checkpoint.state.best if self._options.keep_best else None
+    def save_if_due(self, step: Step, metrics: dict[str, Any], signal: int) -> None:
+        """End a step: follow its evaluation, if `metrics` has one, and save by the options. On a `signal`, raise Stopped.
+
+        An evaluation may make this the best step, stop the run early, and step a scheduler that follows a metric.
+        """
+        note_call(step, "checkpoints.save_if_due")
+        if not self._has_checked_loop:
+            self._check_loop()
+        if self.state.best.metric in metrics:
+            cost = self._early_stopping.update(metrics, step.number)
+            for scheduler in filter(follows_metric, self._tensors.schedulers):
+                scheduler.step(cost)
+        if self._options.save_epochs and step.finished_epoch:
+            snapshot = self._folder.path / f"epoch_{step.finished_epoch}"
+            self._exporter.save_pretrained(snapshot, self._exporter.full_state_dict())
+        self._has_unsaved_steps, is_last = True, step.is_last or self._early_stopping.should_stop
+        is_due, signal = self._world.agree(self._is_due(step, is_last), signal)  # the ranks' clocks differ
+        if is_due or signal:
+            path = self.save()
+            if signal and not is_last:
+                raise Stopped(signal, path, self._options.describe_resuming())
+
+    def _check_loop(self) -> None:
+        """What a checkpoint could not restore must fail after the first step, not at the first save or resume."""
+        if not self._is_open:
+            raise UserError("Run the loop within `with checkpoints`, which waits for the last one to be written.")
+        self._tensors.check_step(self.state)
+        self._has_checked_loop = True
+
+    def _is_due(self, step: Step, is_last: bool) -> bool:
+        if self._pending is not None and self._pending.done() and self._pending.exception():
+            return True  # so that `save` reports the failed write at once
+        every = self._options.save_steps
+        if self._options.keep_best and self.state.best.step == step.number:
+            return True
+        if self._options.save_strategy == "epoch":
+            return is_last or bool(step.finished_epoch)
+        if every is None:
+            return is_last or time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES
+        return every > 0 and (is_last or step.number % every == 0)
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """End training, and return the exporter's weights: under --keep_best, those of the best step."""
+        self.wait()
+        with self._world.together(), explain_write_failure(self._folder.path):
+            if self._world.is_main:
+                self._folder.remove_stale_merged()
+        for optimizer in self._tensors.optimizers:  # which makes room for an export
+            optimizer.state.clear()
+        if self._options.keep_best:
+            self._load_best()
+        return self._exporter.full_state_dict()
 
     def _spare_better_export(self, best: Best) -> None:
         """A resumed run that lacks its best step's checkpoint seeks the best anew. Then final/ is the only copy."""
@@ -181,17 +260,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             if self._world.is_main and (best.cost is None or best.cost > earlier.cost) and self._folder.is_own(final):
                 announce(f"{final} may be better than what follows, so it is now {set_aside(final, 'earlier')}.")
 
-    def finish(self) -> None:
-        """Wait for the last checkpoint, then free the optimizers' state and drop a merged/ that would be stale."""
-        self.wait()
-        with self._world.together(), explain_write_failure(self._folder.path):
-            if self._world.is_main:
-                self._folder.remove_stale_merged()
-        for optimizer in self._tensors.optimizers:
-            optimizer.state.clear()
-
-    def load_best(self, state: RunState) -> None:
-        """Put the weights of the best step back in the model."""
+    def _load_best(self) -> None:
+        state = self.state
         self._spare_better_export(state.best)
         if (best := state.best).step is None or best.cost is None:
             return
@@ -206,38 +276,22 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             self._exporter.shipped.match_dither(checkpoint.state.is_dithered)
             state.fitted = checkpoint.state.fitted
 
-    def is_due(self, state: RunState, is_last: bool) -> bool:
-        """Return whether this rank wants a checkpoint now. Ranks' clocks differ, so they must still agree on it."""
-        self._unsaved = state
-        if not self._has_tried_state:  # state that cannot be saved must fail now, not at the first checkpoint
-            self._has_tried_state = bool(self._tensors.collect())
-        if self._pending is not None and self._pending.done() and self._pending.exception():
-            return True  # so that `save` reports the failed write at once
-        every = self._options.save_steps
-        if self._options.keep_best and state.best.step == state.step:
-            return True
-        if self._options.save_strategy == "epoch":
-            return is_last or state.ends_epoch
-        if every is None:
-            return is_last or time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES
-        return every > 0 and (is_last or state.step % every == 0)
-
-    def save(self, state: RunState) -> Path:
+    def save(self) -> Path:
         """Start writing the checkpoint, and return where it will be. Leaving the `with` block waits for it."""
         self.wait()
+        state, world = self.state, self._world
         self._spare_better_export(state.best)
-        world, target = self._world, self._folder.path / f"step_{state.step}"
+        target = self._folder.path / f"step_{state.step}"
         partial, shards = name_partial(target), None
-        tensors, state.optimizers, state.schedulers = self._tensors.collect()
-        state.is_dithered = self._exporter.shipped.is_dithered
+        tensors = self._tensors.collect(state)
         with world.together(), self._discard_on_failure(target):
             if world.is_main:
                 require_space(self._folder.path, self._num_bytes, "a checkpoint")
                 (begin_folder(target) / disk.TENSORS).mkdir(parents=True)
                 (partial / disk.METRICS).write_bytes(self._folder.metrics)
                 (partial / disk.STATE).write_text(json.dumps(state.to_json(), indent=1))
-                if constants := self._exporter.name_constants():
-                    (partial / disk.CONSTANTS).write_bytes(save(constants))
+                if self._constants:
+                    (partial / disk.CONSTANTS).write_bytes(save(self._constants))
         in_background = self._can_save_in_background(tensors)
         with self._discard_on_failure(target):  # both ways raise on all ranks
             if self._folder.is_shared:
@@ -250,7 +304,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._pending = self._writer.submit(self._finish, shards, weights, target, best_step)
         if not in_background:
             self.wait()
-        self._last_save, self._unsaved, self._saved = time.monotonic(), None, target
+        self._last_save, self._has_unsaved_steps, self._saved = time.monotonic(), False, target
         return target
 
     def wait(self) -> None:

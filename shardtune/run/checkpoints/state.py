@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardtune import __version__
-from shardtune.data.batching.dealing import Step
+from shardtune.data.batching.plan import StepPlan
 from shardtune.model.gradients import LossScale
 from shardtune.options.parse import option_values
 from shardtune.options.training import TrainingOptions
@@ -41,18 +41,21 @@ class RunState:
     optimizers: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # see optimizers.py
     schedulers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     fitted: dict[str, float] = dataclasses.field(default_factory=dict)  # by the latest evaluation, for the export
-    ends_epoch = False  # of the step that has just run; not a dataclass field, so not stored
-    stored_version = FORMAT_VERSION  # of the checkpoint that it was read from; likewise
+    own_state: dict[str, Any] = dataclasses.field(default_factory=dict)  # the script's; its tensors are stored apart
+    own_tensors: list[str] = dataclasses.field(default_factory=list)
+    stored_version = FORMAT_VERSION  # of the checkpoint that it was read from; not a dataclass field, so not stored
 
     @classmethod
     def fresh(
-        cls, options: TrainingOptions, fingerprint: dict[str, str], metric: str | None, world: World
+        cls, options: TrainingOptions, plan: StepPlan, fingerprint: dict[str, str], metric: str | None, world: World
     ) -> "RunState":
         """Return the state of a run before step 1. Every rank must call this."""
         run_id, started, hardware = world.broadcast((secrets.token_hex(6), time.time(), describe_hardware(world)))
-        batch_size = options.count_global_batch(world.data_size)
+        values = option_values(options)
+        if options.warmup_ratio is None:  # the number, so that an extended run does not warm up again
+            values["warmup_steps"] = options.count_warmup_steps(plan.num_steps)
         loss_scale = LossScale.for_dtype(options.compute_dtype(world.device))
-        return cls(run_id, started, option_values(options), hardware, fingerprint, batch_size, loss_scale, Best(metric))
+        return cls(run_id, started, values, hardware, fingerprint, plan.global_batch_size, loss_scale, Best(metric))
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "RunState":
@@ -69,10 +72,6 @@ class RunState:
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-
-    def advance(self, step: Step) -> None:
-        """Note that the step's update is done."""
-        self.step, self.stream, self.ends_epoch = step.number, step.stream_state, bool(step.finished_epoch)
 
     def describe(self) -> dict[str, Any]:
         """Return the content of run_config.json."""

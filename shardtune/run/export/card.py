@@ -24,10 +24,10 @@ from shardtune.model.files import find_file
 from shardtune.options.model import MODEL_PATHS, ModelOptions
 from shardtune.options.parse import declared_fields, repeat_options
 from shardtune.options.training import TrainingOptions
-from shardtune.run.export.engines import spell_serve_commands
+from shardtune.run.export.engines import LOADING_OPTIONS, spell_serve_commands
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import add_file
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 
 def spell_text(value: Any) -> str:
@@ -52,7 +52,6 @@ def spell_table(columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(f"| {line} |" for line in lines)
 
 
-LOADING_OPTIONS = ("trust_remote_code", "config_overrides")  # a run's, which its base needs too
 _PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names
 _ALWAYS_SHOWN = (
     "learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha", "loss_type",
@@ -75,7 +74,7 @@ _LOADING = {
 }
 
 
-def write_cards(options: TrainingOptions, folder: OutputFolder, world: World) -> None:
+def write_cards(options: TrainingOptions, folder: OutputFolder) -> None:
     """Give the run's exports their cards, on rank 0. They are whole without one, so a failure is a warning."""
     for export in folder.list_results():
         path = export / "README.md"
@@ -210,7 +209,7 @@ def _describe_metrics(
     export: Path, options: TrainingOptions, folder: OutputFolder, aliases: dict[str, str]
 ) -> Iterator[str]:
     """Give each metric's first value, and its latest at the exported step. `aliases` rename eval sets."""
-    progress = folder.progress
+    progress, config = folder.progress, folder.run_config
     step = (options.keep_best and progress.get("best_step")) or progress.get("step", 0)
     first: dict[str, str] = {}
     last: dict[str, str] = {}
@@ -231,7 +230,7 @@ def _describe_metrics(
     yield f"These are the weights after step {step:,}, of {progress['step']:,} that were taken."
     if export != folder.final and (merged := progress.get("merged")):
         last |= {name: f"{merged[name]:.4f} at step {step:,}" for name in last if name in merged}
-    elif export != folder.final:
+    elif export != folder.final and config["choices"]["save_dtype"] != "float32":
         yield "The figures were measured before the adapter was merged."
     yield spell_table(["metric", "first", "last"], [[rename(name), first[name], last[name]] for name in last])
 

@@ -21,7 +21,7 @@ from shardtune.options.model import LoadOptions
 from shardtune.run.export.model import write_json
 from shardtune.run.inputs import find_data_files
 from shardtune.run.published import read_json_or_empty
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 _TOKENIZER_ENTRY_BYTES = 72  # in tokenizer.json, with its merge
 _NUM_NAMED = 8  # of the files that are left behind
@@ -98,7 +98,7 @@ class Companions:
         return settings
 
 
-def repair_generation_config(model: Any, stop_token_ids: list[int], world: World) -> Any:
+def repair_generation_config(model: Any, stop_token_ids: list[int]) -> Any:
     """Add the template's stop tokens, and drop settings that would make transformers refuse the save."""
     inherited = getattr(model, "generation_config", None) or transformers.GenerationConfig()
     settings = inherited.to_diff_dict()

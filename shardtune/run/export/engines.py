@@ -1,4 +1,4 @@
-"""The commands that serve an export with vLLM or SGLang, and what keeps an engine from loading an adapter."""
+"""The commands that use an export: ours, and those of vLLM and SGLang, with what keeps an engine from loading it."""
 
 import json
 import re
@@ -10,9 +10,13 @@ import safetensors
 
 from shardtune.model.files import ADAPTER_WEIGHTS
 from shardtune.options.config_file import spell_command
+from shardtune.options.data import describe_options
+from shardtune.options.parse import repeat_options
+from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder
-from shardtune.world import World, announce
+from shardtune.world import announce
 
+LOADING_OPTIONS = ("trust_remote_code", "config_overrides")  # a run's, which its base needs too
 _ENGINES = ("vLLM", "SGLang")
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts, from its default up
 _FACTOR = re.compile(r"\.lora_[AB]\.weight$")
@@ -81,10 +85,8 @@ def _find_obstacles(config: dict[str, Any], names: list[str]) -> dict[str, str]:
     return obstacles
 
 
-def say_how_to_serve(run: OutputFolder, has_merged: bool, world: World) -> None:
+def say_how_to_serve(run: OutputFolder, has_merged: bool) -> None:
     """Print the commands for a run's export, or for its merged/, and what to do if an engine cannot load it."""
-    if not world.is_main:
-        return
     folder = run.path / "merged" if has_merged else run.final
     for engine, command in spell_serve_commands(folder).items():
         announce(f"{engine}: {command}")
@@ -96,3 +98,22 @@ def say_how_to_serve(run: OutputFolder, has_merged: bool, world: World) -> None:
         for reason in dict.fromkeys(obstacles.values()):
             names = " and ".join(engine for engine in obstacles if obstacles[engine] == reason)
             announce(f"{names} cannot load an adapter with {reason}. {fix}")
+
+
+def spell_comparison(options: TrainingOptions, folder: OutputFolder, has_eval_sets: bool) -> str:
+    """Return the command that compares a finished run's export with its base, on the run's eval set if it has one."""
+    words = ["--against", options.model_name_or_path]
+    words += ["--held_out", str(folder.path)] if has_eval_sets else ["--dataset", "FILE"]
+    words += ["--max_new_tokens", "128", *repeat_options(options, *LOADING_OPTIONS, "cache_dir")]
+    if Path(options.password_file or "").expanduser().is_file():  # and no pipe, which is used up
+        words += repeat_options(options, "password_file")
+    if not has_eval_sets:  # so FILE is read and labelled as the training data was, but not cut
+        words += repeat_options(options, *{flag[2:] for flag in describe_options(options)} - {"max_length"})
+        words += ["--against_revision", options.revision] if options.revision else []
+    return f"{spell_command('evaluate', folder.final)} {shlex.join(words)}"
+
+
+def spell_chat(options: TrainingOptions, folder: OutputFolder) -> str:
+    """Return the command that talks to a finished run's export, with the model and the prompts that it trained on."""
+    words = repeat_options(options, *LOADING_OPTIONS, "template_kwargs")
+    return f"{spell_command('chat', folder.final)} {shlex.join(words)}".rstrip()

@@ -1,7 +1,4 @@
-"""Gather the trained weights on rank 0 and write them in Hugging Face's or peft's format.
-
-Read an export back before it is published: every tensor must be there, and finite.
-"""
+"""Gather the trained weights on rank 0, write them in Hugging Face's or peft's format, and read them back."""
 
 import copy
 import functools
@@ -13,6 +10,7 @@ from typing import Any
 import safetensors
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError, explain_errors
@@ -26,9 +24,12 @@ from shardtune.model.rounding import ShippedWeights
 from shardtune.options.model import write_adapter_record
 from shardtune.options.training import TrainingOptions
 from shardtune.run.export.companions import Companions, repair_generation_config
+from shardtune.run.export.engines import say_how_to_serve, spell_chat, spell_comparison
+from shardtune.run.export.hub import push_to_hub
 from shardtune.run.export.model import ModelWriter
+from shardtune.run.folder import OutputFolder
 from shardtune.run.published import FREE_AND_RESUME, explain_write_failure, publish, require_space
-from shardtune.world import DTYPES, World
+from shardtune.world import DTYPES, World, announce
 
 Contents = dict[Path, dict[str, Tensor]]  # the tensors that each folder of an export should hold
 
@@ -76,9 +77,6 @@ def find_fault(folder: Path, expected: dict[str, Tensor]) -> str | None:
     return None
 
 
-Metrics = dict[str, float]
-
-
 class Exporter:
     """Gathers `model` and publishes it. Create it before sharding, while the model still has the source's types."""
 
@@ -88,9 +86,12 @@ class Exporter:
         self, model: Any, adapter: Adapter | None, source: Any, options: TrainingOptions, world: World
     ) -> None:
         """`source` is the transformers model that was loaded, which `model` is or holds."""
-        self.model, self.adapter, self.world = model, adapter, world
+        if any(isinstance(weight, DTensor) for weight in model.parameters()):
+            raise UserError("Create the exporter before sharding, while the weights still have their source's types.")
+        self.model, self.adapter, self.options, self.world = model, adapter, options, world
+        self.trained_adapter, self.writes_merged = adapter, options.save_merged
         source_dtype = find_table(source.get_input_embeddings()).weight.dtype
-        self.dtype, self.constants = DTYPES.get(options.save_dtype, source_dtype), dict[str, Tensor]()
+        self.dtype = DTYPES.get(options.save_dtype, source_dtype)
         self.shipped = source.shipped_weights = ShippedWeights(  # where `Objective.evaluating` finds them
             self.name_weights, source_dtype, options.compute_dtype(world.device), self.dtype,
             self.keeps_wide_weights and not adapter, world,
@@ -109,7 +110,7 @@ class Exporter:
 
     def name_constants(self) -> dict[str, Tensor]:
         """Return what was derived from the data before step 1, which a resumed run must not derive again."""
-        return self.constants
+        return {}
 
     def require_trained_weights(self) -> None:
         """Refuse a weight that trains, and that the export would leave out."""
@@ -138,6 +139,22 @@ class Exporter:
             if self.world.is_main:
                 publish_checked(target, functools.partial(self.write, state_dict), self.num_bytes)
 
+    def say_how_to_use(self, folder: OutputFolder) -> None:
+        """Print a run's last lines: the commands that use its result."""
+        if self.world.is_main and folder.list_results():
+            self._say_commands(folder)
+
+    def _say_commands(self, folder: OutputFolder) -> None:
+        raise NotImplementedError
+
+    def push_to_hub(self, folder: OutputFolder) -> None:
+        """Upload the run's result with its model card, but not in a dry run. Every rank must call this."""
+        with self.world.together():
+            if self.world.is_main and not self.options.dry_run:
+                if not (folder.final / "README.md").exists() and folder.progress["status"] == "running":
+                    raise UserError("The model card is written as RunLog's `with` block ends. Upload after that.")
+                push_to_hub(self.options, folder)
+
 
 class ModelExporter(Exporter):
     """For a transformers model, whole or as an adapter, with its tokenizer. Every rank must create it."""
@@ -148,9 +165,8 @@ class ModelExporter(Exporter):
         self, model: Any, adapter: Adapter | None, row_format: RowFormat, options: TrainingOptions, world: World
     ) -> None:
         super().__init__(model, adapter, model, options, world)
-        self._loading = options
         tokenizer = copy.deepcopy(row_format.tokenizer)  # a stream's thread is using the original
-        generation = repair_generation_config(model, row_format.stop_token_ids, world) if self.generates_text else None
+        generation = repair_generation_config(model, row_format.stop_token_ids) if self.generates_text else None
         path, revision = options.model_name_or_path, options.revision
         source = path if str(model.name_or_path) == path else None  # a draft is another model
         if adapter:
@@ -182,28 +198,39 @@ class ModelExporter(Exporter):
             return {folder: self.adapter.write(weights, self.adapter_config, self.dtype, folder, self._whole)}
         return {folder: self._writer.write(weights, folder)}
 
-    def save_merged(self, adapter: Path, target: Path, evaluate: Callable[[], Metrics] | None = None) -> Metrics:
-        """Merge the exported adapter into a fresh copy of its base. Every rank must call this.
+    def _say_commands(self, folder: OutputFolder) -> None:
+        say_how_to_serve(folder, self.writes_merged)
+        if "rows" not in folder.run_config["fingerprint"]:  # which names those that `evaluate` cannot read
+            has_eval_sets = bool(folder.data["sets"]["eval"])
+            announce(f"Compare it with the base: {spell_comparison(self.options, folder, has_eval_sets)}")
+        announce(f"Saved {' and '.join(map(str, folder.exports))}. Talk to it: {spell_chat(self.options, folder)}")
 
-        Rounding to 16 bits moves the result a little. So, given `evaluate`, the live model becomes the merged one if it
-        can, and this returns its metrics.
+    def save_merged(self, folder: OutputFolder, evaluate: Callable[[], dict[str, float]]) -> None:
+        """Write merged/ from the adapter in the run's final/. Every rank must call this, after training.
+
+        Rounding to 16 bits moves the result a little. So the live model becomes the merged one, if it can, and is
+        evaluated for that one's card.
         """
+        weights = self.write_merged(folder.final, folder.path / "merged")
+        is_evaluated = self.world.broadcast(b'"eval_' in folder.metrics)
+        if is_evaluated and self.dtype != torch.float32 and replace_by_merged(self.model, weights, self.world):
+            folder.report(merged=evaluate())
+
+    def write_merged(self, adapter: Path, target: Path) -> dict[str, Tensor]:
+        """Merge an exported adapter into a fresh copy of its base. Return that one's weights, on rank 0."""
         weights = {}
         with self.world.together(), explain_write_failure(target):
             if self.world.is_main:
                 merged = self._load_merged(adapter)
-                self._writer = ModelWriter(merged, self._loading, self.dtype)  # merging may have untied the tables
-                num_bytes = (
-                    merged.get_memory_footprint() + self._writer.count_extra_bytes() + self._companions.num_bytes
-                )
-                publish_checked(target, functools.partial(self._write_merged, merged), num_bytes)
+                self._writer = ModelWriter(merged, self.options, self.dtype)  # merging may have untied the tables
+                extra_bytes = self._writer.count_extra_bytes() + self._companions.num_bytes
+                write = functools.partial(self._write_merged, merged)
+                publish_checked(target, write, merged.get_memory_footprint() + extra_bytes)
                 weights = merged.state_dict()
-        if evaluate and self.dtype != torch.float32 and replace_by_merged(self.model, weights, self.world):
-            return evaluate()
-        return {}
+        return weights
 
     def _load_merged(self, adapter: Path) -> Any:
-        base = load_pretrained(self._loading, self.dtype, adapter=adapter)
+        base = load_pretrained(self.options, self.dtype, adapter=adapter)
         return merge_adapter(apply_adapter(base, adapter))
 
     def _write_merged(self, merged: Any, folder: Path) -> Contents:

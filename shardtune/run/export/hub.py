@@ -10,7 +10,7 @@ from shardtune.errors import UserError, summarise
 from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import list_files
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 # An earlier upload's files, which loaders would take in place of the new ones. The repository's history keeps them.
 _REPLACED = [
@@ -20,7 +20,7 @@ _REPLACED = [
 ]  # fmt: skip
 
 
-def check_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> None:
+def check_hub(options: TrainingOptions, folder: OutputFolder) -> None:
     """Create the repository, on rank 0. A Hub that is down must not keep a requeued job from training."""
     name = _name_repository(options, folder)
     if not huggingface_hub.get_token():
@@ -42,7 +42,7 @@ def check_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> N
         announce(f"warning: the Hub does not answer ({summarise(error)}). The upload is still tried at the end.")
 
 
-def push_to_hub(options: TrainingOptions, folder: OutputFolder, world: World) -> None:
+def push_to_hub(options: TrainingOptions, folder: OutputFolder) -> None:
     """Upload the files that the result was published with, on rank 0. Whatever else lies among them stays here."""
     name = _name_repository(options, folder)
     patterns = [glob.escape(file) for file in sorted({*list_files(folder.final), "README.md"})]
@@ -65,6 +65,7 @@ def push_to_hub(options: TrainingOptions, folder: OutputFolder, world: World) ->
         raise UserError(
             f"{folder.final} is saved, but its upload failed ({summarise(error)}). Try: {shlex.join(retry)}"
         ) from None
+    folder.is_uploaded = True
     announce(f"Uploaded {folder.final}: {commit.commit_url}")
 
 

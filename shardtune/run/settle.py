@@ -1,0 +1,130 @@
+"""Settle what parsing could not know: a resumed run's values, Hub commits, the global batch, 4 bits and the length."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardtune.data.length import RESUMED, take_frozen_length
+from shardtune.data.load import list_entries
+from shardtune.errors import UserError
+from shardtune.model.files import find_commit
+from shardtune.model.footprint import Footprint
+from shardtune.model.freezing import choose_frozen
+from shardtune.model.load import follow_4bit_checkpoint
+from shardtune.model.lora.start import attach_weightless_start
+from shardtune.model.memory import limit_to_memory, measure_free_bytes
+from shardtune.options.parse import option_values
+from shardtune.options.training import O, TrainingOptions
+from shardtune.run.checkpoints.state import RunState
+from shardtune.run.published import read_json_or_empty
+from shardtune.world import World, announce
+
+BuildWeightless = Callable[[Any], Any]  # from the options to the model as it trains, on the meta device
+Count = Callable[..., Footprint]  # the kind of Footprint that suits it
+COMMIT_OPTIONS = {  # each with the option that names its model
+    "revision": "model_name_or_path",
+    "teacher_revision": "teacher_model_name_or_path",
+    "ref_revision": "ref_model_name_or_path",
+}
+_RECALLED = (
+    "warmup_steps", "warmup_ratio", "lora_expert_r", "lora_dropout", "lora_init", "lora_target_parameters",
+    "quantize_experts", "eval_split", "eval_steps", "keep_best", "best_metric", "save_merged", "save_total_limit",
+    "save_dtype", "save_path", "save_epochs",
+)  # fmt: skip
+
+
+def recall_run(options: O, saved: RunState | None, world: World) -> O:
+    """Give a resumed run what its checkpoint records, and turn each Hub model's revision into a commit.
+
+    Rank 0 decides, since paths may differ between nodes, and a branch may move between two ranks' questions.
+    """
+    recalled, commits = {}, {}
+    with world.together():
+        if world.is_main:
+            recalled = recall_options(options, saved.options) if saved else {}
+            commits = _find_commits(option_values(options) | recalled)
+    recalled, commits = world.broadcast((recalled, commits))
+    if recalled:
+        announce(f"Keeping the checkpoint's {', '.join(f'--{name} {value}' for name, value in recalled.items())}.")
+    batch_size = options.count_global_batch(world.data_size)
+    if saved and not options.global_batch_size and saved.global_batch_size != batch_size:
+        batch_size = saved.global_batch_size
+        announce(f"Keeping the checkpoint's global batch of {batch_size} rows.")
+    return options.replace(**recalled | commits, global_batch_size=batch_size, given=options.given | set(recalled))
+
+
+def fit_to_model(
+    options: O, saved: RunState | None, build_weightless: BuildWeightless, count: Count, world: World
+) -> O:
+    """Follow a 4-bit checkpoint, and make --max_length auto the most that the model and the memory allow."""
+    with world.together():
+        options = follow_4bit_checkpoint(options)
+    if not options.auto_length:
+        return options
+    if saved:
+        return options.replace(max_length=saved.options["max_length"], length_reason=RESUMED)
+    free_bytes, _ = measure_free_bytes(world)
+    with world.together(), torch.random.fork_rng(devices=[]):
+        footprint = count_weightless(
+            options, build_weightless, count, options.compute_dtype(world.device), world.device.type
+        )
+        return take_frozen_length(limit_to_memory(footprint, options, world.size, free_bytes), list_entries(options))
+
+
+def count_weightless(
+    options: TrainingOptions, build_weightless: BuildWeightless, count: Count, dtype: torch.dtype, device_type: str
+) -> Footprint:
+    model = build_weightless(options)
+    if options.lora_init != "standard":
+        attach_weightless_start(model)
+    for weight in choose_frozen(model, options):
+        weight.requires_grad_(False)
+    return count(model, options, dtype, device_type)
+
+
+def recall_options(options: TrainingOptions, saved: dict[str, Any]) -> dict[str, Any]:
+    """Return the `saved` values that replace those of `options`. What the user gave stays, as does its rival."""
+    now, names = option_values(options), set(_RECALLED)
+    if not options.extend:  # which may be meant to go past an early stop
+        names |= {name for name in now if name.startswith("early_stopping")}
+    if Path(saved["save_path"]).is_absolute() and saved["output_dir"] != options.output_dir:
+        names.remove("save_path")  # it holds the other folder's result
+    if saved["tokenizer_path"] is None:  # and so not that of --init_adapter
+        names.add("tokenizer_path")
+    names -= options.given | {name for pair in options.rivals if options.given.intersection(pair) for name in pair}
+    for name, model in COMMIT_OPTIONS.items():
+        if now.get(model) and saved.get(name) and not re.fullmatch("[0-9a-f]{40}", now.get(name) or ""):
+            is_adapter = Path(now[model], "adapter_config.json").exists()  # it may have moved, but not its base
+            if is_adapter or now[model] == saved[model]:
+                names.add(name)
+    changes = {name: saved[name] for name in now if name in names and saved.get(name, now[name]) != now[name]}
+    if "warmup_steps" in names and "warmup_steps" in saved and saved["warmup_ratio"] is None:
+        changes["warmup_steps"] = saved["warmup_steps"]  # even the default's number, which a short run would lower
+    if changes.get("keep_best") and options.eval_strategy == "no":
+        raise UserError("This run has --keep_best, which needs evaluations. Drop --eval_strategy no.")
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()}
+
+
+def _find_commits(values: dict[str, Any]) -> dict[str, str | None]:
+    """Return the Hub commit of each model that the options' `values` name. An adapter's is that of its base."""
+    commits = {}
+    for name, model in COMMIT_OPTIONS.items():
+        if name in values and values[model]:
+            path, pinned = _read_base(values[model])
+            if name == "revision" and values.get("base_model"):
+                path, pinned = values["base_model"], None
+            if name == "revision" and values.get("init_adapter"):
+                base, commit = _read_base(values["init_adapter"])
+                pinned = commit if base == path else pinned
+            revision = values[name] or pinned
+            commits[name] = find_commit(path, revision) or revision
+    return commits
+
+
+def _read_base(path: str) -> tuple[str, str | None]:
+    """Return the base and the revision that an adapter records. Any other model is its own base."""
+    config = read_json_or_empty(Path(path, "adapter_config.json"))
+    return config.get("base_model_name_or_path") or path, config.get("revision")
