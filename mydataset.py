@@ -28,7 +28,7 @@ def run_on_rows(name: str, argv: Sequence[str]) -> None:
     """Run inspect or freeze, for the kind of row that the arguments name."""
     words = [word for word in argv if word not in ("--decisions", "--preferences")]
     if "--decisions" in argv:
-        from shardtune.decisions import commands as decisions  # its models take seconds to import
+        from shardtune.decisions import scorer as decisions  # its models take seconds to import
 
         return (decisions.run_inspect if name == "inspect" else decisions.run_freeze)(words)
     from shardtune.data import commands

@@ -86,7 +86,7 @@ def train(folder: Path) -> tuple[Any, float, dict[str, torch.Tensor]]:
     with mock.patch.object(sft, "build_optimizer", build_watched), no_curves:
         sft.main(words.split())
     metrics = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[0])
-    return objectives[0].path, metrics["loss"], gradients
+    return objectives[0].fast_path, metrics["loss"], gradients
 
 
 def check(family: str) -> tuple[str, str]:

@@ -27,6 +27,10 @@ def lower_length(options: D, limit: int | None, reason: str) -> D:
 def limit_to_positions(options: D, config: Any, owner: str = "the model") -> D:
     text = config.get_text_config()
     num_positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)  # MPT's name
+    rope = getattr(text, "rope_parameters", None) or {}
+    if num_positions and rope.get("rope_type") in ("dynamic", "yarn"):  # which stretch the positions by a factor
+        trained = rope.get("original_max_position_embeddings") or num_positions
+        num_positions = max(num_positions, int(trained * (rope.get("factor") or 1)))
     return lower_length(options, num_positions, f"{owner}'s positions")
 
 

@@ -28,7 +28,8 @@ class DraftFootprint(Footprint):
     def __init__(self, draft: Method, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
         target = draft.target
         super().__init__(target.model, options, dtype, device_type)
-        self.models |= {"the draft": model for model in draft.list_models()}
+        for model in draft.list_models():  # a standalone draft is one
+            self.models["the draft"] = model
         item, passes = self.item_bytes, draft.rows_per_token
         working_bytes = max(self.token_bytes, default=0)  # of the target's layer that is running
         if options.lora:
@@ -73,5 +74,5 @@ def plan_draft_steps(options: DraftOptions, password: str | None, world: World) 
     """Load the data for --estimate, which asks no teacher for states."""
     chat_format = load_target_format(options)
     train_set, eval_sets = load_datasets(options, chat_format, password, world)
-    steps = (train_set, options.count_global_batch(1), options.seed, options.num_train_epochs, options.max_steps)
+    steps = (train_set, options.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
     return DraftPlan(*steps, build_weightless_draft(options), None), eval_sets, chat_format

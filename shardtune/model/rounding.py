@@ -52,11 +52,11 @@ def dither(values: Tensor, dtype: torch.dtype, name: str, offset: int = 0, sign:
     so a forward pass in `dtype` sees small updates, at no cost in a step.
     """
     flat = values.view(-1)
-    furthest = 0.5 - torch.finfo(torch.float32).eps / torch.finfo(dtype).eps  # a tie might go to the neighbour
+    unit = torch.finfo(torch.float32).eps / torch.finfo(dtype).eps  # of a gap: fp32 holds its multiples exactly
     for part, draws in _draw(name, offset, flat):
         nearest = flat[part].to(dtype)
         gap = _step(nearest, away_from_zero=draws >= 0.5).float() - nearest
-        shift = (draws - 0.5).abs().clamp(max=furthest) * gap
+        shift = ((draws - 0.5).abs() // unit * unit).clamp(max=0.5 - unit) * gap  # a tie might go to the neighbour
         flat[part] += sign * torch.where((nearest != 0) & shift.isfinite(), shift, 0)
 
 
@@ -69,16 +69,16 @@ def _step(values: Tensor, away_from_zero: Tensor) -> Tensor:
 def _draw(name: str, offset: int, flat: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yield the parts of a flat tensor, each with a number in [0, 1) for each of its values."""
     first = (zlib.crc32(name.encode()) + offset) % _NUM_DRAWS
-    draws = _list_draws(flat.device)[first : first + _NUM_DRAWS]
+    draws = _list_draws()[first : first + min(len(flat), _NUM_DRAWS)].to(flat.device)
     for start in range(0, len(flat), _NUM_DRAWS):
         yield slice(start, start + _NUM_DRAWS), draws[: len(flat) - start]
 
 
 @functools.cache
-def _list_draws(device: torch.device) -> Tensor:
+def _list_draws() -> Tensor:
     """Return the draws twice over. RandomState, unlike Generator, promises the same in every NumPy version."""
     draws = torch.from_numpy(np.random.RandomState(0).randint(2**24, size=_NUM_DRAWS)) / 2**24
-    return draws.float().repeat(2).to(device)
+    return draws.float().repeat(2)
 
 
 class ShippedWeights:
@@ -101,6 +101,7 @@ class ShippedWeights:
             name: weight.dtype
             for name, weight in weights.items()
             if not weight.is_floating_point()
+            or "lora_magnitude" in name  # DoRA's, which are never in 16 bits, even untrained
             or (keeps_wide_weights and (weight.dtype != source_dtype or not isinstance(weight, nn.Parameter)))
         }
         self._frozen = {name for name, weight in weights.items() if not weight.requires_grad}
@@ -161,7 +162,10 @@ class ShippedWeights:
         values = local_part(weight.detach())
         if name in self._own_dtypes or self._is_frozen(name, weight):
             return values.to(self._own_dtypes.get(name, self._dtype))
-        if self.is_dithered:
+        if self.is_dithered and self._dtype == torch.float32:
+            values = values.to(torch.float32, copy=True)
+            dither(values, self._source_dtype, name, _find_offset(weight), sign=-1)
+        elif self.is_dithered:
             values = values.to(self._source_dtype)
         return round_stochastically(values, self._dtype, name, _find_offset(weight))
 

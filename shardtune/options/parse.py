@@ -128,7 +128,7 @@ def read_options(
         raise review.explain(then=error) if review.changes else error from None
     if review.changes:
         raise review.explain()
-    return options
+    return options.replace()  # which is frozen
 
 
 def _is_required(field: dataclasses.Field[Any]) -> bool:

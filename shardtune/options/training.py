@@ -9,7 +9,7 @@ import inspect
 import math
 import re
 from pathlib import PurePath
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from shardtune.errors import UserError, explain_errors, suggest
 from shardtune.options.data import DatasetOptions, InspectOptions
@@ -51,6 +51,10 @@ def follows_metric(scheduler: Any) -> bool:
     return "metrics" in inspect.signature(scheduler.step).parameters
 
 
+if TYPE_CHECKING:  # `start_run` makes it a number
+    BatchSize = int
+else:
+    BatchSize = int | None
 Strategy = Literal["steps", "epoch", "no"]
 WARM_UP_STEPS = 3  # before --timed_steps
 _TRACKERS = ("wandb", "tensorboard", "mlflow")
@@ -72,7 +76,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     train_dataset: tuple[str, ...] = option((), "required: files, folders, globs or Hub names; or one frozen folder")
     per_device_train_batch_size: int = option(2, "a factor of the global batch; see --global_batch_size", at_least=1)
     gradient_accumulation_steps: int = option(4, "a factor of the global batch; see --global_batch_size", at_least=1)
-    global_batch_size: int | None = option(
+    global_batch_size: BatchSize = option(
         None,
         "rows a step (default: --per_device_train_batch_size times --gradient_accumulation_steps times the number of "
         "data-parallel ranks)",

@@ -97,11 +97,10 @@ class KtoPlan(PairPlan):
 
 
 def plan_pairs(rows: SupervisedDataset | RowStream, options: PreferenceOptions) -> PairPlan:
-    batch_size = options.count_global_batch(1)  # which is settled by now
-    steps = (rows, batch_size, options.seed, options.num_train_epochs, options.max_steps)
+    steps = (rows, options.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
     if options.loss_type != "kto":
         return PairPlan(*steps)
-    if batch_size == 1:
+    if options.global_batch_size == 1:
         raise UserError("KTO compares the rows of a step with each other. Give it a --global_batch_size of 2 or more.")
     return KtoPlan(*steps, options.max_length)
 

@@ -37,7 +37,9 @@ def build_weightless(options: ModelOptions) -> Any:
     quieten_transformers()
     config = load_config(options)
     with torch.device("meta"):
-        model = choose_auto_class(config).from_config(config, trust_remote_code=options.trust_remote_code)
+        model = choose_auto_class(config, options.init_adapter).from_config(
+            config, trust_remote_code=options.trust_remote_code
+        )
     freeze_other_modalities(model)
     return model
 
@@ -47,7 +49,7 @@ def print_estimate(
 ) -> None:
     """Print what a run would take on the GPUs that the options describe.
 
-    `load_data(options, password, world)` returns the plan of the steps and the eval sets. For the rest, see `start_run`.
+    `load_data(options, password, world)` returns the plan of the steps and the eval sets. See also `start_run`.
     """
     options.check_hardware("cuda", options.num_gpus)
     batch_size = options.count_global_batch(options.num_gpus // options.cp_size)

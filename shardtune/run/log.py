@@ -66,7 +66,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         folder: OutputFolder,
         generations: Any = None,
     ) -> None:
-        """`init_wandb(options, state, folder, mode)` returns a wandb run. `generations` are written at each evaluation."""
+        """`init_wandb(options, state, folder, mode)` returns a wandb run. Each evaluation writes `generations`."""
         if not folder.has_begun:
             raise UserError("Create Checkpoints before RunLog: they load the run's state, and take over its folder.")
         self._model, self._plan, self._state, self._generations = model, plan, state, generations

@@ -133,8 +133,8 @@ def start_run(
         with world.together():
             if options.push_to_hub and not options.dry_run and world.is_main and not folder.is_uploaded:
                 raise UserError(f"The script did not upload {folder.final}. Call exporter.push_to_hub, as sft.py does.")
-    except ReadyToResume as news:
-        announce(str(news))
+    except ReadyToResume as ready:
+        announce(str(ready))
         watchdog.leave(None)
     except Stopped:
         watchdog.leave(None)

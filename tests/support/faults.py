@@ -18,8 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from shardtune import api
 from shardtune.data.batching import plan, rank_groups
 from shardtune.errors import UserError
-from shardtune.model import fast_path as fastpath
-from shardtune.model import objective
+from shardtune.model import objective, rehearsal
 from shardtune.model.kernels import attention, loss, recurrence
 from shardtune.model.parts import name_parameters
 from shardtune.model.selfcheck import SelfCheck
@@ -120,7 +119,7 @@ def note_selfcheck_effects(world, run):
         def look():
             return [torch.get_rng_state(), *(gather_to_main(weight, world) for weight in objective.parameters())]
 
-        earlier, packing = look(), fastpath.prove_fast_path(objective, *args)
+        earlier, packing = look(), rehearsal.prove_fast_path(objective, *args)
         run.notes["unchanged"] = all(a is b or torch.equal(a, b) for a, b in zip(earlier, look(), strict=True))
         run.notes["no_gradients"] = all(weight.grad is None for weight in objective.parameters())
         return packing
@@ -254,9 +253,9 @@ def fill_disk_for_logs(world, run, steps):
 
 def save_only_at(world, run, *steps):
     """Drop the checkpoints that a test will not read. Each costs half as much as a tiny run."""
-    is_due = checkpoint.Checkpoints.is_due
+    is_due = checkpoint.Checkpoints._is_due
     return mock.patch.object(
-        checkpoint.Checkpoints, "is_due", lambda own, state, *rest: is_due(own, state, *rest) and state.step in steps
+        checkpoint.Checkpoints, "_is_due", lambda own, step, *rest: is_due(own, step, *rest) and step.number in steps
     )
 
 
@@ -269,7 +268,7 @@ def hold_writing(world, run):
     """Write step_1 only once step 2 has changed the weights, which needs a save in the background."""
     begun = threading.Event()
     with (
-        before(log.RunLog, "write", lambda _, step, *__: step == 2 and begun.set()),
+        before(log.RunLog, "write", lambda _, step, *__: step.number == 2 and begun.set()),
         before(filesystem.FileSystem, "create_stream", lambda *_: run.notes.setdefault("overlapped", begun.wait(20))),
     ):
         yield
@@ -320,7 +319,7 @@ def call_alone(world):
 
 
 def find_no_commit(world, run):
-    return mock.patch("shardtune.run.start.find_commit", return_value=None)
+    return mock.patch("shardtune.run.settle.find_commit", return_value=None)
 
 
 def use_hub_cache(world, run, folder):

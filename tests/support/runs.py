@@ -12,8 +12,12 @@ from unittest import mock
 
 from safetensors.torch import load_file
 
+import sft
 from benchmarks.harness import read_metrics
+from shardtune.distillation.api import DistillFootprint, DistillOptions
+from shardtune.drafts.api import DraftFootprint, DraftOptions
 from shardtune.errors import Stopped, UserError
+from shardtune.model.footprint import Footprint
 from shardtune.options.parse import parse_options, spell_options
 from shardtune.run import log
 from shardtune.run.start import start_run
@@ -65,7 +69,10 @@ def import_script(script):
 
 def run_script(world, settings, script="sft", faults=(), record_gradients=False, per_rank=None):
     """`faults` are (function, argument...) tuples; each function(world, run, ...) is a context manager."""
-    train, world = import_script(script).train, dataclasses.replace(world)
+    script, world = import_script(script), dataclasses.replace(world)
+    kind = script.train.__annotations__["options"]
+    build_weightless = getattr(script, "build_weightless", sft.build_weightless)
+    count = {DistillOptions: DistillFootprint, DraftOptions: DraftFootprint}.get(kind, Footprint)
     settings = settings | (per_rank or {}).get(world.rank, {})
     run = Run(Path(settings["output_dir"]))
     with contextlib.ExitStack() as stack:
@@ -74,9 +81,9 @@ def run_script(world, settings, script="sft", faults=(), record_gradients=False,
         for fault, *arguments in [*[(note_gradients,)] * record_gradients, *faults]:
             stack.enter_context(fault(world, run, *arguments))
         try:
-            options = parse_options(train.__annotations__["options"], spell_options(settings))
-            with start_run(options, world) as folder:
-                train(options, world, folder)
+            options = parse_options(kind, spell_options(settings))
+            with start_run(options, build_weightless, world, count) as (options, folder):
+                script.train(options, world, folder)
         except (UserError, Stopped) as error:
             run.error = str(error)
     run.output = output.getvalue()

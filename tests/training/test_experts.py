@@ -143,7 +143,12 @@ def test_4_bit_experts_train_as_the_rounded_base_merge_and_resume(train, models,
     settings = {"model_name_or_path": models(family), "load_in_4bit": True, "lora": True, "save_merged": True}
     rounded = train(dry_run=True, **settings).folder / "merged"
     assert len(plain.load(rounded).model.layers[0].mlp.experts.down_proj.flatten()[:64].unique()) <= 16
-    settings |= {"lora_target_modules": ",".join(USUAL), "reshard": reshard, "activation_checkpointing": 1}
+    settings |= {
+        "lora_target_modules": ",".join(USUAL),
+        "reshard": reshard,
+        "activation_checkpointing": 1,
+        "lora_init": "standard",
+    }
     settings |= {"global_batch_size": 10, "num_train_epochs": 2, "save_steps": 1, "eval_dataset": data / "val.jsonl"}
     run = train(num_ranks, record_gradients=True, **settings)
     assert run.path["fused_linears"] and run.path["batching"] == "tree"
@@ -159,7 +164,12 @@ def test_4_bit_experts_train_as_the_rounded_base_merge_and_resume(train, models,
 
 def test_a_run_of_a_release_that_left_experts_alone_goes_on_so(train, models):
     settings = STEPS | {"model_name_or_path": models("chunked"), "load_in_4bit": True, "max_steps": 3, "save_steps": 1}
-    settings |= {"lora_target_modules": ",".join(USUAL), "save_total_limit": 3}
+    settings |= {
+        "lora_target_modules": ",".join(USUAL),
+        "save_total_limit": 3,
+        "lora_init": "standard",
+        "lora_expert_r": 3,
+    }
     run = train(quantize_experts=False, lora_target_parameters="none", **settings)
     state = json.loads((path := run.folder / "step_1/state/state.json").read_text())
     del state["options"]["quantize_experts"], state["options"]["lora_expert_r"]

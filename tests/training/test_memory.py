@@ -107,7 +107,8 @@ def measure_saved_bytes(model, options, kernel, uses_liger, num_tokens=1024):
         ("qwen3", QWEN3_8B, LORA),
         ("llama", harness.LLAMA_8B, {}),
         ("qwen2", harness.LLAMA_8B | {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}, LORA),
-        *[("qwen3_moe", QWEN3_30B, LORA)] * hasattr(moe, "_unsort"),  # older versions keep other copies
+        *[("qwen3_moe", QWEN3_30B, LORA | {"lora_expert_r": 16})]
+        * hasattr(moe, "_unsort"),  # older versions keep other copies
     ],
 )
 def test_the_count_of_activations_is_what_the_hungrier_kernel_saves(describe, family, sizes, settings, uses_liger):

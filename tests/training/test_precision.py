@@ -223,7 +223,11 @@ def test_every_schedule_of_transformers_scales_each_groups_rate_and_resumes(name
         scheduler.step(*[float(step)] * follows_metric(scheduler))
         optimizers, schedulers = json.loads(json.dumps(tensors.collect()[1:]))
         state = mock.Mock(
-            step=step, optimizers=optimizers, schedulers=schedulers, choices={"memory": {"shard_size": 1}}
+            step=step,
+            optimizers=optimizers,
+            schedulers=schedulers,
+            choices={"memory": {"shard_size": 1}},
+            stored_version=3,
         )
         resumed, _, loaded = build()
         with warnings.catch_warnings(action="ignore"):

@@ -69,7 +69,7 @@ def muon_beside_adamw(weights):
 
 def lora_plus(weights):
     ups, downs = split(weights, lambda name, _: "lora_B" in name)
-    return [torch.optim.AdamW([{"params": downs}, {"params": ups, "lr": 16 * RATE}], RATE)]
+    return [torch.optim.AdamW([{"params": downs}, {"params": ups, "lr": 16 * RATE}], RATE, weight_decay=0)]
 
 
 @dataclasses.dataclass

@@ -104,7 +104,9 @@ def test_onednn_gives_the_same_step_on_any_processor(train, models, lora):
 
 
 def test_siblings_share_one_down_projection(train):
-    run = train(lora=True, lora_r=5, max_steps=1, save_steps=0, faults=[(watchers.note_products,)])
+    run = train(
+        lora=True, lora_init="standard", lora_r=5, max_steps=1, save_steps=0, faults=[(watchers.note_products,)]
+    )
     ranks = [width for inner, width in run.notes["products"] if inner == tiny.SIZES["hidden_size"]]
     assert (ranks.count(15), ranks.count(10)) == (2, 2), "in each layer, one for q, k and v, and one for gate and up"
 
@@ -114,7 +116,7 @@ def test_fused_lora_equals_pefts_with_dropout(train):
     fused, pefts = train(**settings), train(faults=[(watchers.leave_linears_unfused,)], **settings)
     assert (fused.path["fused_linears"], pefts.path["fused_linears"]) == (True, False)
     plain.assert_close(fused.gradients[0], pefts.gradients[0])
-    assert fused.metrics[0]["loss"] != train(**settings | {"lora_dropout": 0}).metrics[0]["loss"]
+    assert fused.column("total_grad_norm") != train(**settings | {"lora_dropout": 0}).column("total_grad_norm")
 
 
 def test_the_estimate_is_near_pytorchs_tracker(tmp_path):
@@ -150,7 +152,13 @@ def test_8_bit_adam_follows_adamw_and_resumes(train, settings):
 
 @pytest.mark.parametrize("reshard", ["on", "off"])
 def test_qlora_equals_lora_on_the_rounded_base_and_resumes(train, data, reshard):
-    settings = LOW_BIT | {"lora": True, "load_in_4bit": True, "save_merged": True, "reshard": reshard}
+    settings = LOW_BIT | {
+        "lora": True,
+        "load_in_4bit": True,
+        "save_merged": True,
+        "reshard": reshard,
+        "lora_init": "standard",
+    }
     if reshard == "on" and torch.__version__ < "2.12":
         train(fails="only in torch 2.12 or newer", **settings)
         return

@@ -52,7 +52,7 @@ def test_untouched_values_stay_bit_for_bit_and_a_shard_rounds_as_the_whole_does(
     assert torch.equal(round_stochastically(dithered[777:-1], dtype, "w", offset=777), whole[777:])
     assert not torch.equal(round_stochastically(dithered[:-1], dtype, "another"), whole)
     dither(dithered, dtype, "w", sign=-1)
-    torch.testing.assert_close(dithered, base.float(), rtol=2e-7, atol=0)
+    assert torch.equal(dithered, base.float())
 
 
 @pytest.fixture(scope="module")

@@ -77,7 +77,13 @@ def test_dora_and_a_whole_layer_on_4_bits_are_pefts_on_the_rounded_base(train, m
         round_weights(layer, torch.device("cpu"), True)
         layer.self_attn.o_proj.weight.data = whole.detach()
     settings = {"model_name_or_path": folder, "eval_dataset": data / "val.jsonl", "eval_on_start": True, "lora": True}
-    settings |= {"load_in_4bit": True, "use_dora": True, "lora_modules_to_save": "o_proj", "global_batch_size": 10}
+    settings |= {
+        "load_in_4bit": True,
+        "use_dora": True,
+        "lora_modules_to_save": "o_proj",
+        "global_batch_size": 10,
+        "lora_init": "standard",
+    }
     run = train(1 + is_packed, record_gradients=True, save_merged=True, save_epochs=True, save_steps=0,
                 num_train_epochs=2, **settings)  # fmt: skip
     tokenizer, losses = tiny.make_tokenizer(), run.column("eval_val_loss")
@@ -120,7 +126,9 @@ def test_a_model_learns_its_own_tokens_and_stops_at_the_end_token(train, models,
         settings |= {"init_adapter": run.folder / "final", "eval_dataset": rows, "eval_on_start": True, "dry_run": True}
         loss = plain.compute_loss(plain.load(run.folder / "final"), tokenizer, [{"txt": "ab<go>"}]).item()
         assert train(added_tokens="<go>,<x>", **settings).column("eval_rows_loss") == [pytest.approx(loss, abs=1e-5)]
-        train(added_tokens="<x>,<go>", fails="has <go> where this run has <x>", **settings)
+        train(
+            added_tokens="<x>,<go>", tokenizer_path=models(family), fails="has <go> where this run has <x>", **settings
+        )
 
 
 def test_a_template_writes_the_new_end_token_and_a_chat_may_hold_added_ones():

@@ -131,7 +131,10 @@ class Adapter:
         if whole is not None:
             weights = {PREFIX + name_in_whole(key.removeprefix(PREFIX), whole): weights[key] for key in weights}
         # The copy parts tied tables, which safetensors refuses.
-        tensors = {key: weight.to(dtype, copy=True).contiguous() for key, weight in weights.items()}
+        tensors = {
+            key: weight.to(weight.dtype if "lora_magnitude" in key else dtype, copy=True).contiguous()
+            for key, weight in weights.items()
+        }
         save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         return tensors

@@ -20,9 +20,10 @@ from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.files.atomic import begin_folder, finish_folder
 from shardtune.files.paths import suggest_path
 from shardtune.files.sources import hash_file
-from shardtune.model.files import find_adapter_weights, fingerprint_weights, fits
+from shardtune.model.files import find_adapter_weights, fits
 from shardtune.model.footprint import MemoryPlan
 from shardtune.model.objective import FastPath
+from shardtune.model.parts import fingerprint_weights
 from shardtune.options.parse import declared_fields
 from shardtune.options.training import TrainingOptions
 from shardtune.run.advice import warn_of_settings

@@ -199,7 +199,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             raise UserError(f"{error} Saved {self._saved}, which --resume continues on the data as it was.") from None
 
     def save_if_due(self, step: Step, metrics: dict[str, Any], signal: int) -> None:
-        """End a step: follow its evaluation, if `metrics` has one, and save by the options. On a `signal`, raise Stopped.
+        """End a step: follow any evaluation in `metrics`, and save by the options. On a `signal`, raise Stopped.
 
         An evaluation may make this the best step, stop the run early, and step a scheduler that follows a metric.
         """

@@ -50,7 +50,7 @@ def swap_norms_after_check(world, job):
 
 def inflate_fast_gradients(world, job, factor):
     def inflate(number, root):
-        for weight in root.parameters() if root.path.batching == "packed" else ():
+        for weight in root.parameters() if root.fast_path.batching == "packed" else ():
             weight.grad.mul_(factor)
 
     return before_each_clip(inflate)
