@@ -38,7 +38,7 @@ from shardtune.model.footprint import Footprint
 from shardtune.model.load import quieten_transformers
 from shardtune.model.memory import GIB, choose_plan
 from shardtune.model.objective import FastPath
-from shardtune.model.sharding import accumulate
+from shardtune.model.sharding import iterate_micro_batches
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.parse import spell_options
 from shardtune.options.training import TrainingOptions
@@ -113,7 +113,7 @@ def track_peak(source: Any, num_ranks: int, settings: dict[str, Any]) -> tuple[f
         tracker = FSDPMemTracker(objective, optimizer)
         tracker.track_inputs(tuple(weight for weight in model.parameters() if not hasattr(weight, "device_mesh")))
         with tracker:
-            for micro_batch in accumulate(objective, [batch, batch], plan.reshard, world.device):
+            for micro_batch in iterate_micro_batches(objective, [batch, batch], plan.reshard, world.device):
                 objective(micro_batch).sum().backward()
                 tracker.reset_mod_stats()
     tracked = sum(snapshot["Total"] for snapshot in tracker.get_tracker_snapshot("peak").values())

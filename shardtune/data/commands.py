@@ -14,7 +14,7 @@ import numpy as np
 
 from shardtune.data.dataset import IGNORED, SupervisedDataset
 from shardtune.data.frozen import check_destination, describe_encoding, write_frozen
-from shardtune.data.load import Datasets, list_sources, load_datasets, reads_protected
+from shardtune.data.load import Datasets, list_sources, load_datasets, reads_protected, settle_for_data
 from shardtune.data.pairs import PairFormat, choose_format
 from shardtune.data.sample import Sample
 from shardtune.data.tally import describe_losses, restore_lengths
@@ -36,6 +36,7 @@ def run_inspect(argv: Sequence[str], cls: type[InspectOptions] = InspectOptions)
     chat_format = load_chat_format(require_tokenizer(options.find_tokenizer()), options, True, options.find_revision())
     password = obtain_password(options, list_sources(options), World())
     chat_format = choose_format(chat_format, options, password)
+    options = settle_for_data(options, chat_format)
     rows, has_sides = load_training_rows(options, chat_format, password), isinstance(chat_format, PairFormat)
     if options.json:
         return print_lines(_dump(rows, has_sides))
@@ -69,6 +70,7 @@ def run_freeze(argv: Sequence[str], cls: type[FreezeOptions] = FreezeOptions) ->
 
 
 def freeze(options: FreezeOptions, row_format: RowFormat, password: str | None) -> None:
+    options = settle_for_data(options, row_format)
     datasets = load_datasets(options, row_format, password, World())
     if losses := describe_losses(datasets[0].count_cuts(), options):  # training on the folder can no longer tell
         say(f"warning: {losses}")

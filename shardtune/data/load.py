@@ -1,7 +1,7 @@
 """From a run's options to its password, its training data and its named evaluation sets."""
 
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import Entry, describe_entries, find_entry, find_eval_entries, open_entries
@@ -15,6 +15,7 @@ from shardtune.files.sources import Source
 from shardtune.options.data import DatasetOptions, describe_selection
 from shardtune.world import World, announce
 
+D = TypeVar("D", bound=DatasetOptions)
 Datasets = tuple[SupervisedDataset | RowStream, dict[str, SupervisedDataset]]  # to train on, and to evaluate on
 
 
@@ -31,6 +32,11 @@ def list_sources(options: DatasetOptions) -> list[Source]:
     return [source for entry in list_entries(options) for source in entry.sources]
 
 
+def settle_for_data(options: D, row_format: RowFormat) -> D:
+    """Return the options with the --max_length that `load_datasets` takes. A training run's are settled already."""
+    return settle_length(options, list_entries(options), row_format.tokenizer)
+
+
 def reads_protected(options: DatasetOptions) -> bool:
     """Return whether any of the run's training or evaluation files is encrypted."""
     return any(source.protected for source in list_sources(options))
@@ -42,7 +48,7 @@ def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str 
     with world.together():
         train_entries = [find_entry(item) for item in options.train_dataset]
         eval_entries = find_eval_entries(options)
-        options = settle_length(options, train_entries + eval_entries, row_format.tokenizer)  # as a rule, it is settled
+        options = settle_length(options, train_entries + eval_entries, row_format.tokenizer)
         if options.streaming:
             stream, train_entries = RowStream(train_entries, options, row_format), []
     if options.auto_length:

@@ -217,14 +217,16 @@ def _match_replies(
 ) -> None:
     """Generate every trained reply after the data's own earlier turns, and add the matches to `result`."""
     every = [exchange for index in range(len(dataset)) for exchange in list_exchanges(dataset, index, chat_format)]
-    exchanges, say = [exchange for exchange in every if exchange.reference.is_whole], model.announce
+    exchanges = [exchange for exchange in every if exchange.reference.is_whole]
     if not every:
-        say("The rows are plain text, which has no replies to generate.")
+        announce("The rows are plain text, which has no replies to generate.")
     elif len(exchanges) < len(every):
-        say(f"{len(every) - len(exchanges):,} replies are not generated: --max_length or a mask cuts the data's own.")
+        announce(
+            f"{len(every) - len(exchanges):,} replies are not generated: --max_length or a mask cuts the data's own."
+        )
     reader = choose_reader(TurnCutter(chat_format.text, chat_format.template, DataOptions.reasoning))
     if reader is None:
-        say("This chat template's way of writing tool calls is unknown, so they count only towards exact_match.")
+        announce("This chat template's way of writing tool calls is unknown, so they count only towards exact_match.")
     limit = options.max_new_tokens or 0
     replies = generate_replies(model, exchanges, chat_format, limit, options.batch_size)
     sums, texts = {name: np.zeros((len(numbers), 2)) for name in _MATCHES}, collections.defaultdict(list)
@@ -240,7 +242,7 @@ def _match_replies(
     if num_cut:
         num_long = sum(len(chat_format.text.encode(exchange.reference.text)) >= limit for exchange in exchanges)
         ceiling = f", nor would {num_long:,} of the data's own, which so cannot match exactly" * bool(num_long)
-        say(f"{num_cut:,} of its {len(replies):,} replies did not end within --max_new_tokens{ceiling}.")
+        announce(f"{num_cut:,} of its {len(replies):,} replies did not end within --max_new_tokens{ceiling}.")
 
 
 def match(reply: Reply, reference: Reply, reader: CallReader | None) -> Iterator[tuple[str, bool]]:

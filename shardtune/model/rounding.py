@@ -56,7 +56,8 @@ def dither(values: Tensor, dtype: torch.dtype, name: str, offset: int = 0, sign:
     for part, draws in _draw(name, offset, flat):
         nearest = flat[part].to(dtype)
         gap = _step(nearest, away_from_zero=draws >= 0.5).float() - nearest
-        shift = ((draws - 0.5).abs() // unit * unit).clamp(max=0.5 - unit) * gap  # a tie might go to the neighbour
+        share = ((draws - 0.5).abs() / unit).round() * unit
+        shift = share.clamp(max=0.5 - unit) * gap  # a tie might go to the neighbour
         flat[part] += sign * torch.where((nearest != 0) & shift.isfinite(), shift, 0)
 
 

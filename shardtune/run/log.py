@@ -16,10 +16,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import describe_changes
-import draw_curves
 import numpy as np
-import pick_headline
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -32,6 +29,7 @@ from shardtune.model.kernels.matmul import measure_flops_per_second
 from shardtune.model.objective import Objective
 from shardtune.options.training import WARM_UP_STEPS, TrainingOptions
 from shardtune.run.checkpoints.state import RunState
+from shardtune.run.curves import describe_changes, draw_curves, pick_headline
 from shardtune.run.export.card import write_cards
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import explain_write_failure

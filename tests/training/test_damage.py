@@ -72,8 +72,9 @@ def test_a_node_whose_own_copy_is_damaged_is_served_by_the_other(train, unbroken
 def test_a_damaged_best_checkpoint_is_no_reason_to_start_again(tmp_path):
     spoil(shutil.copytree(RELEASED, tmp_path / "step_1") / "state/tensors/0/__0_0.distcp")
     checkpoints = SimpleNamespace(_world=World(), _folder=SimpleNamespace(path=tmp_path), _spare_better_export=print)
+    checkpoints.state = SimpleNamespace(step=2, best=Best("eval_loss", 1, 1.0))
     with pytest.raises(UserError, match=r"damaged\. Use --resume to export the last step"):
-        Checkpoints.load_best(checkpoints, SimpleNamespace(step=2, best=Best("eval_loss", 1, 1.0)))
+        Checkpoints._load_best(checkpoints)
 
 
 def test_each_rank_reads_only_its_share(unbroken, monkeypatch):

@@ -13,7 +13,7 @@ from shardtune.errors import UserError
 from shardtune.model.kernels.experts import quantize_experts
 from shardtune.model.kernels.linear import FusedLinears, quantize_layer
 from shardtune.model.kernels.quantize import list_stacks, round_weights
-from shardtune.model.lora.targets import find_lora_targets
+from shardtune.model.lora.targets import find_layers_and_experts
 from shardtune.model.parts import find_layers
 
 CPU = torch.device("cpu")
@@ -42,7 +42,7 @@ def build(monkeypatch):
 
 def adapt(model, names=()):
     torch.manual_seed(0)
-    layers, experts = find_lora_targets(model, names)
+    layers, experts = find_layers_and_experts(model, names)
     config = peft.LoraConfig(
         r=3, lora_alpha=5, target_modules=layers, target_parameters=experts, init_lora_weights=False
     )
@@ -118,15 +118,15 @@ def test_a_compiled_layer_leaves_its_experts_uncompiled(build):
 @pytest.mark.parametrize("kind", list(KINDS)[:-1])
 def test_the_usual_names_adapt_fused_experts(build, kind):
     model = build(kind)
-    assert len(find_lora_targets(model, USUAL)[1]) == 2
-    assert find_lora_targets(model, USUAL)[1] == find_lora_targets(model, ["all-linear"])[1]
-    assert find_lora_targets(model, USUAL[:4])[1] is find_lora_targets(model, USUAL, ["none"])[1] is None
+    assert len(find_layers_and_experts(model, USUAL)[1]) == 2
+    assert find_layers_and_experts(model, USUAL)[1] == find_layers_and_experts(model, ["all-linear"])[1]
+    assert find_layers_and_experts(model, USUAL[:4])[1] is find_layers_and_experts(model, USUAL, ["none"])[1] is None
 
 
 def test_half_of_a_fused_weight_is_refused(build):
-    assert find_lora_targets(build("plain"), ["down_proj"]) == ([], ["down_proj"])
+    assert find_layers_and_experts(build("plain"), ["down_proj"]) == ([], ["down_proj"])
     with pytest.raises(UserError, match=r"names up_proj, but .* Name both"):
-        find_lora_targets(build("plain"), ["q_proj", "up_proj"])
+        find_layers_and_experts(build("plain"), ["q_proj", "up_proj"])
 
 
 STEPS = {"global_batch_size": 4, "max_steps": 2, "lora": True}

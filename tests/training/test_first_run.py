@@ -50,7 +50,7 @@ def test_auto_is_the_longest_that_fits_and_spares_cpu_offload(defaults, models):
     def choose(free_bytes):
         options = parse(**defaults | {"model_name_or_path": models(max_position_embeddings=50_000)}, max_length="auto")
         footprint = Footprint(sft.build_weightless(options), options, torch.bfloat16, "cuda")
-        limit_to_memory(footprint, options, 1, free_bytes)
+        options = limit_to_memory(footprint, options, 1, free_bytes)
         plans = (choose_plan(footprint, options, int(options.max_length * more), 1, free_bytes) for more in (1, 1.5))
         fits = [not plan.cpu_offload and footprint.count_peak_bytes(plan) <= free_bytes * USABLE for plan in plans]
         return options.max_length, fits

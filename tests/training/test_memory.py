@@ -25,7 +25,7 @@ from shardtune.errors import UserError
 from shardtune.model.footprint import Footprint
 from shardtune.model.kernels import attention
 from shardtune.model.kernels.liger import restore_modelling_files
-from shardtune.model.memory import GIB, USABLE, choose_plan, limit_to_memory, plan_memory
+from shardtune.model.memory import GIB, USABLE, choose_plan, fit_free_memory, limit_to_memory
 from shardtune.model.objective import FastPath
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.parse import parse_options, spell_options
@@ -86,7 +86,7 @@ def measure_saved_bytes(model, options, kernel, uses_liger, num_tokens=1024):
     with contextlib.ExitStack() as stack:
         stack.callback(restore_modelling_files)
         stack.enter_context(mock.patch.object(JITFunction, "run"))
-        stack.enter_context(mock.patch.object(options, "wants_liger", lambda _: uses_liger))
+        stack.enter_context(mock.patch.object(type(options), "wants_liger", lambda *_: uses_liger))
         flex = lambda query, key, value, **_: KeepsWhatFlexKeeps.apply(query, key, value)  # noqa: E731
         stack.enter_context(mock.patch.object(attention.flex, "flex_attention", flex))
         objective = TokenLosses(model.bfloat16(), sft.apply_liger(model, options, world), torch.bfloat16, world)
@@ -145,7 +145,7 @@ def test_auto_gives_up_speed_only_as_memory_shrinks(describe):
 def test_an_outlier_brings_no_offload_and_leaves_other_micro_batches_alone(describe, gib):
     sizes = QWEN3_8B | {"max_position_embeddings": 40_960}
     footprint, options = count(describe("qwen3", sizes, max_length="auto", lora=True, lora_r=16))
-    limit_to_memory(footprint, options, 1, gib * GIB)
+    options = limit_to_memory(footprint, options, 1, gib * GIB)
     assert (options.max_length < 20_000) == (gib == 24)
     free_bytes = int(0.995 * gib * GIB)  # it is measured again
     without, plan = (
@@ -175,7 +175,7 @@ def test_offload_needs_room_on_the_host(describe, host_gib, gpu_gib, offloads):
         mock.patch("shardtune.model.memory.Path", side_effect=OSError),  # this machine's own container
         pytest.raises(UserError, match=r"of host memory.*--lora") if offloads is None else contextlib.nullcontext(),
     ):
-        plan = plan_memory(footprint, options, 4096, None, World(device=torch.device("cuda")), None)
+        plan = fit_free_memory(footprint, options, 4096, None, World(device=torch.device("cuda")), None)
         assert plan.cpu_offload == offloads
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -214,21 +215,15 @@ def test_every_schedule_of_transformers_scales_each_groups_rate_and_resumes(name
         model = torch.nn.Linear(1, 1)
         optimizer = torch.optim.SGD([{"params": [model.weight]}, {"params": [model.bias], "lr": 0.04}], lr=0.01)
         scheduler = sft.build_scheduler(optimizer, options, num_steps)
-        return optimizer, scheduler, TrainingTensors(model, [optimizer], [scheduler], World())
+        return optimizer, scheduler, TrainingTensors(model, model, [optimizer], [scheduler], None, World())
 
     (optimizer, scheduler, tensors), rates = build(), []
     for step in range(1, num_steps + 1):
         rates.append([group["lr"] for group in optimizer.param_groups])
         optimizer.step()
         scheduler.step(*[float(step)] * follows_metric(scheduler))
-        optimizers, schedulers = json.loads(json.dumps(tensors.collect()[1:]))
-        state = mock.Mock(
-            step=step,
-            optimizers=optimizers,
-            schedulers=schedulers,
-            choices={"memory": {"shard_size": 1}},
-            stored_version=3,
-        )
+        tensors.collect(state := SimpleNamespace(step=step, choices={"memory": {"shard_size": 1}}, stored_version=3))
+        state = SimpleNamespace(**json.loads(json.dumps(vars(state))))
         resumed, _, loaded = build()
         with warnings.catch_warnings(action="ignore"):
             loaded.load(mock.Mock(state=state))

@@ -258,7 +258,7 @@ def test_an_earlier_release_s_checkpoint_is_still_checked(train, models):
 @pytest.mark.parametrize("name", ["my loss", "tokenizer"])
 def test_a_script_may_require_anything_to_stay_the_same(train, tmp_path, name):
     def edit(value):
-        line = "    state, loss_scale = resume.state"
+        line = "    loss_scale = resume.state"
         source = (ROOT / "sft.py").read_text().replace(line, f"    resume.require_same({name!r}, {value!r})\n{line}")
         (tmp_path / f"{value}.py").write_text(source)
         return {"script": tmp_path / f"{value}.py", "max_steps": 1}

@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import save_file
 
 from shardtune.run.export.engines import say_how_to_serve, spell_serve_commands
-from shardtune.world import World
 
 EXPERTS = ("mlp.experts", "mlp.experts.base_layer")
 
@@ -66,7 +65,7 @@ def test_an_engine_that_cannot_load_it_gets_no_command_and_the_user_is_told_to_m
     folder = write_adapter(tmp_path / "a/save_path", **settings)
     run = SimpleNamespace(path=tmp_path, final=folder)
     assert list(spell_serve_commands(folder)) == engines
-    say_how_to_serve(run, False, World())
+    say_how_to_serve(run, False)
     assert f"merge --model_name_or_path {folder}" in capsys.readouterr().err
-    say_how_to_serve(run, True, World())
+    say_how_to_serve(run, True)
     assert f"vllm serve {tmp_path}/merged\n" in capsys.readouterr().err

@@ -15,6 +15,8 @@ import sft
 import shardtune.api as st
 from shardtune.data.tokenizer import make_chat_format
 from shardtune.errors import UserError
+from shardtune.model.footprint import Footprint
+from shardtune.model.freezing import freeze_weights
 from shardtune.model.kernels.quantize import round_weights
 from shardtune.options.parse import spell_options
 
@@ -161,7 +163,7 @@ def test_a_template_writes_the_new_end_token_and_a_chat_may_hold_added_ones():
 def test_what_cannot_work_is_refused(family, settings, message):
     with pytest.raises(UserError, match=message):
         options = parse(**settings)
-        st.freeze_weights(sft.add_lora(tiny.build_model(family), options), [258], options, st.World())
+        freeze_weights(sft.add_lora(tiny.build_model(family), options), [258], options)
 
 
 def test_under_rslora_experts_of_another_rank_keep_the_scale():
@@ -174,8 +176,8 @@ def test_the_estimate_counts_frozen_weights_and_muons_one_moment(models, capsys)
     sft.main(spell_options({"model_name_or_path": models(), "estimate": True, "unfrozen_parameters": "lm_head"}))
     assert f"{tiny.VOCABULARY * 32:,} trainable" in capsys.readouterr().out
     model, options = tiny.build_model("llama"), parse(optim="muon", unfrozen_parameters="_proj")
-    st.freeze_weights(model, (), options, st.World())
-    assert st.Footprint(model, options, torch.bfloat16, "cuda").adam_bytes == 4
+    freeze_weights(model, (), options)
+    assert Footprint(model, options, torch.bfloat16, "cuda").adam_bytes == 4
 
 
 def test_experts_that_train_whole_get_neither_an_adapter_nor_4_bits(train, models):

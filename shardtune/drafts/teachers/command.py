@@ -11,7 +11,7 @@ import torch
 
 from shardtune.data import frozen
 from shardtune.data.commands import write_splits
-from shardtune.data.load import list_sources, load_datasets
+from shardtune.data.load import list_sources, load_datasets, settle_for_data
 from shardtune.data.store import split_by_size
 from shardtune.drafts.methods import METHODS
 from shardtune.drafts.options import DumpOptions, ProducerOptions, choose_dump_options, take_defaults
@@ -46,6 +46,7 @@ def run_dump(argv: Sequence[str]) -> None:
     if any(source.protected for source in sources):
         raise UserError("A dump would show protected data in the clear: its states give the tokens away. Train online.")
     chat_format = load_target_format(options)
+    options = settle_for_data(options, chat_format)
     train_set, eval_sets = load_datasets(options, chat_format, None, world)
     all_samples = (sample for rows in (train_set, *eval_sets.values()) for sample in list_samples(rows))
     shards = list(split_by_size(all_samples, len, options.shard_tokens))
@@ -79,8 +80,8 @@ def run_dump(argv: Sequence[str]) -> None:
         write_splits(options, chat_format, (train_set, eval_sets), None)
     write_atomically(folder / dump.MANIFEST, json.dumps(manifest, indent=2).encode())
     dump.write_shards(folder, missing, StateReader(target, options), manifest)
-    folder = shlex.quote(str(options.output_dir))
-    return announce(f"Dumped. Train with: {name_program('draft')} --train_dataset {folder} ...")
+    quoted = shlex.quote(options.output_dir)
+    return announce(f"Dumped. Train with: {name_program('draft')} --train_dataset {quoted} ...")
 
 
 def _choose_taps(given: tuple[str, ...], method_names: Sequence[str], target: Target) -> list[int]:

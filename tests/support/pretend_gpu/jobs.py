@@ -16,6 +16,8 @@ import torch
 from torch import nn
 
 from shardtune import api
+from shardtune.distillation import student
+from shardtune.model import rehearsal
 from shardtune.model.objective import FastPath, Objective
 from shardtune.options.parse import spell_options
 from shardtune.run import log
@@ -96,7 +98,7 @@ def _list_code(model):
 @contextlib.contextmanager
 def _watch_micro_batches(job):
     """Tell the card when a micro-batch runs, and compare its code with what the self-check ran on the same path."""
-    prove, accumulate, run_model = api.prove_fast_path, api.accumulate, Objective.run_model
+    prove, accumulate, run_model = rehearsal.choose_fast_path, api.accumulate, Objective.run_model
     proven, checked = {}, None
 
     def prove_watched(*args):
@@ -129,7 +131,9 @@ def _watch_micro_batches(job):
         return run_model(objective, batch)
 
     with (
-        mock.patch.multiple(api, prove_fast_path=prove_watched, accumulate=accumulate_watched),
+        mock.patch.object(rehearsal, "choose_fast_path", prove_watched),
+        mock.patch.object(student, "choose_fast_path", prove_watched),
+        mock.patch.object(api, "accumulate", accumulate_watched),
         mock.patch.object(Objective, "run_model", run_watched),
     ):
         yield
