@@ -1,8 +1,10 @@
 """What the training scripts use of the package. These names stay, wherever their code moves: see docs/api.md."""
 
+from shardtune.data.batching.dealing import deal_samples
 from shardtune.data.batching.packing import Batch
 from shardtune.data.batching.plan import StepPlan
 from shardtune.data.load import ask_password, load_datasets, reads_protected
+from shardtune.data.sample import Sample
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError, exit_on_user_error
 from shardtune.inference.generations import Generations
