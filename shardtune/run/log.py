@@ -130,6 +130,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
 
     def should_evaluate(self, step: Step) -> bool:
         """Follow --eval_strategy, once the step's update is done. The last step counts as an epoch's end."""
+        if step.number != self._state.step:
+            raise UserError("The run's state has not moved on to this step. Take the steps from log.take_steps.")
         note_call(step, "log.should_evaluate")
         self._seconds, strategy = time.monotonic() - self._started, self._options.eval_strategy
         is_due = step.finished_epoch if strategy == "epoch" else step.number % self._state.choices["eval_steps"] == 0

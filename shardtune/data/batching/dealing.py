@@ -90,9 +90,7 @@ def deal_samples(own_samples: Iterable[Sample], step: Step, packing: Packing, wo
         if given:
             samples += given[0]
     if not samples:
-        raise UserError(
-            f"Step {step.number}: no rank gave a sample. Give at least one, or skip the step on every rank."
-        )
+        raise UserError(f"Step {step.number}: no rank gave a sample. Give at least one.")
     if not any(sample.num_labels for sample in samples):
         raise UserError(f"Step {step.number}: no sample has a label to train on. Give at least one a reply.")
     dealt = deal(samples, packing, world)
