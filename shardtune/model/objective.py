@@ -34,6 +34,7 @@ from shardtune.model.parts import (
     has_experts,
 )
 from shardtune.model.sharding import reshard
+from shardtune.options.model import ModelOptions
 from shardtune.world import World
 
 T = TypeVar("T")
@@ -117,6 +118,9 @@ class Objective(nn.Module):
         if inputs is None or places is None:
             raise UserError("There are no hidden_states: call model(batch) first, on a model that calls its own head.")
         return inputs.index_select(0, places)
+
+    def count_footprint(self, options: ModelOptions) -> Footprint:
+        return Footprint(self.model, options, self.dtype, self.world.device.type)
 
     def list_layers(self) -> list[nn.Module]:
         """Return the layers that are sharded and compiled one by one. All else belongs to the root."""
