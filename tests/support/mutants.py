@@ -61,12 +61,12 @@ def list_mutants():
             changes = {
                 f"to {to}": lambda own, to=to, at=place: own.insert(to, own.pop(at)) for to in list_places(block, place)
             }
-            if isinstance(node, ast.If):
+            if isinstance(node, ast.If) and not isinstance(node.test, ast.Attribute):
                 changes["always"] = lambda own, at=place: setattr(own[at], "test", ast.Constant(True))
             if isinstance(node, ast.With):
                 for item in range(1, len(node.items)):
                     changes[f"without item {item}"] = lambda own, at=place, item=item: own[at].items.pop(item)
-            elif not isinstance(node, ast.For):
+            elif not isinstance(node, ast.For | ast.Return):
                 changes["removed"] = lambda own, at=place: own.__setitem__(at, ast.Pass())
             for how, change in changes.items():
                 yield f"{name}: {how}", mutate(number, change)

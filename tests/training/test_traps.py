@@ -52,7 +52,7 @@ def test_a_mutant_does_the_same_or_fails_by_step_1_with_its_cause(attempt, expec
 
 def test_the_mutants_cover_the_script():
     removed = " ".join(name for name in MUTANTS if name.endswith("removed"))
-    for call in ("require_same_model", "Checkpoints", "prepare_to_train", "save_if_due", "log.write(", "accepts"):
+    for call in ("require_same_model", "Checkpoints", "start_adapter", "save_if_due", "log.write(", "accepts"):
         assert call in removed
 
 
