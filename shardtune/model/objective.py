@@ -253,7 +253,7 @@ class Objective(nn.Module):
 
     def run_to_head(self, batch: Batch, runs_head: bool = False) -> tuple[Tensor | None, Any]:
         """Return the head's input for each prediction, if the model calls its head, and the model's output."""
-        with tap_head(self.model, batch.prediction_positions, len(batch.targets) if runs_head else 0) as taken:
+        with tap_head(self.model, batch.prediction_positions, None if runs_head else 0) as taken:
             output = self.run_model(batch)
         self.results.head_inputs = taken[0] if taken else None
         return self.results.head_inputs, output

@@ -106,7 +106,7 @@ def _fit_scales(loaded: dict[str, list[Tensor]], block: Sequence[int] | None) ->
     fitted, patterns = dict(loaded), {pattern.removesuffix("$"): pattern for pattern in loaded}
     for name, pattern in patterns.items():
         if scales := patterns.get(f"{name}_scale_inv"):
-            fitted[scales] = list(map(fit, loaded[scales], loaded[pattern]))
+            fitted[scales] = [fit(*pair) for pair in zip(loaded[scales], loaded[pattern], strict=True)]
     return fitted
 
 

@@ -45,10 +45,10 @@ class Squash(NamedTuple):
 
 
 @contextlib.contextmanager
-def tap_head(model: Any, positions: Tensor | None = None, num_logits: int = 0) -> Iterator[list[Tensor]]:
-    """Collect the head's input [tokens, width], or its rows at `positions`. The head gets only the last `num_logits`.
+def tap_head(model: Any, positions: Tensor | None = None, num_logits: int | None = 0) -> Iterator[list[Tensor]]:
+    """Collect the head's input [tokens, width], or its rows at `positions`, unless the model never calls the head.
 
-    The list stays empty if the model reads its head's weight directly.
+    The head itself gets only the last `num_logits` of those, without a gradient, or with None all of them as they are.
     """
     taken: list[Tensor] = []
 
@@ -57,7 +57,9 @@ def tap_head(model: Any, positions: Tensor | None = None, num_logits: int = 0) -
             return None
         states = inputs[0].flatten(0, 1)
         taken.append(states if positions is None else states.index_select(0, positions))
-        return taken[-1][None, -num_logits:] if num_logits else taken[-1].detach()[None, :0]
+        if num_logits is None:
+            return taken[-1][None]
+        return taken[-1].detach()[None, len(taken[-1]) - num_logits :]
 
     with model.get_output_embeddings().register_forward_pre_hook(take):
         yield taken

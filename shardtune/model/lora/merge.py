@@ -138,7 +138,7 @@ def replace_by_merged(model: nn.Module, merged: dict[str, Tensor], world: World)
 
     Return False, and change nothing, if it cannot hold them: its base is in 4 bits, or merging has untied its tables.
     """
-    names = collections.defaultdict[Tensor, list[str]](list)
+    names = collections.defaultdict[nn.Parameter, list[str]](list)
     for name, weight in name_parameters(model, with_aliases=True).items():
         if not _ADAPTERS_OWN.search(name):
             names[weight].append(re.sub(r"\.(base_layer|original_module)", "", name))
