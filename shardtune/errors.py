@@ -1,7 +1,4 @@
-"""A user's mistake, and how a script ends on one: a single message and a non-zero status.
-
-Print replies, data and names as text, so that none of them can steer the terminal.
-"""
+"""What the user is told in the terminal, always as plain text, and how a script ends on a user's mistake."""
 
 import contextlib
 import difflib
@@ -18,6 +15,8 @@ from tqdm import tqdm
 
 # Control codes but tab and newline, the marks that reorder a line, and the raw bytes of a name that is not UTF-8.
 _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+BAD_JSON = (OSError, ValueError, KeyError, TypeError)  # a file that is missing, cut short, or of another shape
+_num_mains = 0  # a program may call a script's main function again, and the next error is news again
 
 
 def escape_controls(text: str) -> str:
@@ -29,10 +28,6 @@ def say(message: str) -> None:
     """Print a line on standard error, above any progress bar."""
     with contextlib.suppress(OSError):  # it may go to a file on a full disk
         tqdm.write(escape_controls(message), file=sys.stderr)
-
-
-BAD_JSON = (OSError, ValueError, KeyError, TypeError)  # a file that is missing, cut short, or of another shape
-_num_mains = 0  # a program may call a script's main function again, and the next error is news again
 
 
 class UserError(Exception):

@@ -1,7 +1,4 @@
-"""The process group: who this rank is, and how ranks exchange small objects and fail together.
-
-The types that options name.
-"""
+"""This rank among the others: its device, and how the ranks exchange small objects and fail together."""
 
 import contextlib
 import dataclasses
@@ -19,8 +16,7 @@ import torch.distributed as dist
 from shardtune.errors import UserError, say
 
 T = TypeVar("T")
-
-
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _ROLL_CALL = timedelta(seconds=60)  # how long `require_every_rank` waits
 _SECONDS_TO_LEAVE = 10
 
@@ -192,9 +188,6 @@ def count_cores() -> int:
 
 def read_local_place() -> tuple[int, int]:
     return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

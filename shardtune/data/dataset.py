@@ -139,10 +139,11 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         if others:
             raise ValueError(f"Row {index} is {1 + len(others)} sequences. Read it with samples().")
         input_ids = sample.input_ids.astype(np.int64)
-        return {
-            "input_ids": torch.from_numpy(input_ids),
-            "labels": torch.from_numpy(np.where(sample.trained, input_ids, IGNORED)),
-        } | ({"weights": torch.from_numpy(sample.token_weights)} if self._gives_weights else {})
+        labels = np.where(sample.trained, input_ids, IGNORED)
+        item = {"input_ids": torch.from_numpy(input_ids), "labels": torch.from_numpy(labels)}
+        if self._gives_weights:
+            item["weights"] = torch.from_numpy(sample.token_weights)
+        return item
 
     @staticmethod
     def collate(items: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:

@@ -69,5 +69,5 @@ def require_room_for_frozen(stores: Sequence[Store], room: int, frozen_length: i
         )
 
 
-def describe_length(options: DataOptions) -> str:
-    return f"--max_length auto is {options.max_length:,}: {options.length_reason}."
+def describe_length(max_length: int, reason: str) -> str:
+    return f"--max_length auto is {max_length:,}: {reason}."

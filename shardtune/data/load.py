@@ -52,7 +52,7 @@ def load_datasets(options: DatasetOptions, row_format: RowFormat, password: str 
         if options.streaming:
             stream, train_entries = RowStream(train_entries, options, row_format), []
     if options.auto_length:
-        announce(describe_length(options))
+        announce(describe_length(options.max_length, options.length_reason))
     opened = open_entries(train_entries + eval_entries, options, row_format, password, world)
     if options.room_for_frozen and options.room_for_frozen < options.max_length:
         require_room_for_frozen([part.store for part in opened], options.room_for_frozen, options.max_length)

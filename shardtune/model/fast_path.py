@@ -14,7 +14,7 @@ from shardtune.model.kernels.recurrence import has_fla
 from shardtune.model.objective import FastPath, Objective
 from shardtune.model.selfcheck import SelfCheck
 from shardtune.model.sharding import guard_collectives, reshard
-from shardtune.options.model import LoadOptions, ModelOptions
+from shardtune.options.model import FastPathOptions
 from shardtune.world import Mismatch, World, announce, has_modern_gpu
 
 _LEAST_SAVING_FOR_FLEX = 0.1  # below this, flash attention on unshared rows is taken to be the faster
@@ -30,14 +30,14 @@ Setting = dict[str, Any]  # values for some of FastPath's fields, which are chos
 
 
 def choose_fast_path(
-    objective: Objective, options: ModelOptions, micro_batch_tokens: int, world: World, saved: FastPath | None = None
+    objective: Objective, options: FastPathOptions, micro_batch_tokens: int, world: World, saved: FastPath | None = None
 ) -> Packing:
     """Switch on the fastest path that equals the plain forward, and return how to pack its micro-batches.
 
     A resumed run tries its `saved` path first. Weights, gradients and random state are left as they were.
     Every rank must call this.
     """
-    choices = [_list_batchings(objective, options, world), *_list_kernels(objective, options)]
+    choices = [_list_batchings(objective, options, world), *_list_kernels(objective, options.liger == "on")]
     if objective.mixers.use_fla and world.device.type == "cuda" and not has_fla(world.device):
         announce("Linear attention is far faster with its kernels: pip install flash-linear-attention causal-conv1d")
     if objective.training and not any(weight.requires_grad for weight in objective.parameters()):
@@ -49,9 +49,9 @@ def choose_fast_path(
     objective.eval()
     with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
         try:
-            check = SelfCheck(objective, options.compute_dtype(world.device), world)
+            check = SelfCheck(objective, objective.dtype, world)
         except Mismatch as mismatch:
-            fix = "Try --dtype bf16 or fp32." if options.compute_dtype(world.device) == torch.float16 else ""
+            fix = "Try --dtype bf16 or fp32." if objective.dtype == torch.float16 else ""
             raise UserError(f"The model's own forward and backward pass fails: {mismatch}. {fix}".strip()) from None
         path = _find_fastest(check, choices, saved, options, world)
     objective.take_path(path)
@@ -68,23 +68,22 @@ def choose_fast_path(
     )
 
 
-def prove_for_inference(objective: Objective, options: LoadOptions, micro_batch_tokens: int) -> Packing:
+def prove_for_inference(objective: Objective, micro_batch_tokens: int) -> Packing:
     """Do what `choose_fast_path` does in a lone process that only runs the model, and leave that in eval mode."""
     objective.eval()
-    automatic = ModelOptions(model_name_or_path=options.model_name_or_path, dtype=options.dtype)
-    packing = choose_fast_path(objective, automatic, micro_batch_tokens, objective.world)
+    packing = choose_fast_path(objective, FastPathOptions(), micro_batch_tokens, objective.world)
     objective.eval()
     return packing
 
 
-def foresee_batching(model: Any, shares_prefixes: bool, options: ModelOptions, world: World) -> Batching:
+def foresee_batching(model: Any, shares_prefixes: bool, options: FastPathOptions, world: World) -> Batching:
     """For a model without weights, return what the self-check should choose on a GPU, or raise what it would."""
     objective = Objective(model, None, torch.bfloat16, world)
     objective.shares_prefixes = shares_prefixes
     return _list_batchings(objective, options, world)[0]["batching"]
 
 
-def _list_batchings(objective: Objective, options: ModelOptions, world: World) -> list[Setting]:
+def _list_batchings(objective: Objective, options: FastPathOptions, world: World) -> list[Setting]:
     """Return the ways to batch and attend that the options allow, fastest first."""
     on_gpu, kernel = has_modern_gpu(world.device), options.attn_impl
     pairs: list[tuple[str, str]]
@@ -110,7 +109,8 @@ def _list_batchings(objective: Objective, options: ModelOptions, world: World) -
         announce(f"Using padded rows: {obstacle}.")
         pairs = [pair for pair in pairs if pair[0] == "padded"]
     flash_3s = [True, False] if on_gpu and all(world.gather(has_flash_3(world.device))) else [False]
-    foldings = [True, False] if wanted == "auto" and _can_fold(objective, options) else [False]
+    # Folding's hooks would cut a compiled layer into pieces.
+    foldings = [True, False] if wanted == "auto" and not options.compile and _can_fold(objective) else [False]
     return [
         {"batching": batching, "attention": name, "flash_3": flash_3, "folded": folded}
         for batching, name in pairs
@@ -120,13 +120,13 @@ def _list_batchings(objective: Objective, options: ModelOptions, world: World) -
     ]
 
 
-def _can_fold(objective: Objective, options: ModelOptions) -> bool:
+def _can_fold(objective: Objective) -> bool:
     """Return whether padded rows may be folded into a tree, as model/kernels/layout.py does.
 
-    The hooks would cut a compiled layer into pieces, and a router outside them would count padding in its balance.
+    A router outside its hooks would count padding in its balance.
     """
     is_balanced = objective.folding.covers_experts or not objective.balancing_weight
-    return objective.shares_prefixes and bool(objective.folding.modules) and is_balanced and not options.compile
+    return objective.shares_prefixes and bool(objective.folding.modules) and is_balanced
 
 
 def _find_hidden_obstacle(objective: Objective) -> str | None:
@@ -138,14 +138,13 @@ def _find_hidden_obstacle(objective: Objective) -> str | None:
     return None
 
 
-def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Setting]]:
+def _list_kernels(objective: Objective, requires_liger: bool) -> list[list[Setting]]:
     """Return the settings to try, fastest first, for each of the loss, the layers and the linear layers."""
     losses, layers = ["chunked", "logits"], [False]
     if objective.liger:
-        is_named = options.liger == "on"
-        losses = ["liger"] if is_named else ["liger", *losses]
+        losses = ["liger"] if requires_liger else ["liger", *losses]
         if objective.liger.changes:
-            layers = [True] if is_named else [True, False]
+            layers = [True] if requires_liger else [True, False]
     fused = [True, False] if objective.fused_linears.swaps else [False]
     choices: dict[str, list[Any]] = {"loss": losses} if objective.fuses_loss else {}
     choices |= {"liger_layers": layers, "fused_linears": fused}
@@ -153,7 +152,7 @@ def _list_kernels(objective: Objective, options: ModelOptions) -> list[list[Sett
 
 
 def _find_fastest(
-    check: SelfCheck, choices: list[list[Setting]], saved: FastPath | None, options: ModelOptions, world: World
+    check: SelfCheck, choices: list[list[Setting]], saved: FastPath | None, options: FastPathOptions, world: World
 ) -> FastPath:
     """Try everything at once. If that fails, start from the plain path, and add one setting of each kind at a time."""
     failures: dict[FastPath, str | None] = {}
@@ -195,7 +194,7 @@ def _describe(setting: Setting) -> str:
     )
 
 
-def _advise(setting: Setting, options: ModelOptions, world: World) -> str:
+def _advise(setting: Setting, options: FastPathOptions, world: World) -> str:
     if "batching" in setting and world.context_size > 1:
         return "--cp_size needs packed rows; drop it."
     names = ("batching", "attn_impl") if "batching" in setting else ("liger",)

@@ -1,6 +1,4 @@
-"""Read a model's files directly, from a folder or the Hub, without building the model.
-
-Tell one model's weights from another's.
+"""Read and hash a model's weights straight from its files, in a folder or on the Hub, without building the model.
 
 A fingerprint is SAMPLE:WHOLE. WHOLE hashes every value. SAMPLE hashes each tensor's first values, and is all that
 checkpoints of versions 1 and 2, and dumps and reference tables of version 1, hold.
@@ -28,6 +26,7 @@ from shardtune.world import World
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_PIECE_VALUES = 2**24  # hashed at a time
 _USUAL_FILES = (
     "LICENSE", "LICENSE.txt", "NOTICE", "chat_template.json", "merges.txt", "preprocessor_config.json",
     "processor_config.json", "tokenizer.model", "video_preprocessor_config.json", "vocab.json",
@@ -115,9 +114,6 @@ def sample_weight_files(path: str, revision: str | None = None) -> str:
     weights = read_weights(path, revision)
     heads = (name.encode() + weights[name].flatten()[:256].float().numpy().tobytes() for name in sorted(weights))
     return hashlib.sha256(b"".join(heads)).hexdigest()[:32]
-
-
-_PIECE_VALUES = 2**24
 
 
 def fits(stored: str, fingerprint: str) -> bool:

@@ -160,8 +160,9 @@ class Footprint:
     def __init__(self, model: Any, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
         config, layers, item = model.config.get_text_config(), find_layers(model), dtype.itemsize
         packed: dict[Tensor, float] = {}
-        for layer in layers if options.load_in_4bit else ():
-            packed |= count_packed_bytes(layer, options.quantize_experts)
+        if options.load_in_4bit:
+            for layer in layers:
+                packed |= count_packed_bytes(layer, options.quantize_experts)
         in_layers = {parameter for layer in layers for parameter in layer.parameters()}
         self.layers = [Unit.of(list(layer.parameters()), item, packed) for layer in layers]
         self.root = Unit.of(set(model.parameters()) - in_layers - find_other_modalities(model), item)

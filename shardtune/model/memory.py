@@ -17,7 +17,7 @@ from shardtune.model.footprint import Footprint, MemoryPlan
 from shardtune.model.objective import Objective
 from shardtune.model.parts import check_positions
 from shardtune.options.data import ORDINARY_LENGTH
-from shardtune.options.model import ModelOptions
+from shardtune.options.model import MemoryOptions, ModelOptions
 from shardtune.options.training import O, TrainingOptions
 from shardtune.world import World, announce
 
@@ -55,14 +55,14 @@ def limit_to_memory(footprint: Footprint, options: O, num_ranks: int, free_bytes
     CPU offload is slow, so auto counts on it only for a model that does not fit without.
     """
 
-    def fits(length: int, settings: ModelOptions, usable: float = USABLE - _WAVERING) -> bool:
+    def fits(length: int, settings: MemoryOptions, usable: float = USABLE - _WAVERING) -> bool:
         num_tokens = length * options.sequences_at_once
         leanest = choose_plan(footprint, settings, num_tokens, num_ranks, 0, StepTokens(num_tokens))
         return footprint.count_peak_bytes(leanest) <= free_bytes * usable
 
     for owner, model in footprint.models.items():
         options = limit_to_positions(options, model.config, owner)
-    on_device = dataclasses.replace(options, cpu_offload="off") if options.cpu_offload == "auto" else options
+    on_device = options.replace(cpu_offload="off") if options.cpu_offload == "auto" else options
     settings = on_device if fits(ORDINARY_LENGTH, on_device, USABLE) else options
     if fits(options.max_length, settings):
         return options
@@ -105,7 +105,7 @@ def fit_free_memory(
     else:
         plan = choose_plan(footprint, options, longest, world.size, free_bytes, step_tokens)
     if on_gpu and (needed := footprint.count_host_bytes(plan)) > host_bytes:
-        on_device = dataclasses.replace(options, cpu_offload="off")
+        on_device = options.replace(cpu_offload="off")
         plan = choose_plan(footprint, on_device, longest, world.size, free_bytes, step_tokens)
         if options.cpu_offload == "on" or footprint.count_peak_bytes(plan) > free_bytes:
             fixes = {"--optim adamw_8bit": options.adam_bytes == 8, "--lora": not options.lora}
@@ -123,7 +123,7 @@ def fit_free_memory(
 
 def choose_plan(
     footprint: Footprint,
-    options: ModelOptions,
+    options: MemoryOptions,
     longest: int,
     num_ranks: int,
     free_bytes: int,
@@ -134,13 +134,13 @@ def choose_plan(
     plan = _fit_longest(footprint, options, longest, num_ranks, free_bytes, most_tokens)
     if not usual or longest <= 2 * usual or plan.cpu_offload:
         return plan
-    alike = dataclasses.replace(options, cpu_offload="off", reshard="on" if plan.reshard else "off")
+    alike = options.replace(cpu_offload="off", reshard="on" if plan.reshard else "off")
     ordinary = _fit_longest(footprint, alike, usual, num_ranks, free_bytes, most_tokens)
     return dataclasses.replace(plan, micro_batch_tokens=min(plan.micro_batch_tokens, ordinary.micro_batch_tokens))
 
 
 def _fit_longest(
-    footprint: Footprint, options: ModelOptions, longest: int, num_ranks: int, free_bytes: int, most_tokens: int | None
+    footprint: Footprint, options: MemoryOptions, longest: int, num_ranks: int, free_bytes: int, most_tokens: int | None
 ) -> MemoryPlan:
     """Give up gathered weights first, then activations, and offload last."""
     longest, most_tokens = _split_over_context(longest, most_tokens, options.cp_size)
@@ -148,9 +148,9 @@ def _fit_longest(
     prefix = longest // options.sequences_at_once  # the size of a pair or a group counts its branches
     most = max(most, prefix + max(least, prefix // 2))  # a long shared prefix must leave room for them
     switches = {"auto": [False, True], "on": [True], "off": [False]}
-    offloads = switches[
-        "off" if footprint.device_type == "cpu" and options.cpu_offload == "auto" else options.cpu_offload
-    ]
+    offloads = switches[options.cpu_offload]
+    if footprint.device_type == "cpu" and options.cpu_offload == "auto":
+        offloads = [False]
     shard_size = options.shard_size or num_ranks
     candidates: list[MemoryPlan] = []
     for cpu_offload in offloads:
@@ -159,7 +159,7 @@ def _fit_longest(
         candidates += [
             MemoryPlan(size, layers, cpu_offload, reshard, shard_size, None, longest, most_tokens, free_bytes)
             for size, layers, reshard in itertools.product(
-                sizes, _list_recomputed(footprint, options), switches[options.reshard]
+                sizes, _list_recomputed(footprint, options.activation_checkpointing), switches[options.reshard]
             )
             if reshard or not cpu_offload
         ]
@@ -167,8 +167,11 @@ def _fit_longest(
     return _fill_room(candidates, footprint, free_bytes * USABLE, most, options.activation_checkpointing == "auto")
 
 
-def shrink_plan(plan: MemoryPlan, footprint: Footprint, options: ModelOptions, room_bytes: float) -> MemoryPlan:
-    """Fit a plan into less room by what can still change once the model is sharded: recomputing, and the budget."""
+def shrink_plan(plan: MemoryPlan, footprint: Footprint, recomputing: str | int, room_bytes: float) -> MemoryPlan:
+    """Fit a plan into less room by what can still change once the model is sharded: recomputing, and the budget.
+
+    `recomputing` is the value of --activation_checkpointing.
+    """
     least = max(plan.longest, _TOKEN_RANGE[footprint.device_type][0])
     first = plan.fullest if plan.cpu_offload else min(least, plan.fullest)
     candidates = [
@@ -178,7 +181,7 @@ def shrink_plan(plan: MemoryPlan, footprint: Footprint, options: ModelOptions, r
             recomputed_layers=layers,
             room_token_layers=None,
         )
-        for size, layers in itertools.product(_halve(first, plan.longest), _list_recomputed(footprint, options))
+        for size, layers in itertools.product(_halve(first, plan.longest), _list_recomputed(footprint, recomputing))
     ]
     most = min(plan.fullest, plan.micro_batch_tokens) - _GROWTH_TOKENS
     return _fill_room(candidates, footprint, room_bytes, most, adapts_recomputing=False)
@@ -213,8 +216,8 @@ def _fill_room(
     return plan
 
 
-def _list_recomputed(footprint: Footprint, options: ModelOptions) -> list[tuple[int, ...]]:
-    choice, num_layers = options.activation_checkpointing, len(footprint.token_bytes)
+def _list_recomputed(footprint: Footprint, choice: str | int) -> list[tuple[int, ...]]:
+    num_layers = len(footprint.token_bytes)
     order = tuple(sorted(range(num_layers), key=lambda index: -footprint.token_bytes[index]))  # the hungriest first
     if choice == "auto":
         return [order[:count] for count in range(num_layers + 1)]

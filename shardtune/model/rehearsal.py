@@ -21,7 +21,7 @@ from shardtune.model.objective import FastPath, Objective
 from shardtune.model.parts import count_positions
 from shardtune.model.selfcheck import in_lockstep
 from shardtune.model.sharding import iterate_micro_batches, local_part, reshard
-from shardtune.options.training import TrainingOptions
+from shardtune.options.model import ModelOptions
 from shardtune.world import Mismatch, World, announce
 
 _NO_ROOM = "out of memory"
@@ -29,7 +29,7 @@ _KEPT = 0.75  # by each shrinking, of the memory that the plan takes beyond the 
 _MARGIN = 0.03  # of a GPU's free memory, for the fragmentation that batches of other shapes bring
 
 
-def prove_fast_path(model: Objective, options: TrainingOptions, world: World, saved: FastPath | None = None) -> Packing:
+def prove_fast_path(model: Objective, options: ModelOptions, world: World, saved: FastPath | None = None) -> Packing:
     """Run the self-check, and the rehearsal if the model trains. Return how to pack micro-batches.
 
     A resumed run tries its `saved` path first. Every rank must call this.
@@ -41,12 +41,12 @@ def prove_fast_path(model: Objective, options: TrainingOptions, world: World, sa
     return rehearse(model, packing, options, world) if is_training else packing
 
 
-def rehearse(objective: Objective, packing: Packing, options: TrainingOptions, world: World) -> Packing:
+def rehearse(objective: Objective, packing: Packing, options: ModelOptions, world: World) -> Packing:
     """Shrink the model's memory plan on all ranks until the fullest micro-batch runs on each. Return the packing.
 
     Weights, gradients and random state are left as they were. Every rank must call this, after the self-check.
     """
-    footprint, memory = objective.footprint, objective.memory
+    footprint, memory, recomputing = objective.footprint, objective.memory, options.activation_checkpointing
     hoped_bytes = footprint.count_peak_bytes(memory)
     footprint.liger_layers = objective.fast_path.liger_layers
     footprint.loss = objective.fast_path.loss if objective.fuses_loss else footprint.loss
@@ -54,14 +54,14 @@ def rehearse(objective: Objective, packing: Packing, options: TrainingOptions, w
     if world.device.type == "cpu" and room_bytes > memory.free_bytes:  # Linux would kill a rank, where a GPU raises
         room_bytes = memory.free_bytes * USABLE
     if (peak_bytes := footprint.count_peak_bytes(memory)) > room_bytes:
-        memory = shrink_plan(memory, footprint, options, room_bytes)
+        memory = shrink_plan(memory, footprint, recomputing, room_bytes)
         announce(f"This would take about {peak_bytes / GIB:.1f} GiB, so the plan is now: {memory.describe()}.")
     while not _fits(objective, footprint, memory, world):
-        least_bytes = footprint.count_peak_bytes(shrink_plan(memory, footprint, options, 0))
+        least_bytes = footprint.count_peak_bytes(shrink_plan(memory, footprint, recomputing, 0))
         failure = f"A micro-batch of {memory.fullest:,} tokens does not fit in memory"
         if (spare_bytes := footprint.count_peak_bytes(memory) - least_bytes) <= 0:
             raise UserError(f"{failure}, with {memory.describe()}. {advise_on_memory(options, world)}")
-        memory = shrink_plan(memory, footprint, options, least_bytes + _KEPT * spare_bytes)
+        memory = shrink_plan(memory, footprint, recomputing, least_bytes + _KEPT * spare_bytes)
         announce(f"{failure}, so the plan is now: {memory.describe()}.")
     footprint.is_rehearsed = True
     return dataclasses.replace(packing, micro_batch_tokens=memory.micro_batch_tokens * world.context_size)
@@ -121,7 +121,9 @@ def _make_fullest(objective: Objective, memory: MemoryPlan, world: World) -> Bat
     longest, batching = memory.longest * world.context_size, objective.fast_path.batching
     longest = min(longest, count_positions(objective.model) or longest)  # a pair or a group may be longer than that
     num_whole, rest = divmod(memory.fullest * world.context_size, longest)
-    lengths = [longest] * num_whole + [max(rest, 2)] * (batching == "tree" or (rest > 1 and batching == "packed"))
+    lengths = [longest] * num_whole
+    if batching == "tree" or (batching == "packed" and rest > 1):
+        lengths.append(max(rest, 2))
     random = np.random.RandomState(0)
     rows = [objective.draw_tokens(length, random) for length in lengths]
     rows[-1][0] = rows[0][0]

@@ -13,6 +13,11 @@ from shardtune.options.parse import declared_fields, option, option_values
 _DEFAULT_EVAL_FRACTION = 0.05
 NO_LIMIT = 2**17  # tokens
 ORDINARY_LENGTH = 1024  # what a plan assumes before it has seen the data
+# The options that change a row's tokens or labels, besides the tokenizer, the template and how files are read.
+_TOKEN_OPTIONS = (
+    "max_length", "template_kwargs", "reasoning", "preformatted", "last_turn_only", "no_mask", "overlong",
+    "min_completion_tokens", "skip_bad_rows",
+)  # fmt: skip
 if TYPE_CHECKING:  # `check` makes it a number
     Length = int
 else:
@@ -70,8 +75,8 @@ class DataOptions(FileOptions):
             raise UserError("--eos_token is blank. Give a token such as '<|im_end|>', in quotes.")
         if self.min_completion_tokens >= self.max_length:
             raise UserError("--min_completion_tokens must be below --max_length, or every row would be dropped.")
-        for name in sorted({"messages", "tools", "add_generation_prompt"} & self.template_kwargs.keys()):
-            raise UserError(f"--template_kwargs cannot set {name}: each row decides it. Remove it.")
+        if reserved := {"messages", "tools", "add_generation_prompt"} & self.template_kwargs.keys():
+            raise UserError(f"--template_kwargs cannot set {min(reserved)}: each row decides it. Remove it.")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -113,13 +118,6 @@ class DatasetOptions(DataOptions):
             )
         if "shuffle_buffer" in self.given and not self.streaming:
             raise UserError("--shuffle_buffer needs --streaming. Without it, all rows are shuffled anyway.")
-
-
-# The options that change a row's tokens or labels, besides the tokenizer, the template and how files are read.
-_TOKEN_OPTIONS = (
-    "max_length", "template_kwargs", "reasoning", "preformatted", "last_turn_only", "no_mask", "overlong",
-    "min_completion_tokens", "skip_bad_rows",
-)  # fmt: skip
 
 
 def describe_options(options: DataOptions) -> dict[str, str]:

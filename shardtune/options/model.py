@@ -1,10 +1,4 @@
-"""Options for the model, its fast path, its memory and LoRA.
-
-What an adapter records of its training, so that whatever loads it again gets the model that was trained.
-
-peft's config cannot say that the base was in 4 bits or had another config, nor give dropout to only some layers. Where
-one of those holds, shardtune.json stands beside it, with the options' names and values.
-"""
+"""Options for the model, its fast path, its memory and LoRA, and those that an adapter records of its training."""
 
 import dataclasses
 import json
@@ -17,29 +11,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from shardtune.errors import BAD_JSON, UserError, explain_errors, summarise
 from shardtune.options.parse import Options, declared_fields, option
 
-FORMAT_VERSION = 1
-_RECORD = "shardtune.json"
-
-
-def write_adapter_record(values: dict[str, Any], folder: Path) -> None:
-    if values:
-        (folder / _RECORD).write_text(json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2) + "\n")
-
-
-def read_adapter_record(folder: str | Path) -> dict[str, Any]:
-    """Return the options that the adapter in `folder` records. Any other folder, or a Hub name, records none."""
-    config, record = Path(folder, "adapter_config.json"), Path(folder, _RECORD)
-    if not config.exists():
-        return {}
-    with explain_errors(f"The adapter {folder} is damaged", "Copy it again.", BAD_JSON):
-        values = {"lora_dropout": dict(json.loads(config.read_bytes())).get("lora_dropout") or 0.0}
-        if record.exists():
-            values |= json.loads(record.read_bytes())
-            if (version := values.pop("format_version")) > FORMAT_VERSION:
-                raise UserError(f"{record} has format version {version}. Upgrade shardtune to use it.")
-    return values
-
-
 if TYPE_CHECKING:
     import torch
 
@@ -49,6 +20,8 @@ MODEL_PATHS = (
     "teacher_model_name_or_path", "ref_model_name_or_path",
 )  # fmt: skip
 _NO_COMMAS = "Correct it. A comma starts the next one."
+FORMAT_VERSION = 1
+_RECORD = "shardtune.json"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -85,14 +58,7 @@ class LoadOptions(Options):
 
 
 @dataclasses.dataclass(kw_only=True)
-class ModelOptions(LoadOptions):
-    default_lora_init: ClassVar[Any] = "olora"
-    keeps_adapters_dropout: ClassVar[bool] = True  # that of --init_adapter
-    knows_other_trainers: ClassVar = True
-    sequences_at_once: ClassVar[int] = 1  # of --max_length, that memory must have room for
-    decided_by: ClassVar = dict.fromkeys(("lora_r", "lora_alpha", "use_rslora", "use_dora"), "init_adapter")
-
-    fp16: bool = option(False, "the same as --dtype fp16")
+class FastPathOptions(Options):
     attn_impl: Literal["auto", "flash_attention_2", "flex_attention", "sdpa", "eager"] = option(
         "auto", "the attention kernel; flash_attention_2 is PyTorch's own and needs no flash-attn package"
     )
@@ -100,6 +66,19 @@ class ModelOptions(LoadOptions):
         "auto", "tree computes shared prefixes once; auto takes the first of the three that passes the self-check"
     )
     liger: Switch = option("auto", "Liger's GPU kernels for norms, MLPs, RoPE and the loss")
+    compile: bool = option(False, "compile each decoder layer with torch.compile")
+
+    def wants_liger(self, device: "torch.device") -> bool:
+        can_run = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+        if self.liger == "on" and not can_run:
+            raise UserError("--liger on needs a GPU. Use --liger auto, which leaves it off on the CPU.")
+        return self.liger != "off" and can_run
+
+
+@dataclasses.dataclass(kw_only=True)
+class MemoryOptions(Options):
+    sequences_at_once: ClassVar[int] = 1  # of --max_length, that memory must have room for
+
     micro_batch_tokens: int | None = option(
         None, "tokens in one forward pass on one rank (default: by free memory)", at_least=1
     )
@@ -113,13 +92,22 @@ class ModelOptions(LoadOptions):
     shard_size: int | None = option(
         None, "shard over this many ranks, such as a node's, and replicate across them (default: all)", at_least=1
     )
+    cp_size: int = option(1, "split each sequence over this many ranks", at_least=1)
+
+
+@dataclasses.dataclass(kw_only=True)
+class ModelOptions(MemoryOptions, FastPathOptions, LoadOptions):
+    default_lora_init: ClassVar[Any] = "olora"
+    keeps_adapters_dropout: ClassVar[bool] = True  # that of --init_adapter
+    knows_other_trainers: ClassVar = True
+    decided_by: ClassVar = dict.fromkeys(("lora_r", "lora_alpha", "use_rslora", "use_dora"), "init_adapter")
+
+    fp16: bool = option(False, "the same as --dtype fp16")
     optim: Literal["adamw", "adamw_8bit", "muon"] = option(
         "adamw", "adamw_8bit keeps Adam's state in 8 bits; muon takes the layers' matrices, and leaves AdamW the rest"
     )
     freeze_parameters: tuple[str, ...] = option((), "regular expressions: freeze each weight whose name has a match")
     unfrozen_parameters: tuple[str, ...] = option((), "regular expressions: freeze each weight whose name has none")
-    compile: bool = option(False, "compile each decoder layer with torch.compile")
-    cp_size: int = option(1, "split each sequence over this many ranks", at_least=1)
 
     lora: bool = option(False, "train a LoRA adapter and freeze the model")
     load_in_4bit: bool = option(False, "QLoRA: keep the frozen layers in 4 bits (NF4), by bitsandbytes")
@@ -177,8 +165,9 @@ class ModelOptions(LoadOptions):
             for pattern in getattr(self, name):
                 with explain_errors(f"--{name} {pattern} is no regular expression", _NO_COMMAS, (re.error,)):
                     re.compile(pattern)
-        for name in (name for name in ("use_rslora", "use_dora") if getattr(self, name)):
-            self.notes += [] if self.lora or self.init_adapter else [f"Without --lora, --{name} has no effect."]
+        for name in ("use_rslora", "use_dora"):
+            if getattr(self, name) and not (self.lora or self.init_adapter):
+                self.notes.append(f"Without --lora, --{name} has no effect.")
         if self.init_adapter:
             targets = {"lora_target_modules", "lora_target_parameters", "lora_expert_r", "lora_modules_to_save"}
             for name in sorted(targets & self.given):
@@ -194,10 +183,8 @@ class ModelOptions(LoadOptions):
         if self.lora_init == "auto":
             self.lora_init = self.default_lora_init
         if not self.lora and (unused := sorted(name for name in self.given if name.startswith("lora_"))):
-            self.notes.append(
-                f"warning: Without --lora, --{' and --'.join(unused)} ha{'ve' if unused[1:] else 's'} no effect. "
-                "Add --lora to train an adapter."
-            )
+            flags, verb = " and --".join(unused), "has" if len(unused) == 1 else "have"
+            self.notes.append(f"warning: Without --lora, --{flags} {verb} no effect. Add --lora to train an adapter.")
         if self.cp_size > 1 and self.batching not in ("auto", "packed"):
             raise UserError(f"--cp_size splits packed rows, so it cannot take --batching {self.batching}.")
         if self.load_in_4bit and not self.lora:
@@ -213,17 +200,11 @@ class ModelOptions(LoadOptions):
         return values
 
     def check_with_torch(self) -> None:
-
         super().check_with_torch()
-        for flag, is_used in (("--load_in_4bit", self.load_in_4bit), ("--optim adamw_8bit", self.adam_bytes == 2)):
-            if is_used:
-                import_bitsandbytes(flag)
-
-    def wants_liger(self, device: "torch.device") -> bool:
-        can_run = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-        if self.liger == "on" and not can_run:
-            raise UserError("--liger on needs a GPU. Use --liger auto, which leaves it off on the CPU.")
-        return self.liger != "off" and can_run
+        if self.load_in_4bit:
+            import_bitsandbytes("--load_in_4bit")
+        if self.optim == "adamw_8bit":
+            import_bitsandbytes("--optim adamw_8bit")
 
     def check_hardware(self, device_type: str, num_ranks: int) -> None:
         if self.attn_impl in ("flash_attention_2", "flex_attention") and device_type != "cuda":
@@ -231,6 +212,26 @@ class ModelOptions(LoadOptions):
         for name, size in (("shard_size", self.shard_size), ("cp_size", self.cp_size)):
             if num_ranks % (size or 1):
                 raise UserError(f"--{name} {size} must divide the number of ranks, {num_ranks}.")
+
+
+def write_adapter_record(values: dict[str, Any], folder: Path) -> None:
+    """Write shardtune.json, with the options that peft's config cannot hold: 4 bits, overrides, uneven dropout."""
+    if values:
+        (folder / _RECORD).write_text(json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2) + "\n")
+
+
+def read_adapter_record(folder: str | Path) -> dict[str, Any]:
+    """Return the options that the adapter in `folder` records. Any other folder, or a Hub name, records none."""
+    config, record = Path(folder, "adapter_config.json"), Path(folder, _RECORD)
+    if not config.exists():
+        return {}
+    with explain_errors(f"The adapter {folder} is damaged", "Copy it again.", BAD_JSON):
+        values = {"lora_dropout": dict(json.loads(config.read_bytes())).get("lora_dropout") or 0.0}
+        if record.exists():
+            values |= json.loads(record.read_bytes())
+            if (version := values.pop("format_version")) > FORMAT_VERSION:
+                raise UserError(f"{record} has format version {version}. Upgrade shardtune to use it.")
+    return values
 
 
 def import_bitsandbytes(flag: str) -> Any:

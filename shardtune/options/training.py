@@ -1,7 +1,4 @@
-"""The options that the training scripts share.
-
-Complete and check the arguments of transformers' learning-rate schedules.
-"""
+"""The options that the training scripts share, and the learning-rate schedule that they describe."""
 
 import dataclasses
 import importlib.util
@@ -21,36 +18,6 @@ ScheduleName = Literal[
     "reduce_lr_on_plateau", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay", "greedy",
 ]  # fmt: skip
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
-
-
-def complete_schedule_arguments(name: str, arguments: dict[str, Any], num_steps: int) -> dict[str, Any]:
-    """Add defaults for the arguments that transformers requires."""
-    if name.endswith("with_min_lr") and "min_lr" not in arguments:
-        return {"min_lr_rate": 0.1} | arguments
-    if name == "warmup_stable_decay":
-        return {"num_decay_steps": math.ceil(num_steps / 10)} | arguments
-    return arguments
-
-
-def check_schedule(name: str, arguments: dict[str, Any], learning_rate: float) -> None:
-    """Try the schedule on a stand-in optimizer, so that a wrong argument is found before the model loads."""
-    import torch  # not at the top: options are parsed without it
-    import transformers
-
-    if arguments and name in ("constant", "constant_with_warmup"):
-        raise UserError(f"--lr_scheduler_type {name} takes no --lr_scheduler_kwargs.")
-    stand_in, num_steps = torch.optim.SGD([torch.zeros(1)], lr=learning_rate), 10**9
-    with explain_errors(f"--lr_scheduler_type {name} fails", "See --lr_scheduler_kwargs.", (TypeError, ValueError)):
-        arguments = complete_schedule_arguments(name, arguments, num_steps)
-        for factor in getattr(transformers.get_scheduler(name, stand_in, 1, num_steps, arguments), "lr_lambdas", ()):
-            factor(num_steps - 1)  # a wrong argument may matter only after the warm-up
-
-
-def follows_metric(scheduler: Any) -> bool:
-    """Return whether a scheduler steps after each evaluation, with its result, and not after each update."""
-    return "metrics" in inspect.signature(scheduler.step).parameters
-
-
 if TYPE_CHECKING:  # `start_run` makes it a number
     BatchSize = int
 else:
@@ -174,7 +141,8 @@ class TrainingOptions(DatasetOptions, ModelOptions):
             self.train_dataset = ("none",)
         super().check()
         hardware = {"num_gpus", "gpu_memory_gib", "gpus_per_node", "gpu_tflops"}
-        for name in sorted(hardware & self.given) if not self.estimate else ():
+        if hardware & self.given and not self.estimate:
+            name = min(hardware & self.given)
             raise UserError(f"--{name} only describes the hardware to --estimate. torchrun decides what a run uses.")
         if self.timed_steps:
             if self.resume:
@@ -192,7 +160,8 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         if self.warmup_ratio is not None and "warmup_steps" in self.given:
             raise UserError("--warmup_ratio and --warmup_steps both set the warm-up. Give one of them.")
         if self.lr_scheduler_type in ("constant", *METRIC_SCHEDULES):
-            for name in sorted(name for name in {"warmup_steps", "warmup_ratio"} & self.given if getattr(self, name)):
+            name = "warmup_steps" if self.warmup_ratio is None else "warmup_ratio"
+            if name in self.given and getattr(self, name):
                 self.notes.append(
                     f"--{name} has no effect: --lr_scheduler_type {self.lr_scheduler_type} has no warm-up."
                 )
@@ -223,25 +192,24 @@ class TrainingOptions(DatasetOptions, ModelOptions):
                 self.notes.append(f"--{kind}_steps has no effect under --{kind}_strategy {strategy}.")
         if self.save_strategy != "steps":
             self.save_steps = 0
-        needs = {
+        if self.eval_strategy == "no" and not self.timed_steps and (features := self.list_metric_followers()):
+            raise UserError(f"{features[0]} follows the evaluations, so --eval_strategy must be steps or epoch.")
+
+    def list_metric_followers(self) -> list[str]:
+        """Name the features in use that act on an evaluation's result."""
+        features = {
             "--keep_best": self.keep_best,
             f"--lr_scheduler_type {self.lr_scheduler_type}": self.lr_scheduler_type in METRIC_SCHEDULES,
             "Early stopping": (self.early_stopping_patience, self.early_stopping_threshold) != (None, None),
         }
-        for feature in filter(needs.get, needs) if self.eval_strategy == "no" and not self.timed_steps else ():
-            raise UserError(f"{feature} follows the evaluations, so --eval_strategy must be steps or epoch.")
+        return [name for name, is_used in features.items() if is_used]
 
     def _check_reporting(self) -> None:
         if not isinstance(self.report_to, str):
             self.report_to = ",".join(dict.fromkeys(self.report_to)) or "none"
-        for name in self.report_to.split(",") if self.report_to != "none" else ():
-            if name not in _TRACKERS:
-                raise UserError(
-                    f"--report_to takes any of {', '.join(_TRACKERS)}, or none alone, not {name!r}."
-                    + suggest(name, _TRACKERS)
-                )
-            if name != "wandb" and not importlib.util.find_spec(name):
-                raise UserError(f'--report_to {name} needs that package. In the clone: pip install ".[{name}]"')
+        if self.report_to != "none":
+            for name in self.report_to.split(","):
+                _check_tracker(name)
         if not self.push_to_hub and (unused := sorted({"hub_model_id", "hub_private_repo"} & self.given)):
             self.notes.append(f"Without --push_to_hub, --{unused[0]} has no effect.")
         if self.push_to_hub and self.timed_steps:
@@ -253,7 +221,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         super().check_with_torch()
         if self.memory_snapshot_step and not torch.cuda.is_available():
             raise UserError("--memory_snapshot_step needs a GPU. Use --profile_step on the CPU.")
-        check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
+        _check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
 
     def count_warmup_steps(self, num_steps: int) -> int:
         if self.warmup_ratio is not None:
@@ -263,7 +231,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     def describe_schedule(self, num_steps: int) -> dict[str, Any]:
         """Return the keyword arguments of transformers' `get_scheduler`."""
         warmup = self.count_warmup_steps(num_steps)
-        arguments = complete_schedule_arguments(self.lr_scheduler_type, self.lr_scheduler_kwargs, num_steps)
+        arguments = _complete_schedule_arguments(self.lr_scheduler_type, self.lr_scheduler_kwargs, num_steps)
         length = max(num_steps, warmup + 1)  # a run that is all warm-up would divide by zero after its last step
         return {"num_warmup_steps": warmup, "num_training_steps": length, "scheduler_specific_kwargs": arguments}
 
@@ -286,8 +254,13 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     def describe_resuming(self) -> str:
         if self.resume is True:
             return "Run the same command to go on."
-        rivals = ["--resume DIR"] * bool(self.resume) + ["--overwrite_output_dir"] * self.overwrite_output_dir
-        return f"To go on, repeat the command with --resume{' in place of ' * bool(rivals)}{' and '.join(rivals)}."
+        rivals = []
+        if self.resume:
+            rivals.append("--resume DIR")
+        if self.overwrite_output_dir:
+            rivals.append("--overwrite_output_dir")
+        in_place = f" in place of {' and '.join(rivals)}" if rivals else ""
+        return f"To go on, repeat the command with --resume{in_place}."
 
     def count_global_batch(self, num_data_ranks: int) -> int:
         return (
@@ -311,3 +284,40 @@ class InspectRunOptions(InspectOptions, TrainingOptions):
 
     def count_step_rows(self) -> int:
         return self.count_global_batch(1)
+
+
+def _check_tracker(name: str) -> None:
+    if name not in _TRACKERS:
+        raise UserError(
+            f"--report_to takes any of {', '.join(_TRACKERS)}, or none alone, not {name!r}.{suggest(name, _TRACKERS)}"
+        )
+    if name != "wandb" and not importlib.util.find_spec(name):
+        raise UserError(f'--report_to {name} needs that package. In the clone: pip install ".[{name}]"')
+
+
+def _complete_schedule_arguments(name: str, arguments: dict[str, Any], num_steps: int) -> dict[str, Any]:
+    """Add defaults for the arguments that transformers requires."""
+    if name.endswith("with_min_lr") and "min_lr" not in arguments:
+        return {"min_lr_rate": 0.1} | arguments
+    if name == "warmup_stable_decay":
+        return {"num_decay_steps": math.ceil(num_steps / 10)} | arguments
+    return arguments
+
+
+def _check_schedule(name: str, arguments: dict[str, Any], learning_rate: float) -> None:
+    """Try the schedule on a stand-in optimizer, so that a wrong argument is found before the model loads."""
+    import torch  # not at the top: options are parsed without it
+    import transformers
+
+    if arguments and name in ("constant", "constant_with_warmup"):
+        raise UserError(f"--lr_scheduler_type {name} takes no --lr_scheduler_kwargs.")
+    stand_in, num_steps = torch.optim.SGD([torch.zeros(1)], lr=learning_rate), 10**9
+    with explain_errors(f"--lr_scheduler_type {name} fails", "See --lr_scheduler_kwargs.", (TypeError, ValueError)):
+        arguments = _complete_schedule_arguments(name, arguments, num_steps)
+        for factor in getattr(transformers.get_scheduler(name, stand_in, 1, num_steps, arguments), "lr_lambdas", ()):
+            factor(num_steps - 1)  # a wrong argument may matter only after the warm-up
+
+
+def follows_metric(scheduler: Any) -> bool:
+    """Return whether a scheduler steps after each evaluation, with its result, and not after each update."""
+    return "metrics" in inspect.signature(scheduler.step).parameters

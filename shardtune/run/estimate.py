@@ -1,6 +1,5 @@
 """--estimate: a run's memory, settings and time on given GPUs, without the model's weights."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from shardtune.model.load import choose_auto_class, follow_4bit_checkpoint, load
 from shardtune.model.memory import GIB, USABLE, choose_plan, limit_to_memory
 from shardtune.model.parts import check_positions, freeze_other_modalities
 from shardtune.options.data import ORDINARY_LENGTH
-from shardtune.options.model import ModelOptions
+from shardtune.options.model import MemoryOptions, ModelOptions
 from shardtune.options.training import TrainingOptions
 from shardtune.run.settle import BuildWeightless, Count, count_weightless
 from shardtune.world import DTYPES, World
@@ -77,11 +76,13 @@ def print_estimate(
 
     lines = _describe_memory(footprint, plan, options)
     if options.auto_length:
-        lines["Length"] = f"{describe_length(options)} This is for sequences of up to {longest:,} tokens."
+        length = describe_length(options.max_length, options.length_reason)
+        lines["Length"] = f"{length} This is for sequences of up to {longest:,} tokens."
         if not steps:
             lines["Length"] += " For longer ones, give the data or --max_length."
-    lines["Least"] = _describe_least(footprint, options, largest)
-    lines |= _describe_steps(steps, batching, footprint, plan, options, world) if steps else {}
+    lines["Least"] = _describe_least(footprint, options, largest, options.num_gpus)
+    if steps:
+        lines |= _describe_steps(steps, batching, footprint, plan, options.gpu_tflops, world)
     num_positions = getattr(footprint.model.config.get_text_config(), "max_position_embeddings", None)
     if num_positions and longest > num_positions:
         warnings.append(
@@ -116,13 +117,11 @@ def _describe_memory(footprint: Footprint, plan: MemoryPlan, options: TrainingOp
     }
 
 
-def _describe_least(footprint: Footprint, options: TrainingOptions, longest: int) -> str:
+def _describe_least(footprint: Footprint, options: MemoryOptions, longest: int, num_gpus: int) -> str:
     """Name the smallest GPU in which the leanest plan that the options allow fits."""
 
     def count_gib(cpu_offload: Any) -> float:
-        plan = choose_plan(
-            footprint, dataclasses.replace(options, cpu_offload=cpu_offload), longest, options.num_gpus, 0
-        )
+        plan = choose_plan(footprint, options.replace(cpu_offload=cpu_offload), longest, num_gpus, 0)
         return math.ceil(10 * (footprint.count_peak_bytes(plan) / USABLE + _CUDA_CONTEXT_BYTES) / GIB) / 10
 
     if options.cpu_offload != "auto" or options.reshard == "off":
@@ -131,9 +130,9 @@ def _describe_least(footprint: Footprint, options: TrainingOptions, longest: int
 
 
 def _describe_steps(
-    steps: StepPlan, batching: Batching, footprint: Footprint, plan: MemoryPlan, options: TrainingOptions, world: World
+    steps: StepPlan, batching: Batching, footprint: Footprint, plan: MemoryPlan, gpu_tflops: float, world: World
 ) -> dict[str, str]:
-    packing = Packing(batching, plan.micro_batch_tokens * options.cp_size)
+    packing = Packing(batching, plan.micro_batch_tokens * world.context_size)
     num_dealt = min(steps.num_steps, -(-_MOST_ROWS_DEALT // steps.global_batch_size))
     counts = [  # on many GPUs, the first group of ranks stands for all
         np.array([step.num_tokens, step.num_computed_tokens, step.num_labels]) * world.size / groups.own_world.size
@@ -143,10 +142,10 @@ def _describe_steps(
     num_tokens, num_computed, num_labels = map(round, scale * np.sum(counts, 0))
     recomputed = len(plan.recomputed_layers) / max(1, len(footprint.token_bytes))
     flops = footprint.count_flops(num_computed, num_labels) + recomputed * num_computed * footprint.forward_flops
-    seconds = math.ceil(flops / (options.gpu_tflops * 1e12 * options.num_gpus))
+    seconds = math.ceil(flops / (gpu_tflops * 1e12 * world.size))
     judged = f", judging by the first {num_dealt:,} steps" if scale > 1 else ""
     return {
         "Steps": f"{round(scale * len(counts)):,} of {steps.global_batch_size:,} rows",
         "Tokens": f"{num_tokens:,} in the rows, and {num_computed:,} computed after sharing and padding{judged}",
-        "Time": f"{timedelta(seconds=seconds)} at --gpu_tflops {options.gpu_tflops:g}, without evaluating and saving",
+        "Time": f"{timedelta(seconds=seconds)} at --gpu_tflops {gpu_tflops:g}, without evaluating and saving",
     }

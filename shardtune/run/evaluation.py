@@ -13,7 +13,7 @@ from shardtune.data.batching.plan import deal_evaluation, deal_rows
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.errors import UserError, suggest
 from shardtune.model.token_losses import TokenLosses
-from shardtune.options.training import METRIC_SCHEDULES, TrainingOptions
+from shardtune.options.training import TrainingOptions
 from shardtune.world import World
 
 _KINDS = ("loss", "token_accuracy")
@@ -109,15 +109,12 @@ def choose_metric(options: TrainingOptions, names: Sequence[str]) -> str | None:
     """Return the metric to follow, out of the `names` that evaluation will give."""
     needs = {
         "--best_metric": options.best_metric is not None,
-        "--keep_best": options.keep_best,
         "--eval_on_start": options.eval_on_start,
         "--eval_generations": options.eval_generations > 0,
-        f"--lr_scheduler_type {options.lr_scheduler_type}": options.lr_scheduler_type in METRIC_SCHEDULES,
-        "Early stopping": (options.early_stopping_patience, options.early_stopping_threshold) != (None, None),
     }
-    for feature, is_wanted in needs.items():
-        if is_wanted and not names:
-            raise UserError(f"{feature} needs evaluation data. Give --eval_dataset or --eval_fraction.")
+    features = options.list_metric_followers() + [name for name, is_used in needs.items() if is_used]
+    if features and not names:
+        raise UserError(f"{features[0]} needs evaluation data. Give --eval_dataset or --eval_fraction.")
     if options.best_metric not in (None, *names):
         hint = suggest(options.best_metric or "", names)
         raise UserError(f"--best_metric {options.best_metric} is none of: {', '.join(names)}.{hint}")

@@ -1,18 +1,16 @@
-"""The output folder: its lock and its logs.
+"""The output folder, which one live run uses at a time.
 
-One live run uses it at a time. It removes only what this folder's own runs wrote, and nothing that it reads.
-published.py has the folders within it.
+It removes only what this folder's own runs wrote, and nothing that it reads. published.py has the folders within it.
 """
 
 import contextlib
+import glob
 import json
 import os
 import re
 import secrets
 import shutil
-import threading
-from collections.abc import Iterator
-from datetime import UTC, datetime
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +18,9 @@ from filelock import FileLock, Timeout
 
 from shardtune.errors import BAD_JSON, UserError
 from shardtune.files.atomic import name_partial, write_atomically
+from shardtune.options.model import MODEL_PATHS
 from shardtune.options.training import TrainingOptions
-from shardtune.run.inputs import find_data_files, find_model_files
+from shardtune.run.log_files import LogFiles
 from shardtune.run.published import (
     MANIFEST,
     is_ours,
@@ -43,30 +42,28 @@ _OPTIONAL_LOGS = {
     "generations.jsonl": "eval_generations",
     "generations.jsonl.age": "eval_generations",
 }
+_PATH_ENDINGS = ("_dataset", "_file", "_path", "sample_format")  # of options' names, also those that a script adds
 _STATE = "state/state.json"
 _NUMBERED = re.compile(r"(step|epoch)_\d+")
 
 
-class OutputFolder:
+class OutputFolder(LogFiles):
     """Only rank 0 writes here, apart from checkpoint shards when every rank sees the same folder."""
 
     def __init__(self, options: TrainingOptions, world: World) -> None:
         """Lock the folder, repair what a kill left half replaced, and check it. Every rank must call this."""
-        self.path = Path(options.output_dir).expanduser()
+        super().__init__(Path(options.output_dir).expanduser())
         self.final = self.path / options.save_path  # an absolute one lies elsewhere
-        self.exports = _name_exports(self.path, vars(options))
-        self._logs = _name_logs(vars(options))  # and those of the earlier run
+        values = vars(options)
+        self.exports = _name_exports(self.path, values)
+        self._logs = _name_logs(values)  # and those of the earlier run
         self._earlier_exports: list[Path] = []
         self._run_ids: list[str] = []  # the folder's own: a run that starts afresh in it has a new one
         self._inputs: dict[Path, str] = {}
-        self._progress: dict[str, Any] | None = None
         self.run_config: dict[str, Any] = {}  # on rank 0, once the run has begun
         self.data: dict[str, Any] = {"is_protected": False, "sets": {}}  # `find_resume` describes it, for run_config
         self.has_begun = self.is_uploaded = False
         self._exported_before: dict[Path, int] = {}
-        self.metrics = bytearray()  # all of metrics.jsonl, of which a full disk may have taken only a part
-        self._num_metrics_written, self._unwritten = 0, set[str]()
-        self._progress_lock = threading.RLock()  # the watchdog writes too
         # The kernel drops this lock however the process ends. A soft one would outlive a kill, and block the restart.
         self._lock = FileLock(self.path / _LOCK, timeout=_LOCK_WAIT_SECONDS, fallback_to_soft=False)
         probe = self.path / f".probe_{world.broadcast(secrets.token_hex(8))}.partial"
@@ -77,8 +74,9 @@ class OutputFolder:
                     (self.path / _LOCK).touch()
                     self._acquire_lock()
                     self._read_earlier_run()
-                    self._check_contents(options)
-                    self._refuse_removing_inputs(options)
+                    targets = self._list_targets(options.save_epochs, options.overwrite_output_dir)
+                    self._check_contents(targets, bool(options.resume or options.overwrite_output_dir))
+                    self._refuse_removing_inputs(self.list_own() if options.overwrite_output_dir else targets, values)
                     probe.touch()
                 except OSError as error:
                     raise UserError(f"Cannot write to --output_dir {self.path}: {error.strerror}.") from None
@@ -122,7 +120,7 @@ class OutputFolder:
         for folder in {path.parent for path in (self.final, *self._earlier_exports)} - {self.path}:
             recover(folder)
 
-    def _check_contents(self, options: TrainingOptions) -> None:
+    def _check_contents(self, targets: list[Path], may_replace: bool) -> None:
         final, status = self.final, read_json_or_empty(self.path / "progress.json").get("status")
         names = {path.name for path in self.path.iterdir() if not os.path.exists(path / _LOCK)}  # not other runs
         names = {name for name in names if name != _LOCK and not name.endswith(".partial")}
@@ -130,8 +128,7 @@ class OutputFolder:
             names.discard("progress.json")  # all that a run leaves when it cannot start
         if not names:
             self._progress = {}  # no earlier run's is at stake, so even a failure to start is recorded
-        may_replace = options.resume or options.overwrite_output_dir or status == "dry_run"
-        if (names or final.exists()) and not may_replace:
+        if (names or final.exists()) and not may_replace and status != "dry_run":
             raise UserError(
                 f"{self.path if names else final} is not empty. Add --resume to go on with the run in it, "
                 "--overwrite_output_dir to replace it, or choose another folder."
@@ -144,24 +141,23 @@ class OutputFolder:
             )
         if foreign:
             raise UserError(f"{self.path / foreign[0]} was not written by shardtune. Move it, or change --output_dir.")
-        for path in self._list_targets(options):
+        for path in targets:
             if os.path.lexists(path) and not self.is_own(path):
                 writer = "this folder's run" if is_ours(path) else "shardtune"
                 raise UserError(f"{path} was not written by {writer}. Move it, or change --output_dir.")
 
-    def _list_targets(self, options: TrainingOptions) -> list[Path]:
+    def _list_targets(self, saves_epochs: bool, overwrites: bool) -> list[Path]:
         """Return the folders that this run may replace. A resumed run sets checkpoints that are in its way aside."""
         numbered = [path for path in sorted(self.path.iterdir()) if _NUMBERED.fullmatch(path.name) and is_ours(path)]
-        epochs = [path for path in numbered if options.save_epochs and path.name.startswith("epoch")]
-        steps = [path for path in numbered if options.overwrite_output_dir and path.name.startswith("step")]
+        epochs = [path for path in numbered if saves_epochs and path.name.startswith("epoch")]
+        steps = [path for path in numbered if overwrites and path.name.startswith("step")]
         return [*self.exports, *epochs, *steps]
 
-    def _refuse_removing_inputs(self, options: TrainingOptions) -> None:
-        data_files = find_data_files(vars(options))
-        self._inputs = find_model_files(vars(options)) | data_files
-        doomed = self.list_own() if options.overwrite_output_dir else self._list_targets(options)
+    def _refuse_removing_inputs(self, doomed: list[Path], values: dict[str, Any]) -> None:
+        data_files = find_data_files(values)
+        self._inputs = find_model_files(values) | data_files
         if self.is_own(self.path / "merged"):  # it is either written again or stale
-            doomed.append(self.path / "merged")
+            doomed = [*doomed, self.path / "merged"]
         readers = [
             *map(self._find_reader, doomed),
             *(data_files.get(self.path.resolve() / name) for name in self._logs),
@@ -220,8 +216,7 @@ class OutputFolder:
         self.run_config = run_config | {"data": self.data, "earlier_run_ids": earlier_run_ids}
         self._run_ids, self._exported_before = [*earlier_run_ids, run_config["run_id"]], self._time_exports()
         write_atomically(self.path / "run_config.json", json.dumps(self.run_config, indent=2).encode() + b"\n")
-        write_atomically(self.path / "metrics.jsonl", earlier_metrics)
-        self._progress, self.metrics, self._num_metrics_written = {}, bytearray(earlier_metrics), len(earlier_metrics)
+        self.begin_logs(earlier_metrics)
 
     def _time_exports(self) -> dict[Path, int]:
         return {path: (path / MANIFEST).stat().st_mtime_ns for path in self.exports if is_ours(path)}
@@ -230,52 +225,6 @@ class OutputFolder:
         """Return those of final/ and merged/ that this run has published, on rank 0."""
         times = self._time_exports() if self.run_config else {}
         return [path for path, time in times.items() if time != self._exported_before.get(path)]
-
-    @property
-    def progress(self) -> dict[str, Any]:
-        return self._progress or {}
-
-    @contextlib.contextmanager
-    def _writing_log(self, name: str) -> Iterator[Path]:
-        """Yield a log's path. If writing it fails, warn once and let training go on."""
-        try:
-            yield self.path / name
-        except OSError as error:
-            if name not in self._unwritten:
-                self._unwritten.add(name)
-                announce(
-                    f"Cannot write {self.path / name}: {error.strerror}. Training goes on, but the next checkpoint "
-                    "will need the disk too."
-                )
-
-    def write_log(self, name: str, content: bytes) -> None:
-        with self._writing_log(name) as path:
-            write_atomically(path, content)
-
-    def add_metrics(self, lines: bytes) -> None:
-        """Append to metrics.jsonl, after whatever could not be written earlier."""
-        self.metrics += lines
-        with self._writing_log("metrics.jsonl") as path:
-            with path.open("ab") as file:
-                start = min(file.tell(), self._num_metrics_written)
-                file.truncate(start)  # of half a line
-                file.write(self.metrics[start:])
-            self._num_metrics_written = len(self.metrics)
-
-    def report(self, **fields: Any) -> None:
-        """Update progress.json, unless it is still an earlier run's."""
-        with self._progress_lock:
-            if self._progress is not None and self._progress.get("status") != "failed":
-                self._progress |= fields | {"updated": datetime.now(UTC).isoformat(timespec="seconds")}
-                self.write_log("progress.json", json.dumps(self._progress, indent=2).encode() + b"\n")
-
-    def report_failure(self, message: str) -> None:
-        """Record the error. A finished run keeps that status, or --resume would start afresh over its result."""
-        self.report(
-            status="finished" if self.progress.get("status") == "finished" else "failed",
-            error=message,
-            eta_seconds=None,
-        )
 
 
 def _name_logs(values: dict[str, Any]) -> set[str]:
@@ -287,3 +236,46 @@ def _name_exports(folder: Path, values: dict[str, Any]) -> list[Path]:
     final = folder / values.get("save_path", "final")
     trains_target = values.get("lora") and values.get("method") not in (None, "dflash_lora")
     return [final, folder / "merged"] if values.get("save_merged") or trains_target else [final]
+
+
+def find_data_files(values: Mapping[str, Any]) -> dict[Path, str]:
+    """Return all that is read besides models, such as data, a password, a config file or a template.
+
+    `values` are the options by name. Each file's real path comes with the option that leads to it.
+    """
+    files: dict[Path, str] = {}
+    for name, value in values.items():
+        if name.endswith(_PATH_ENDINGS) and name not in (*MODEL_PATHS, "save_path"):
+            for item in value if isinstance(value, tuple | list) else [value]:
+                if isinstance(item, str) and item:
+                    files |= dict.fromkeys(_expand(os.path.expanduser(item)), f"--{name} {item}")
+    return files
+
+
+def find_model_files(values: Mapping[str, Any]) -> dict[Path, str]:
+    """Return the files of each model, tokenizer, adapter and named checkpoint, and those of each adapter's base."""
+    files: dict[Path, str] = {}
+    for name in (*MODEL_PATHS, "resume"):
+        if isinstance(value := values.get(name), str):
+            folder = Path(value).expanduser()
+            files |= dict.fromkeys(_list_folder(folder), f"--{name} {value}")
+            base = read_json_or_empty(folder / "adapter_config.json").get("base_model_name_or_path")
+            if isinstance(base, str) and base:
+                files = dict.fromkeys(_list_folder(Path(base)), f"{base}, the base of --{name} {value}") | files
+    return files
+
+
+def _list_folder(folder: Path) -> Iterator[Path]:
+    return (Path(os.path.realpath(path)) for path in folder.glob("*"))
+
+
+def _expand(item: str) -> Iterator[Path]:
+    """Yield the files that a file, a folder or a glob stands for."""
+    pending, seen = [item] if os.path.exists(item) else glob.glob(item, recursive=True), set()
+    while pending:
+        if (path := os.path.realpath(pending.pop())) not in seen:  # links may form a loop
+            seen.add(path)
+            if os.path.isdir(path):
+                pending += glob.glob(os.path.join(glob.escape(path), "*"))
+            else:
+                yield Path(path)

@@ -1,9 +1,7 @@
-"""Published folders: checkpoints and exports, which appear whole or not at all.
+"""Publish folders, checkpoints and exports, so that they appear whole, or not at all and with the reason.
 
 Each holds a manifest of the files that it was published with, and of whose it is. Only those files are ever removed,
 and only while nobody has edited them.
-
-What to say when a disk has too little room, before a write and after one that failed.
 """
 
 import contextlib
@@ -23,46 +21,10 @@ from torch.distributed.checkpoint import CheckpointException
 from shardtune.errors import UserError, say, summarise
 from shardtune.files.atomic import finish_folder, name_partial, open_atomically, sync_folder
 
-FREE_AND_RESUME = "Earlier checkpoints are whole. Free some space, then use --resume."
-
-
-def find_existing(path: Path) -> Path:
-    """Return the path, or the nearest folder above it that exists."""
-    return next(filter(Path.exists, (path, *path.parents)))
-
-
-def require_space(folder: Path, num_bytes: int, purpose: str, fix: str = FREE_AND_RESUME) -> None:
-    free_bytes = shutil.disk_usage(find_existing(folder)).free
-    if free_bytes < num_bytes:
-        free, needed = (f"{size / 2**20:,.1f} MiB" for size in (free_bytes, num_bytes))
-        raise UserError(f"The disk of {folder} has {free} free, and {purpose} needs {needed}. {fix}")
-
-
-@contextlib.contextmanager
-def explain_write_failure(path: Path) -> Iterator[None]:
-    """Turn a failed write into a UserError. torch, safetensors and tokenizers each raise another exception for it."""
-    try:
-        yield
-    except UserError:
-        raise
-    except (Exception, CheckpointException) as error:
-        cause = find_cause(error)
-        is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        is_full |= any(sign in str(cause) for sign in ("No space left", "unexpected pos", "file write failed"))
-        raise UserError(
-            f"Cannot write {path}: {'the disk is full' if is_full else summarise(cause)}. "
-            "Earlier checkpoints are whole. Check the disk and its free space, then use --resume."
-        ) from None
-
-
-def find_cause(error: BaseException) -> BaseException:
-    """torch.distributed.checkpoint wraps the ranks' exceptions in one of its own."""
-    return next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
-
-
 MANIFEST = ".shardtune"
 NO_RUN = "no run"  # the owner of what a command such as merge publishes
 _STATE = "state/"  # a checkpoint's, in which a change is damage and not an edit
+FREE_AND_RESUME = "Earlier checkpoints are whole. Free some space, then use --resume."
 
 
 def publish(target: Path, owner: str | None = None) -> None:
@@ -250,3 +212,37 @@ def read_json_or_empty(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_text()))
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def find_existing(path: Path) -> Path:
+    """Return the path, or the nearest folder above it that exists."""
+    return next(filter(Path.exists, (path, *path.parents)))
+
+
+def require_space(folder: Path, num_bytes: int, purpose: str, fix: str = FREE_AND_RESUME) -> None:
+    free_bytes = shutil.disk_usage(find_existing(folder)).free
+    if free_bytes < num_bytes:
+        free, needed = (f"{size / 2**20:,.1f} MiB" for size in (free_bytes, num_bytes))
+        raise UserError(f"The disk of {folder} has {free} free, and {purpose} needs {needed}. {fix}")
+
+
+@contextlib.contextmanager
+def explain_write_failure(path: Path) -> Iterator[None]:
+    """Turn a failed write into a UserError. torch, safetensors and tokenizers each raise another exception for it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (Exception, CheckpointException) as error:
+        cause = find_cause(error)
+        is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        is_full |= any(sign in str(cause) for sign in ("No space left", "unexpected pos", "file write failed"))
+        raise UserError(
+            f"Cannot write {path}: {'the disk is full' if is_full else summarise(cause)}. "
+            "Earlier checkpoints are whole. Check the disk and its free space, then use --resume."
+        ) from None
+
+
+def find_cause(error: BaseException) -> BaseException:
+    """torch.distributed.checkpoint wraps the ranks' exceptions in one of its own."""
+    return next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error

@@ -1,5 +1,9 @@
-"""Settle what parsing could not know: a resumed run's values, Hub commits, the global batch, 4 bits and the length."""
+"""Settle what parsing could not know: a resumed run's values, Hub commits, the global batch, 4 bits and the length.
 
+Once the steps are counted too, warn of what would spoil the run.
+"""
+
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -7,17 +11,20 @@ from typing import Any
 
 import torch
 
+from shardtune.data.batching.plan import StepPlan
 from shardtune.data.length import RESUMED, take_frozen_length
 from shardtune.data.load import list_entries
+from shardtune.data.stream import RowStream
+from shardtune.data.tally import describe_losses
 from shardtune.errors import UserError
 from shardtune.model.files import find_commit
 from shardtune.model.footprint import Footprint
-from shardtune.model.freezing import choose_frozen
 from shardtune.model.load import follow_4bit_checkpoint
 from shardtune.model.lora.start import attach_weightless_start
+from shardtune.model.lora.targets import choose_frozen
 from shardtune.model.memory import limit_to_memory, measure_free_bytes
 from shardtune.options.parse import option_values
-from shardtune.options.training import O, TrainingOptions
+from shardtune.options.training import METRIC_SCHEDULES, O, TrainingOptions
 from shardtune.run.checkpoints.state import RunState
 from shardtune.run.published import read_json_or_empty
 from shardtune.world import World, announce
@@ -80,7 +87,7 @@ def count_weightless(
     model = build_weightless(options)
     if options.lora_init != "standard":
         attach_weightless_start(model)
-    for weight in choose_frozen(model, options):
+    for weight in choose_frozen(model, options.freeze_parameters, options.unfrozen_parameters):
         weight.requires_grad_(False)
     return count(model, options, dtype, device_type)
 
@@ -128,3 +135,41 @@ def _read_base(path: str) -> tuple[str, str | None]:
     """Return the base and the revision that an adapter records. Any other model is its own base."""
     config = read_json_or_empty(Path(path, "adapter_config.json"))
     return config.get("base_model_name_or_path") or path, config.get("revision")
+
+
+def warn_of_settings(options: TrainingOptions, plan: StepPlan) -> None:
+    """Warn before step 1 of settings that are allowed but spoil a run, each with the option that cures it."""
+    warnings = []
+    if not options.timed_steps:
+        if options.lr_scheduler_type not in ("constant", *METRIC_SCHEDULES):
+            warnings.append(_judge_warmup(options.count_warmup_steps(plan.num_steps), plan.num_steps))
+        warnings.append(_judge_max_steps(plan))
+    warnings.append(describe_losses(plan.rows.count_cuts(), options))
+    for warning in filter(None, warnings):
+        announce(f"warning: {warning}")
+
+
+def _judge_warmup(warmup: int, num_steps: int) -> str | None:
+    if warmup < num_steps:
+        return None
+    fix = "--warmup_ratio 0.1, or fewer --warmup_steps" if num_steps > 1 else "--warmup_steps 0, or more steps"
+    steps = "1 step" if warmup == 1 else f"{warmup:,} steps"
+    return (
+        f"the warm-up is {steps} and the run {num_steps:,}, so the learning rate only "
+        f"reaches {(num_steps - 1) / warmup:.0%} of --learning_rate. Use {fix}."
+    )
+
+
+def _judge_max_steps(plan: StepPlan) -> str | None:
+    if not plan.max_steps:
+        return None
+    num_rows = plan.rows.num_rows if isinstance(plan.rows, RowStream) else len(plan.rows)
+    if num_rows is None:
+        return None
+    epoch_steps = math.ceil(num_rows / plan.global_batch_size)
+    if (num_steps := math.ceil(round(plan.num_epochs * epoch_steps, 9))) >= plan.max_steps:
+        return None
+    return (
+        f"--max_steps {plan.max_steps} will not be reached: --num_train_epochs {plan.num_epochs:g} ends the run after "
+        f"step {num_steps:,}. Use --num_train_epochs {math.ceil(plan.max_steps / epoch_steps)}."
+    )

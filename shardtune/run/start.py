@@ -21,7 +21,7 @@ from shardtune.options.parse import option_values
 from shardtune.options.training import O, TrainingOptions
 from shardtune.run.checkpoints.disk import quieten_checkpointing
 from shardtune.run.checkpoints.resume import ReadyToResume, peek_saved_state
-from shardtune.run.export.hub import check_hub
+from shardtune.run.export.hub import check_hub, name_repository
 from shardtune.run.folder import OutputFolder
 from shardtune.run.hardware import keep_freed_memory, share_cores
 from shardtune.run.settle import BuildWeightless, Count, fit_to_model, recall_run
@@ -29,10 +29,16 @@ from shardtune.world import World, announce
 
 _BEAT_SECONDS = 0.5
 _GRACE_SECONDS = 2.0  # for this rank to meet the same failure by itself, and leave in good order
+# These may differ between nodes. What the paths among them lead to is compared by its fingerprint.
+_LOCAL_OPTIONS = {
+    "model_name_or_path", "tokenizer_path", "train_dataset", "eval_dataset", "sample_format", "init_adapter",
+    "output_dir", "resume", "cache_dir", "askpass", "password_file", "num_proc", "cpu_threads", "numa_affinity",
+    "run_name", "wandb_project", "teacher_model_name_or_path", "ref_model_name_or_path",
+}  # fmt: skip
 
 
 class Watchdog:
-    """Every rank must create it, and call `leave`."""
+    """Ends the job when a rank fails or falls silent. Every rank must create it, and call `leave`."""
 
     def __init__(self, world: World, timeout_seconds: float) -> None:
         self.world, self.timeout_seconds = world, timeout_seconds
@@ -89,14 +95,6 @@ class Watchdog:
             os._exit(1)
 
 
-# These may differ between nodes. What the paths among them lead to is compared by its fingerprint.
-_LOCAL_OPTIONS = {
-    "model_name_or_path", "tokenizer_path", "train_dataset", "eval_dataset", "sample_format", "init_adapter",
-    "output_dir", "resume", "cache_dir", "askpass", "password_file", "num_proc", "cpu_threads", "numa_affinity",
-    "run_name", "wandb_project", "teacher_model_name_or_path", "ref_model_name_or_path",
-}  # fmt: skip
-
-
 @contextlib.contextmanager
 def start_run(
     options: O, build_weightless: BuildWeightless, world: World, count: Count = Footprint
@@ -127,7 +125,7 @@ def start_run(
         watchdog.record = folder.report_failure
         with world.together():
             if world.is_main and options.push_to_hub:
-                check_hub(options, folder)
+                check_hub(name_repository(options.hub_model_id, folder), options.hub_private_repo, options.dry_run)
         options = fit_to_model(options, saved, build_weightless, count, world)
         yield options, folder
         with world.together():

@@ -1,6 +1,6 @@
 """Send metrics to each tracker of --report_to from a thread of its own, so that none can block or end training.
 
-wandb, TensorBoard and MLflow behind the same three calls. A resumed run goes on in the same run of each.
+wandb, TensorBoard and MLflow take the same three calls. A resumed run goes on in the same run of each.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from shardtune.world import World, announce
 
 _MLFLOW_BATCH = 1000  # the most metrics that its server takes at once
 _MLFLOW_KEY_LENGTH = 240  # of the 250 that it allows
+_SECONDS_TO_FINISH = 130  # a little more than sft.py gives wandb
 
 
 class Board(Protocol):
@@ -44,7 +45,7 @@ class Wandb:
 
     may_recover = False  # its own process bridges a lost connection, so a failure means that this has died
 
-    def __init__(self, init: Callable[[Any], Any], world: World) -> None:
+    def __init__(self, init: Callable[[Any], Any]) -> None:
         try:
             import wandb
         except ImportError:
@@ -86,7 +87,7 @@ class Wandb:
 class TensorBoard:
     may_recover = False
 
-    def __init__(self, state: RunState, folder: Path, world: World) -> None:
+    def __init__(self, state: RunState, folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # `purge_step` hides the steps that a killed run logged after its checkpoint.
@@ -110,7 +111,7 @@ class MLflow:
 
     may_recover = True
 
-    def __init__(self, name: str | None, state: RunState, folder: Path, world: World) -> None:
+    def __init__(self, name: str | None, state: RunState, folder: Path) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         import mlflow
 
@@ -131,9 +132,9 @@ class MLflow:
         client, state, title = self._client, self._state, os.environ.get("MLFLOW_EXPERIMENT_NAME") or "shardtune"
         found = client.get_experiment_by_name(title)
         experiment = found.experiment_id if found else client.create_experiment(title)
-        for run in client.search_runs([experiment], f"tags.shardtune_run_id = '{state.run_id}'"):
-            client.update_run(run.info.run_id, status="RUNNING")
-            return run.info.run_id
+        if earlier := client.search_runs([experiment], f"tags.shardtune_run_id = '{state.run_id}'"):
+            client.update_run(earlier[0].info.run_id, status="RUNNING")
+            return earlier[0].info.run_id
         run = client.create_run(experiment, tags={"shardtune_run_id": state.run_id}, run_name=self._name)
         options = state.options | {"global_batch_size": state.global_batch_size}
         texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in options.items()}
@@ -171,9 +172,6 @@ def _list_numbers(row: dict[str, Any]) -> list[tuple[str, float]]:
     return [(name, value) for name, value in row.items() if isinstance(value, int | float) and name != "step"]
 
 
-_SECONDS_TO_FINISH = 130  # a little more than sft.py gives wandb
-
-
 class Tracker(contextlib.AbstractContextManager["Tracker"]):
     """The run's trackers, on rank 0. On other ranks its methods do nothing."""
 
@@ -182,19 +180,19 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
         world: World,
     ) -> None:  # fmt: skip
         """`init_wandb(options, state, folder, mode)` returns a wandb run. Every rank must call this."""
-        self._feeds, self._world, self._is_protected = list[_Feed](), world, folder.data["is_protected"]
+        self._feeds, self._is_protected = list[_Feed](), folder.data["is_protected"]
         names = options.trackers if world.is_main else []
         with world.together():
             if "wandb" in names:
                 init = functools.partial(init_wandb, options, state, folder)
-                self._feeds.append(_Feed("wandb", Wandb(init, world), world))
+                self._feeds.append(_Feed("wandb", Wandb(init)))
         openers: dict[str, Callable[[], Board]] = {
-            "tensorboard": lambda: TensorBoard(state, folder.path / "tensorboard", world),
-            "mlflow": lambda: MLflow(options.run_name, state, folder.path / "mlflow", world),
+            "tensorboard": lambda: TensorBoard(state, folder.path / "tensorboard"),
+            "mlflow": lambda: MLflow(options.run_name, state, folder.path / "mlflow"),
         }
         for name in (name for name in openers if name in names):
             try:
-                self._feeds.append(_Feed(name, openers[name](), world))
+                self._feeds.append(_Feed(name, openers[name]()))
             except Exception as error:
                 announce(f"{name} cannot start ({summarise(error)}). metrics.jsonl still gets every step.")
 
@@ -226,7 +224,7 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
 class _Feed(threading.Thread):
     """Makes one board's calls in order, up to `finish`, and tells the first failure of each kind."""
 
-    def __init__(self, name: str, board: Board, world: World) -> None:
+    def __init__(self, name: str, board: Board) -> None:
         super().__init__(name=name, daemon=True)
         self.calls = queue.SimpleQueue[tuple[str, tuple[Any, ...]]]()
         self._board = board

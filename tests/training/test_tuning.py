@@ -16,8 +16,8 @@ import shardtune.api as st
 from shardtune.data.tokenizer import make_chat_format
 from shardtune.errors import UserError
 from shardtune.model.footprint import Footprint
-from shardtune.model.freezing import freeze_weights
 from shardtune.model.kernels.quantize import round_weights
+from shardtune.model.lora.targets import freeze_weights
 from shardtune.options.parse import spell_options
 
 ROWS, HELD_OUT = tiny.make_rows(10), tiny.make_rows(3, seed=1)
@@ -163,7 +163,8 @@ def test_a_template_writes_the_new_end_token_and_a_chat_may_hold_added_ones():
 def test_what_cannot_work_is_refused(family, settings, message):
     with pytest.raises(UserError, match=message):
         options = parse(**settings)
-        freeze_weights(sft.add_lora(tiny.build_model(family), options), [258], options)
+        model = sft.add_lora(tiny.build_model(family), options)
+        freeze_weights(model, [258], options.freeze_parameters, options.unfrozen_parameters)
 
 
 def test_under_rslora_experts_of_another_rank_keep_the_scale():
@@ -176,7 +177,7 @@ def test_the_estimate_counts_frozen_weights_and_muons_one_moment(models, capsys)
     sft.main(spell_options({"model_name_or_path": models(), "estimate": True, "unfrozen_parameters": "lm_head"}))
     assert f"{tiny.VOCABULARY * 32:,} trainable" in capsys.readouterr().out
     model, options = tiny.build_model("llama"), parse(optim="muon", unfrozen_parameters="_proj")
-    freeze_weights(model, (), options)
+    freeze_weights(model, (), options.freeze_parameters, options.unfrozen_parameters)
     assert Footprint(model, options, torch.bfloat16, "cuda").adam_bytes == 4
 
 

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from shardtune.data.tokenizer import hash_json
 from shardtune.errors import UserError
 from shardtune.model.files import ADAPTER_WEIGHTS
-from shardtune.model.freezing import freeze_weights
 from shardtune.model.kernels.experts import keep_experts_wide
 from shardtune.model.load import choose_auto_class, load_config
 from shardtune.model.lora.load import (
@@ -41,7 +40,7 @@ from shardtune.model.lora.start import (
     start_dora,
 )
 from shardtune.model.lora.tables import INSIDE_ROWS, Tables
-from shardtune.model.lora.targets import spell_out
+from shardtune.model.lora.targets import freeze_weights, spell_out
 from shardtune.model.parts import count_vocabulary, has_experts, has_text_class, is_text_class, name_in_whole
 from shardtune.options.model import ModelOptions
 from shardtune.world import World, announce
@@ -85,7 +84,9 @@ class Adapter:
         targets = ", ".join(f"{count} {name}" for name, count in names.items())
         rows = f", and the rows of {len(self.tables.token_ids)} tokens" if self.tables.token_ids else ""
         whole = f", and {', '.join(self.config.modules_to_save)} whole" if self.config.modules_to_save else ""
-        kind = "rs" * self.config.use_rslora + ("DoRA" if self.config.use_dora else "LoRA")
+        kind = "DoRA" if self.config.use_dora else "LoRA"
+        if self.config.use_rslora:
+            kind = f"rs{kind}"
         return f"{kind} of rank {self.config.r} on {targets}{rows}{whole}: {num_trained:,} parameters."
 
     def fingerprint(self) -> str:
@@ -151,7 +152,7 @@ def start_adapter(
     if options.lora != hasattr(model, "peft_config"):
         raise UserError("Adapt the model with get_peft_model before start_adapter, under --lora and only then.")
     adapter = _start(model, token_ids, tokenizer, options, world, saved_start) if options.lora else None
-    freeze_weights(model, token_ids, options)
+    freeze_weights(model, token_ids, options.freeze_parameters, options.unfrozen_parameters)
     return adapter
 
 
@@ -161,8 +162,8 @@ def _start(
 ) -> Adapter:
     has_head = count_vocabulary(model, of_head=True) > 1  # a scorer's is not the vocabulary's
     vocabulary, folder, num_tokens = tokenizer.get_vocab(), options.init_adapter, count_vocabulary(model)
-    for token in (token for token in options.lora_tokens if token not in vocabulary):
-        raise UserError(f"--lora_tokens names {token}, which is not one token of this tokenizer.")
+    if unknown := [token for token in options.lora_tokens if token not in vocabulary]:
+        raise UserError(f"--lora_tokens names {unknown[0]}, which is not one token of this tokenizer.")
     if not has_head and isinstance(model.get_output_embeddings(), ModulesToSaveWrapper):
         raise UserError("A scorer's head always trains and is saved. Leave it out of --lora_modules_to_save.")
     with world.together():

@@ -108,18 +108,14 @@ def _fit_to_adapter(model: Any, tokenizer: Any, folder: str, names_tokens: bool,
                 f"--init_adapter {folder} knows {num_saved} tokens, and the tokenizer {len(tokenizer)}. "
                 f"{_WRONG_BASE}, and its tokenizer."
             )
-        for token_id, token in _read_added_tokens(folder).items() if names_tokens else ():
-            if token_id < len(tokenizer) and (ours := tokenizer.convert_ids_to_tokens(token_id)) != token:
-                raise UserError(
-                    f"--init_adapter {folder} has {token} where this run has {ours}. "
-                    f"Add --tokenizer_path {shlex.quote(str(folder))}."
-                )
+        fix = f"Add --tokenizer_path {shlex.quote(str(folder))}."
+        if names_tokens:
+            for token_id, token in _read_added_tokens(folder).items():
+                if token_id < len(tokenizer) and (ours := tokenizer.convert_ids_to_tokens(token_id)) != token:
+                    raise UserError(f"--init_adapter {folder} has {token} where this run has {ours}. {fix}")
         num_needed = num_saved or max(num_rows, _count_trained_tokens(config))
         if num_needed != num_rows and len(tokenizer) < min(num_needed, _count_tokenizer(folder)):
-            raise UserError(
-                f"--init_adapter {folder} has tokens that this run lacks. "
-                f"Add --tokenizer_path {shlex.quote(str(folder))}."
-            )
+            raise UserError(f"--init_adapter {folder} has tokens that this run lacks. {fix}")
     if num_saved or num_needed > len(tokenizer):  # else any rows that it needs are those of new tokens
         resize_vocabulary(model, num_needed)
 
@@ -160,7 +156,7 @@ def place_weights(model: Any, weights: dict[str, Tensor], folder: str | Path) ->
     """
     if count_vocabulary(model, of_head=True) == 1:  # a scorer reads its own head
         weights = {key: weight for key, weight in weights.items() if key != PREFIX + SCORE}
-    for key in (key for key, weight in weights.items() if not weight.isfinite().all()):
+    if key := next((key for key, weight in weights.items() if not weight.isfinite().all()), None):
         raise UserError(f"The adapter {folder} is damaged: {key} is not finite. Use another copy or checkpoint.")
     if not isinstance(model, peft.PeftModel):  # peft finds only LoRA's own tensors with or without the prefix
         weights = {key if ".lora_" in key else key.removeprefix(PREFIX): weight for key, weight in weights.items()}

@@ -1,18 +1,19 @@
-"""Choose the layers that LoRA adapts, for any family."""
+"""Choose what trains, in any family: the layers that LoRA adapts, and the weights that are not frozen by name."""
 
 import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardtune.errors import UserError, suggest
-from shardtune.model.parts import find_text_model, has_experts
+from shardtune.model.parts import find_text_model, has_experts, name_parameters
 from shardtune.options.model import ModelOptions
+from shardtune.world import announce
 
 _HARMLESS_WARNINGS = (
     "fan_in_fan_out is set|Unsupported layer type|.*has been changed to|The PEFT config's `base_model_name"
@@ -69,12 +70,12 @@ def find_layers_and_experts(
     elif module_names:
         fused = [name for name in fused if name in named or named.issuperset(_list_aliases(name))]
     covered = [*targets, *fused, *(alias for name in fused for alias in _list_aliases(name))]
-    for suffix in module_names if not parameter_names else ():
-        if suffix != "all-linear" and not any(_ends_with(name, suffix) for name in covered):
-            raise UserError(
-                f"--lora_target_modules names {suffix}, but this model's experts hold gate_proj and up_proj as one "
-                "weight. Name both, or neither."
-            )
+    uncovered = [suffix for suffix in module_names if not any(_ends_with(name, suffix) for name in covered)]
+    if uncovered and uncovered != ["all-linear"] and not parameter_names:
+        raise UserError(
+            f"--lora_target_modules names {uncovered[0]}, but this model's experts hold gate_proj and up_proj as one "
+            "weight. Name both, or neither."
+        )
     return (
         _shorten(targets, [name for name, _ in model.named_modules()]),
         _shorten(fused, [name for name, _ in model.named_parameters()]) or None,
@@ -160,3 +161,50 @@ def _shorten(chosen: list[str], names: list[str]) -> list[str]:
         if {name for name in names if any(_ends_with(name, suffix) for suffix in suffixes)} == set(chosen):
             return suffixes
     return chosen
+
+
+def freeze_weights(model: Any, token_ids: Collection[int], to_freeze: Sequence[str], to_keep: Sequence[str]) -> None:
+    """Freeze what `choose_frozen` chooses, unless that would freeze the rows of `token_ids`, which is an error."""
+    if not (frozen := choose_frozen(model, to_freeze, to_keep)):
+        return
+    tables = (model.get_input_embeddings(), model.get_output_embeddings()) if token_ids else ()
+    for name, weight in name_parameters(model).items():
+        if weight in frozen and any(weight is table.weight for table in tables):
+            raise UserError(
+                f"{name} would be frozen, but it has the rows of tokens that the model must learn. Leave it out of "
+                "--freeze_parameters, or add it to --unfrozen_parameters. --lora trains those rows alone."
+            )
+    for weight in frozen:
+        weight.requires_grad_(False)
+    num_frozen = sum(weight.numel() for weight in frozen)
+    num_trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if not num_trained:
+        raise UserError("Every weight is frozen. Narrow --freeze_parameters.")
+    announce(f"Froze {num_frozen:,} parameters by their names. {num_trained:,} train.")
+
+
+def choose_frozen(model: Any, to_freeze: Sequence[str], to_keep: Sequence[str]) -> set[nn.Parameter]:
+    """Return the weights that train, and that the patterns of --freeze_parameters and --unfrozen_parameters freeze.
+
+    A tied weight answers to each of its names.
+    """
+    weights = name_parameters(model, with_aliases=True)
+
+    def match(flag: str, pattern: str) -> set[nn.Parameter]:
+        if not (found := {weight for name, weight in weights.items() if re.search(pattern, name)}):
+            kinds = list(dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in weights if ".lora_" not in name))
+            raise UserError(f"{flag} {pattern} matches no weight. The model's are: {', '.join(kinds)}.")
+        return found
+
+    frozen = {weight for pattern in to_freeze for weight in match("--freeze_parameters", pattern)}
+    kept: set[nn.Parameter] = set()
+    for pattern in to_keep:
+        kept |= (found := match("--unfrozen_parameters", pattern))
+        if not any(weight.requires_grad for weight in found) and not found & frozen:
+            has_lora = any(".lora_" in name for name in weights)
+            fix = "Under --lora, name their modules in --lora_modules_to_save." if has_lora else "Leave it out."
+            raise UserError(f"--unfrozen_parameters {pattern} matches only weights that cannot train. {fix}")
+    if kept:
+        frozen |= set(weights.values()) - kept
+    rows = {weight for name, weight in weights.items() if "token_rows." in name}  # of new tokens, under LoRA
+    return {weight for weight in frozen - rows if weight.requires_grad}

@@ -2,11 +2,6 @@
 
 A tensor folder holds one or more parts, each a torch.distributed.checkpoint of some of the tensors. With a shared disk
 there is one, to which every rank writes its shards. Without, rank 0 gathers and writes a bounded part at a time.
-
-Notice that the node with a run's newest checkpoint is gone.
-
-Without a shared disk, each node notes that checkpoint in its own output folder, as an empty file:
-.saved_TIME_step_N, with _here at the end on the node that has it. TIME is rank 0's, in nanoseconds since 1970.
 """
 
 import contextlib
@@ -193,6 +188,12 @@ def _split(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
 
 
 class _Mark(NamedTuple):
+    """A node's note of the newest checkpoint, by which a run without a shared disk notices that its holder is gone.
+
+    It is an empty file in the node's own output folder: .saved_TIME_step_N, with _here at the end on the node that has
+    the checkpoint. TIME is rank 0's, in nanoseconds since 1970.
+    """
+
     nanoseconds: int
     step: int
     is_here: bool

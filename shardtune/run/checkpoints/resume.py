@@ -24,9 +24,7 @@ from shardtune.model.files import find_adapter_weights, fits
 from shardtune.model.footprint import MemoryPlan
 from shardtune.model.objective import FastPath
 from shardtune.model.parts import fingerprint_weights
-from shardtune.options.parse import declared_fields
 from shardtune.options.training import TrainingOptions
-from shardtune.run.advice import warn_of_settings
 from shardtune.run.checkpoints import disk
 from shardtune.run.checkpoints.disk import Checkpoint, clear_marks, mark_checkpoint, require_newest
 from shardtune.run.checkpoints.state import FORMAT_VERSION, RunState
@@ -34,6 +32,7 @@ from shardtune.run.checkpoints.verify import is_resumable, read_verified_json
 from shardtune.run.evaluation import choose_metric, list_metrics
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import explain_write_failure, set_aside
+from shardtune.run.settle import warn_of_settings
 from shardtune.world import World, announce, list_differences
 
 _LENGTH_OPTIONS = ("max_steps", "num_train_epochs")
@@ -188,7 +187,7 @@ def find_resume(
     if checkpoint:
         if changes := _list_changes(checkpoint.state, state, options):
             raise checkpoint.refuse(changes)
-        state = _carry_over(checkpoint.state, state, metric_names, options)
+        state = _carry_over(checkpoint.state, state, metric_names, options.extend)
     if world.is_main:
         warn_of_settings(options, plan)
     return Resume(state, checkpoint, plan, options, folder, world)
@@ -228,15 +227,16 @@ def _find_checkpoint(
     return checkpoint, options
 
 
-def _carry_over(saved: RunState, fresh: RunState, metric_names: Sequence[str], options: TrainingOptions) -> RunState:
+def _carry_over(saved: RunState, fresh: RunState, metric_names: Sequence[str], is_extended: bool) -> RunState:
     """Return the saved run's state, with this start's options and hardware."""
-    is_default = options.best_metric is saved.options.get("best_metric") is None  # an added set may now come first
+    # By default the metric is the first set's, and an added set may now come first.
+    is_default = fresh.options.get("best_metric") is None and saved.options.get("best_metric") is None
     is_kept = saved.best.metric == fresh.best.metric or (is_default and saved.best.metric in metric_names)
     best = dataclasses.replace(saved.best) if is_kept else fresh.best
     if saved.best.metric not in (None, best.metric):
         announce(f"The best step was judged by {saved.best.metric}. It is sought anew, by {best.metric}.")
     settings = [name for name in saved.options if name in _LENGTH_OPTIONS or name.startswith("early_stopping")]
-    if options.extend and best.stop_reason and any(saved.options[name] != fresh.options[name] for name in settings):
+    if is_extended and best.stop_reason and any(saved.options[name] != fresh.options[name] for name in settings):
         best.stop_reason, best.num_stale_evaluations = None, 0
     return dataclasses.replace(
         saved,
@@ -259,17 +259,21 @@ def _fingerprint_inputs(
         fingerprint["the order of rows"] = hashlib.sha256(plan.order_rows(0).tobytes()).hexdigest()[:32]
     for number, (name, rows) in enumerate(eval_sets.items(), start=1):
         fingerprint[f"eval set {number}"] = f"{name}:{rows.fingerprint.get('--eval_dataset', '')}"
-    problem = f"--init_adapter {init_adapter} is not the folder of a peft adapter"
-    with world.together(), explain_errors(problem, "Check the path.", (OSError,)):
-        fingerprint |= {"--init_adapter": hash_file(find_adapter_weights(init_adapter))} if init_adapter else {}
+    if init_adapter:
+        problem = f"--init_adapter {init_adapter} is not the folder of a peft adapter"
+        with world.together(), explain_errors(problem, "Check the path.", (OSError,)):
+            fingerprint["--init_adapter"] = hash_file(find_adapter_weights(init_adapter))
     world.require_same(fingerprint)
     return fingerprint
 
 
 def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) -> list[str]:
     """Describe each difference from the saved run that forbids resuming it."""
-    names = [*_FIXED_OPTIONS, *([] if options.extend else _LENGTH_OPTIONS)]
-    names += [name for name in declared_fields(type(options)) if name.startswith("lora_") and options.lora]
+    names = list(_FIXED_OPTIONS)
+    if not options.extend:
+        names += _LENGTH_OPTIONS
+    if options.lora:
+        names += [name for name in fresh.options if name.startswith("lora_")]
     if "global_batch_size" not in options.given:
         names += [name for name in _BATCH_OPTIONS if name in options.given]
     changes = [

@@ -2,8 +2,6 @@
 
 A card is made to be published. It holds no text of the data, and of a local file only the name. With protected data
 it leaves out those names too, and every option that could quote the data, such as a column's name.
-
-Write Markdown in which users' strings stay text, whatever they hold.
 """
 
 import contextlib
@@ -28,29 +26,6 @@ from shardtune.run.export.engines import LOADING_OPTIONS, spell_serve_commands
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import add_file
 from shardtune.world import announce
-
-
-def spell_text(value: Any) -> str:
-    """Return the value for use within a line. Only what Markdown never acts on is left as it is."""
-    text = str(value)
-    if re.fullmatch(r"(?:[^\W_]|[ ,()%-]|(?<=\d)\.(?=\d))*", text):
-        return text
-    if re.fullmatch(r"[\w ./@:+=,-]+", text):
-        return f"`{text}`"
-    escaped = re.sub(r"[^\w \n]|_", lambda match: f"&#{ord(match[0])};", text)
-    return "<code>" + escaped.replace("\n", "<br>") + "</code>"
-
-
-def spell_block(text: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
-
-
-def spell_table(columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [" | ".join(map(spell_text, row)) for row in (columns, *rows)]
-    lines.insert(1, " | ".join(["---"] * len(columns)))
-    return "\n".join(f"| {line} |" for line in lines)
-
 
 _PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names
 _ALWAYS_SHOWN = (
@@ -113,7 +88,7 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
         yield "It was trained as a LoRA adapter, which is merged into these weights."
     if is_adapter and (options.load_in_4bit or options.config_overrides):
         yield "The adapter was trained on a changed base: see `load_in_4bit` and `config_overrides` below."
-    if _has_changed_template(export, options):
+    if _has_changed_template(export, base, options.revision, options.trust_remote_code):
         yield (
             "**The chat template is not the base's.** Use this folder's tokenizer and `chat_template.jinja`, "
             "or prompts will not look as they did in training."
@@ -137,7 +112,7 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
     if is_protected:
         yield "Encrypted data has the hash of its ciphertext. Its names, and options that are text, are left out."
 
-    yield from _describe_metrics(export, options, folder, aliases)
+    yield from _describe_metrics(export, options.keep_best, folder, aliases)
 
     hardware, choices = config["hardware"], config["choices"]
     versions = ", ".join(
@@ -170,11 +145,11 @@ def _read_licence(base: str, revision: str | None) -> dict[str, Any]:
     return {}
 
 
-def _has_changed_template(export: Path, options: TrainingOptions) -> bool:
+def _has_changed_template(export: Path, base: str, revision: str | None, trust_remote_code: bool) -> bool:
     if not (file := export / "chat_template.jinja").exists():
         return False
     try:
-        theirs = load_tokenizer(options.model_name_or_path, options.trust_remote_code, options.revision).chat_template
+        theirs = load_tokenizer(base, trust_remote_code, revision).chat_template
     except UserError:  # the base has no tokenizer
         return True
     theirs = theirs.get("default") if isinstance(theirs, dict) else theirs
@@ -191,11 +166,14 @@ def _describe_use(export: Path, kind: str, options: TrainingOptions, is_protecte
         target = "../merged" if (export / "target_adapter").exists() else _hide_folder(options.model_name_or_path)
         yield spell_command("speculate", "--model_name_or_path", target, "--draft_model_path", ".", "--dataset", "FILE")
         return
-    yield spell_block(_LOADING[kind].format(trust=", trust_remote_code=True" * options.trust_remote_code), "python")
+    trust = ", trust_remote_code=True" if options.trust_remote_code else ""
+    yield spell_block(_LOADING[kind].format(trust=trust), "python")
     words = ["score", "--dataset", "FILE"] if kind == "scorer" else ["chat"]
-    words += [] if is_protected else repeat_options(options, "template_kwargs")
+    if not is_protected:
+        words += repeat_options(options, "template_kwargs")
     yield spell_command(*words, "--model_name_or_path", ".")
-    base = ", where BASE is the base's folder" * (kind == "LoRA adapter" and _is_local(options.model_name_or_path))
+    hides_base = kind == "LoRA adapter" and _is_local(options.model_name_or_path)
+    base = ", where BASE is the base's folder" if hides_base else ""
     for engine, command in spell_serve_commands(export, shown_as=".").items():
         yield f"With {engine}{base}:\n\n{spell_block(command, 'bash')}"
     if kind == "LoRA adapter":
@@ -205,16 +183,16 @@ def _describe_use(export: Path, kind: str, options: TrainingOptions, is_protecte
         yield "Give the chat template the `template_kwargs` that it was trained with."
 
 
-def _describe_metrics(
-    export: Path, options: TrainingOptions, folder: OutputFolder, aliases: dict[str, str]
-) -> Iterator[str]:
+def _describe_metrics(export: Path, keeps_best: bool, folder: OutputFolder, aliases: dict[str, str]) -> Iterator[str]:
     """Give each metric's first value, and its latest at the exported step. `aliases` rename eval sets."""
     progress, config = folder.progress, folder.run_config
-    step = (options.keep_best and progress.get("best_step")) or progress.get("step", 0)
+    step = (keeps_best and progress.get("best_step")) or progress.get("step", 0)
     first: dict[str, str] = {}
     last: dict[str, str] = {}
     for row in map(json.loads, folder.metrics.splitlines()):
-        for name, value in row.items() if row["step"] <= step else ():
+        if row["step"] > step:
+            continue
+        for name, value in row.items():
             if isinstance(value, float) and (name.startswith("eval_") or name.endswith(("loss", "accuracy"))):
                 last[name] = f"{value:.4f} at step {row['step']:,}"
                 first.setdefault(name, last[name])
@@ -246,3 +224,25 @@ def _choose_options(options: TrainingOptions, values: dict[str, Any], is_protect
         if is_wanted and name not in _NEVER_SHOWN and not (is_protected and may_quote):
             chosen[name] = _hide_folder(value) if name.endswith(_PATH_ENDINGS) else value
     return chosen
+
+
+def spell_text(value: Any) -> str:
+    """Return Markdown that shows the value as text within a line, whatever it holds."""
+    text = str(value)
+    if re.fullmatch(r"(?:[^\W_]|[ ,()%-]|(?<=\d)\.(?=\d))*", text):
+        return text
+    if re.fullmatch(r"[\w ./@:+=,-]+", text):
+        return f"`{text}`"
+    escaped = re.sub(r"[^\w \n]|_", lambda match: f"&#{ord(match[0])};", text)
+    return "<code>" + escaped.replace("\n", "<br>") + "</code>"
+
+
+def spell_block(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def spell_table(columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [" | ".join(map(spell_text, row)) for row in (columns, *rows)]
+    lines.insert(1, " | ".join(["---"] * len(columns)))
+    return "\n".join(f"| {line} |" for line in lines)

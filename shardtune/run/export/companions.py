@@ -19,7 +19,7 @@ from shardtune.model.files import find_file, list_files
 from shardtune.model.parts import list_end_ids
 from shardtune.options.model import LoadOptions
 from shardtune.run.export.model import write_json
-from shardtune.run.inputs import find_data_files
+from shardtune.run.folder import find_data_files
 from shardtune.run.published import read_json_or_empty
 from shardtune.world import announce
 
@@ -92,7 +92,8 @@ class Companions:
         settings["added_tokens_decoder"] = {str(token_id): token.__getstate__() for token_id, token in added.items()}
         for key in ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy"):  # 4 rebuilds a tokenizer by these
             settings.pop(key, None)
-            settings |= {key: self._declared[key]} if key in self._declared else {}
+            if key in self._declared:
+                settings[key] = self._declared[key]
         if "chat_template" in self._declared and isinstance(self._tokenizer.chat_template, str):
             settings["chat_template"] = self._tokenizer.chat_template
         return settings

@@ -42,7 +42,8 @@ def spell_serve_commands(folder: Path, shown_as: str | None = None) -> dict[str,
     config, names = _read_adapter(folder)
     source = config["base_model_name_or_path"]
     base = ["BASE" if shown_as and Path(source).is_absolute() else source]
-    base += ["--revision", config["revision"]] if config.get("revision") else []
+    if config.get("revision"):
+        base += ["--revision", config["revision"]]
     # The chat template and the stop tokens that it was trained with are the adapter's, and may not be the base's.
     vllm += [*base, "--tokenizer", path, "--generation-config", path, "--enable-lora"]
     sglang += [*base, "--tokenizer-path", path, "--enable-lora", "--lora-paths", f"tuned={path}"]
@@ -51,7 +52,8 @@ def spell_serve_commands(folder: Path, shown_as: str | None = None) -> dict[str,
         vllm.append("--enable-mixed-moe-lora-format")
         module["is_3d_lora_weight"] = True
     rank = next((rank for rank in _VLLM_RANKS if rank >= _find_rank(config)), 0)
-    vllm += ["--max-lora-rank", str(rank)] if rank != _VLLM_RANKS[0] else []
+    if rank != _VLLM_RANKS[0]:
+        vllm += ["--max-lora-rank", str(rank)]
     is_plain = len(module) == 2 and "," not in path  # with a comma, vLLM reads the word as JSON
     vllm += ["--lora-modules", f"tuned={path}" if is_plain else json.dumps(module)]
     commands, obstacles = {"vLLM": vllm, "SGLang": sglang}, _find_obstacles(config, names)
@@ -71,7 +73,7 @@ def _find_obstacles(config: dict[str, Any], names: list[str]) -> dict[str, str]:
     """Return, for each engine that would refuse the adapter or read it wrongly, what it cannot take."""
     if any(not _FACTOR.search(name) or ".lm_head." in name for name in names):
         return dict.fromkeys(_ENGINES, "trained token rows, or other weights beside the layers' LoRA factors")
-    for variant in filter(config.get, _VARIANTS):
+    if variant := next(filter(config.get, _VARIANTS), None):
         return dict.fromkeys(_ENGINES, variant)
     obstacles, layers = {}, {name.replace(".base_layer", "").split(".")[-3] for name in names}
     if _find_rank(config) > _VLLM_RANKS[-1]:
@@ -109,7 +111,8 @@ def spell_comparison(options: TrainingOptions, folder: OutputFolder, has_eval_se
         words += repeat_options(options, "password_file")
     if not has_eval_sets:  # so FILE is read and labelled as the training data was, but not cut
         words += repeat_options(options, *{flag[2:] for flag in describe_options(options)} - {"max_length"})
-        words += ["--against_revision", options.revision] if options.revision else []
+        if options.revision:
+            words += ["--against_revision", options.revision]
     return f"{spell_command('evaluate', folder.final)} {shlex.join(words)}"
 
 

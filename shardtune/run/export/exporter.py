@@ -25,7 +25,7 @@ from shardtune.options.model import write_adapter_record
 from shardtune.options.training import TrainingOptions
 from shardtune.run.export.companions import Companions, repair_generation_config
 from shardtune.run.export.engines import say_how_to_serve, spell_chat, spell_comparison
-from shardtune.run.export.hub import push_to_hub
+from shardtune.run.export.hub import name_repository, push_to_hub
 from shardtune.run.export.model import ModelWriter
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import FREE_AND_RESUME, explain_write_failure, publish, require_space
@@ -153,7 +153,7 @@ class Exporter:
             if self.world.is_main and not self.options.dry_run:
                 if not (folder.final / "README.md").exists() and folder.progress["status"] == "running":
                     raise UserError("The model card is written as RunLog's `with` block ends. Upload after that.")
-                push_to_hub(self.options, folder)
+                push_to_hub(folder, name_repository(self.options.hub_model_id, folder), self.options.hub_private_repo)
 
 
 class ModelExporter(Exporter):

@@ -7,7 +7,6 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
 from shardtune.errors import UserError, summarise
-from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import list_files
 from shardtune.world import announce
@@ -20,15 +19,14 @@ _REPLACED = [
 ]  # fmt: skip
 
 
-def check_hub(options: TrainingOptions, folder: OutputFolder) -> None:
+def check_hub(name: str, is_private: bool, is_dry_run: bool) -> None:
     """Create the repository, on rank 0. A Hub that is down must not keep a requeued job from training."""
-    name = _name_repository(options, folder)
     if not huggingface_hub.get_token():
         raise UserError("--push_to_hub needs a login. Run `hf auth login`, or set HF_TOKEN to a token that may write.")
     try:
-        if options.dry_run:
+        if is_dry_run:
             return announce(f"The Hub knows you as {huggingface_hub.whoami()['name']}. A dry run uploads nothing.")
-        name = _claim(name, options.hub_private_repo)
+        name = _claim(name, is_private)
         announce(f"The result will be uploaded to {name}.")
     except UserError:
         raise
@@ -42,12 +40,11 @@ def check_hub(options: TrainingOptions, folder: OutputFolder) -> None:
         announce(f"warning: the Hub does not answer ({summarise(error)}). The upload is still tried at the end.")
 
 
-def push_to_hub(options: TrainingOptions, folder: OutputFolder) -> None:
+def push_to_hub(folder: OutputFolder, name: str, is_private: bool) -> None:
     """Upload the files that the result was published with, on rank 0. Whatever else lies among them stays here."""
-    name = _name_repository(options, folder)
     patterns = [glob.escape(file) for file in sorted({*list_files(folder.final), "README.md"})]
     try:
-        name = _claim(name, options.hub_private_repo)
+        name = _claim(name, is_private)
         commit = huggingface_hub.upload_folder(
             repo_id=name,
             folder_path=folder.final,
@@ -59,7 +56,7 @@ def push_to_hub(options: TrainingOptions, folder: OutputFolder) -> None:
         raise UserError(f"{folder.final} is saved, but was not uploaded. {error}") from None
     except Exception as error:
         retry = ["hf", "upload", name, str(folder.final), "."]
-        if options.hub_private_repo:
+        if is_private:
             retry.append("--private")
         retry += [f"--include={pattern}" for pattern in patterns] + [f"--delete={pattern}" for pattern in _REPLACED]
         raise UserError(
@@ -69,8 +66,8 @@ def push_to_hub(options: TrainingOptions, folder: OutputFolder) -> None:
     announce(f"Uploaded {folder.final}: {commit.commit_url}")
 
 
-def _name_repository(options: TrainingOptions, folder: OutputFolder) -> str:
-    return options.hub_model_id or folder.path.resolve().name
+def name_repository(hub_model_id: str | None, folder: OutputFolder) -> str:
+    return hub_model_id or folder.path.resolve().name
 
 
 def _claim(name: str, is_private: bool) -> str:
