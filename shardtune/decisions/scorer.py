@@ -70,7 +70,7 @@ class Scorer:
         self.labels, self.temperature = self.table.names, settings.temperature
         self._objective = BranchScores(model.requires_grad_(False).to(device), None, dtype, self._world)
         self._given_budget, self._spare_tokens = options.micro_batch_tokens, 8192 if device.type == "cuda" else 0
-        self._packing = prove_for_inference(self._objective, options, self._choose_budget(0))
+        self._packing = prove_for_inference(self._objective, self._choose_budget(0))
 
     def _choose_budget(self, longest: int) -> int:
         return self._given_budget or 2 * max(longest, ORDINARY_LENGTH) + self._spare_tokens

@@ -189,7 +189,7 @@ def _measure(options: EvaluateOptions, rows: Rows, numbers: Indices, world: Worl
     longest = measure_longest(dataset, {}, rows.selection.options.max_length)
     check_positions(model.model, longest)
     budget = options.micro_batch_tokens or 2 * longest + (8192 if world.device.type == "cuda" else 0)
-    packing = prove_for_inference(model, options, budget)
+    packing = prove_for_inference(model, budget)
     sums = np.zeros((len(numbers), 3))  # each row's loss, hits and labels
     with model.evaluating(), tqdm(total=0, unit=" labels", leave=False, disable=None) as bar:
         bar.reset(sum(sample.num_labels for index in range(len(dataset)) for sample in dataset.samples(index)))

@@ -67,7 +67,7 @@ class StateReader:
         self.target, self.device = target, target.head.device
         world, budget = World(device=self.device), options.micro_batch_tokens or (8192 if target.head.is_cuda else 1024)
         self.objective = _Headless(target.model, None, target.head.dtype, world)
-        self.packing = prove_for_inference(self.objective, options, budget)
+        self.packing = prove_for_inference(self.objective, budget)
 
     @torch.no_grad()
     def read(self, samples: Sequence[Sample], taps: Sequence[int]) -> States:
