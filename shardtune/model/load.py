@@ -58,7 +58,7 @@ def load_config(options: LoadOptions, needs_head: bool = True) -> Any:
     except Exception as error:
         raise _explain_failure(path, revision, error) from None
     config = override_config(config, options.config_overrides) if options.config_overrides else config
-    accept_quantization(config, options)
+    accept_quantization(config, path)
     if not needs_head and is_classifier(config):  # its files hold no head, and a tied one takes no room
         declare_tying(config, True)
     return config

@@ -19,7 +19,6 @@ from shardtune.errors import UserError
 from shardtune.model.kernels.quantize import Packed, is_weight_read
 from shardtune.model.parts import find_layers
 from shardtune.options.model import import_bitsandbytes
-from shardtune.options.parse import declared_fields
 
 Tensors = dict[str, Tensor]
 _SCALE = re.compile(r"(?:\.weight)?[._]((?:input_|activation_)?scale(?:_inv)?|SCB|weight_format)$")
@@ -28,20 +27,15 @@ _OUR_FP8 = "shardtune_fp8"
 WAY_OUT = "Give the 16-bit model that it was made from, with --lora --load_in_4bit if memory is short."
 
 
-def accept_quantization(config: Any, options: Any) -> None:
-    """Make `config` one that loads into plain weights on any device, or refuse its format.
-
-    Under LoRA, a 4-bit checkpoint of bitsandbytes also switches `options.load_in_4bit` on.
-    """
+def accept_quantization(config: Any, path: str) -> None:
+    """Make `config` one that loads into plain weights on any device, or refuse its format."""
     owner = config if getattr(config, "quantization_config", None) else config.get_text_config(decoder=True)
     if not (settings := getattr(owner, "quantization_config", None)):
         return
-    is_4bit, path = bool(settings.get("load_in_4bit")), options.model_name_or_path
-    method = "bitsandbytes" if is_4bit or settings.get("load_in_8bit") else settings.get("quant_method")
+    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    method = "bitsandbytes" if is_bitsandbytes else settings.get("quant_method")
     if method == "bitsandbytes":
         import_bitsandbytes(path)
-        if is_4bit and "load_in_4bit" in declared_fields(type(options)):
-            _default_to_4bit(options)
     elif method == "mxfp4":
         owner.quantization_config = settings | {"dequantize": True}
     elif method in ("fp8", "mxfp8"):
@@ -52,13 +46,6 @@ def accept_quantization(config: Any, options: Any) -> None:
             f"{path} is quantised by {method or 'an unnamed method'}, and only block FP8, MXFP4 and bitsandbytes "
             f"can be read. {WAY_OUT}"
         )
-
-
-def _default_to_4bit(options: Any) -> None:
-    """Take the checkpoint as it is, unless the user says otherwise."""
-    if options.lora and not options.load_in_4bit and "load_in_4bit" not in options.given:
-        options.load_in_4bit = True
-        options.quantize_experts &= "quantize_experts" in options.given
 
 
 @functools.cache
