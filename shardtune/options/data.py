@@ -18,10 +18,12 @@ _TOKEN_OPTIONS = (
     "max_length", "template_kwargs", "reasoning", "preformatted", "last_turn_only", "no_mask", "overlong",
     "min_completion_tokens", "skip_bad_rows",
 )  # fmt: skip
-if TYPE_CHECKING:  # `check` makes it a number
+if TYPE_CHECKING:  # `check` makes the length a number, and `start_run` the batch size
     Length = int
+    BatchSize = int
 else:
     Length = int | Literal["auto"]
+    BatchSize = int | None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -165,7 +167,7 @@ class InspectOptions(DatasetOptions):
     model_name_or_path: str = option("", "the model, whose tokenizer is used unless --tokenizer_path names another")
     json: bool = option(False, "print only one JSON line per training sequence, with input_ids and labels")
     num_shown: int = option(3, "how many rows to print with their labels marked", at_least=0)
-    global_batch_size: int | None = option(
+    global_batch_size: BatchSize = option(
         None, "the rows of one step, among which shared tokens are counted (default: 8, or the run's)", at_least=1
     )
 

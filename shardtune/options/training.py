@@ -6,10 +6,10 @@ import inspect
 import math
 import re
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from shardtune.errors import UserError, explain_errors, suggest
-from shardtune.options.data import DatasetOptions, InspectOptions
+from shardtune.options.data import BatchSize, DatasetOptions, InspectOptions
 from shardtune.options.model import ModelOptions, Switch
 from shardtune.options.parse import option
 
@@ -18,10 +18,6 @@ ScheduleName = Literal[
     "reduce_lr_on_plateau", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay", "greedy",
 ]  # fmt: skip
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
-if TYPE_CHECKING:  # `start_run` makes it a number
-    BatchSize = int
-else:
-    BatchSize = int | None
 Strategy = Literal["steps", "epoch", "no"]
 WARM_UP_STEPS = 3  # before --timed_steps
 _TRACKERS = ("wandb", "tensorboard", "mlflow")

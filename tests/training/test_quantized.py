@@ -13,7 +13,7 @@ from support import plain, quantized, tiny
 
 import sft
 from shardtune.errors import UserError
-from shardtune.model.load import load_config, load_pretrained
+from shardtune.model.load import follow_4bit_checkpoint, load_config, load_pretrained
 from shardtune.options.model import LoadOptions
 from shardtune.options.parse import parse_options, spell_options
 from shardtune.options.training import TrainingOptions
@@ -112,7 +112,7 @@ def test_lora_has_the_twins_gradients_merges_and_resumes(train, sources, data, k
 )
 def test_a_4_bit_base_is_never_expanded_unless_asked(sources, defaults, settings, stays_packed):
     words = spell_options(defaults | {"model_name_or_path": sources("nf4")[0], "lora": True} | settings)
-    options = parse_options(TrainingOptions, words)
+    options = follow_4bit_checkpoint(parse_options(TrainingOptions, words))
     weight = sft.load_model(options, World()).model.layers[0].mlp.up_proj.weight
     assert (weight.untyped_storage().nbytes() < weight.numel()) == options.load_in_4bit == stays_packed
 
