@@ -92,7 +92,6 @@ def make_head():
 def train_head(world, run, interrupts=False, has_dropout=True, weight=1.0):
     """Add a head's loss to `weight` times the usual one. If it `interrupts`, other calls come wherever they can."""
     ways = itertools.cycle(["no_grad", "evaluating", "generate", "as_base", "no_grad"])
-    head = make_head()
 
     def interrupt(model, batch):
         if not interrupts:
@@ -122,15 +121,7 @@ def train_head(world, run, interrupts=False, has_dropout=True, weight=1.0):
         return own + weight * losses if weight else own
 
     def add_head(model, *_):
-        model.my_head = head
+        model.my_head = make_head()
 
-    def spare_head(_, group):
-        """Only its gradients are compared, so no optimizer or checkpoint need know of it."""
-        group["params"] = [weight for weight in group["params"] if weight not in set(head.parameters())]
-
-    with (
-        before(TokenLosses, "plan_recomputing", add_head),
-        before(torch.optim.Optimizer, "add_param_group", spare_head),
-        replace_call(edit, interrupt),
-    ):
+    with before(TokenLosses, "plan_recomputing", add_head), replace_call(edit, interrupt):
         yield
