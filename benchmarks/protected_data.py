@@ -7,7 +7,6 @@ above what they held with the tokenizer loaded. Files in memory count once, whol
 """
 
 import contextlib
-import dataclasses
 import os
 import re
 import tempfile
@@ -65,7 +64,7 @@ def report(name: str, world: World) -> Iterator[None]:
 def main() -> None:
     options = parse_options(DatasetOptions, None, __doc__, ["train_dataset"])
     with sft.init_distributed() as world, tempfile.TemporaryDirectory() as folder:
-        options = dataclasses.replace(options, cache_dir=world.broadcast(folder))
+        options = options.replace(cache_dir=world.broadcast(folder))
         chat_format = load_chat_format(options.tokenizer_path or "HuggingFaceTB/SmolLM2-135M-Instruct", options)
         assert chat_format.cache_key  # hashing the tokenizer belongs to the baseline
         if world.is_main:

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import threading
+import types
 from unittest import mock
 
 import pytest
@@ -26,6 +27,11 @@ def parse(**settings):
     return parse_options(TrainingOptions, spell_options({"model_name_or_path": "m", "train_dataset": "d"} | settings))
 
 
+def begin_state(options):
+    plan = types.SimpleNamespace(num_steps=3, global_batch_size=8)
+    return RunState.fresh(options, plan, {}, None, World())
+
+
 @pytest.fixture
 def open_tracker(tmp_path):
     """As sft.py opens it."""
@@ -35,7 +41,7 @@ def open_tracker(tmp_path):
         folder = OutputFolder(options, world)
         folder.data["is_protected"] = is_protected
         folder.close()
-        return tracker.Tracker(sft.init_wandb, options, RunState.fresh(options, {}, None, world), folder, world)
+        return tracker.Tracker(sft.init_wandb, options, begin_state(options), folder, world)
 
     yield open_
     wandb.teardown()
@@ -164,7 +170,7 @@ def test_trackers_that_hang_refuse_or_cannot_start_hold_nothing_up(open_tracker,
 
 def test_mlflow_catches_up_when_its_store_is_back(tmp_path):
     store = tmp_path / "mlflow"
-    board = MLflow(None, RunState.fresh(parse(), {}, None, World()), store, World())
+    board = MLflow(None, begin_state(parse()), store)
     board.log({"step": 1, "loss": 3.0})
     store.rename(tmp_path / "away")
     with pytest.raises(Exception, match="does not exist"):
