@@ -21,10 +21,6 @@ _ROLL_CALL = timedelta(seconds=60)  # how long `require_every_rank` waits
 _SECONDS_TO_LEAVE = 10
 
 
-class Mismatch(Exception):
-    """In the self-check, a path raised on some rank or gave another result. Every rank raises it, with one reason."""
-
-
 @dataclasses.dataclass
 class World:
     """This rank's place among the others. `World()` is a lone process without a process group.
@@ -43,7 +39,6 @@ class World:
     timeout: timedelta = dist.default_pg_timeout  # of the collectives in a step
     context_size: int = 1  # consecutive ranks that split the same micro-batches between them
     context_group: dist.ProcessGroup | None = None
-    in_lockstep: bool = False  # see `keep_lockstep`
 
     @classmethod
     def from_process_group(cls, store: dist.Store, device: torch.device, timeout: timedelta = timeout) -> Self:
@@ -117,14 +112,6 @@ class World:
         largest = torch.tensor(values)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.host_group)
         return largest.numpy()
-
-    def keep_lockstep(self, failure: str | None = None) -> None:
-        """During the self-check, raise Mismatch on every rank if one has met a `failure`. Otherwise do nothing.
-
-        This precedes each collective of a pass, so a rank that has raised meets the others here before they hang.
-        """
-        if self.in_lockstep and (failure := next(filter(None, self.gather(failure)), None)):
-            raise Mismatch(failure)
 
     def require_every_rank(self, call: str) -> None:
         """Wait for the other ranks to reach the same `call`, and explain the mistake if they do not come."""

@@ -26,7 +26,7 @@ from shardtune.model.footprint import MemoryPlan
 from shardtune.model.kernels.liger import Liger
 from shardtune.model.kernels.matmul import multiply
 from shardtune.model.load import load_config
-from shardtune.model.sharding import abandon_pass
+from shardtune.model.lockstep import abandon_pass
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.config_file import name_program
 from shardtune.options.training import TrainingOptions

@@ -12,6 +12,7 @@ from torch import Tensor
 from shardtune.data.batching.packing import Batch, Integers, send
 from shardtune.data.sample import Sample
 from shardtune.model.kernels.layout import Layout
+from shardtune.model.lockstep import keep_lockstep
 from shardtune.world import World
 
 
@@ -75,12 +76,12 @@ class _Gather(torch.autograd.Function):
         ctx.world = world
         whole = mine.new_zeros(world.context_size, *mine.shape)
         whole[world.context_rank] = mine
-        world.keep_lockstep()
+        keep_lockstep()
         dist.all_reduce(whole, group=world.context_group)
         return whole.flatten(0, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        ctx.world.keep_lockstep()
+        keep_lockstep()
         dist.all_reduce(gradient := gradient.contiguous().clone(), group=ctx.world.context_group)
         return gradient.chunk(ctx.world.context_size)[ctx.world.context_rank], None

@@ -11,11 +11,12 @@ from shardtune.data.batching.packing import Batching
 from shardtune.errors import UserError
 from shardtune.model.kernels.attention import allow_recompiling, has_flash_3
 from shardtune.model.kernels.recurrence import has_fla
+from shardtune.model.lockstep import Mismatch, guard_collectives
 from shardtune.model.objective import FastPath, Objective
 from shardtune.model.selfcheck import SelfCheck
-from shardtune.model.sharding import guard_collectives, reshard
+from shardtune.model.sharding import reshard
 from shardtune.options.model import FastPathOptions
-from shardtune.world import Mismatch, World, announce, has_modern_gpu
+from shardtune.world import World, announce, has_modern_gpu
 
 _LEAST_SAVING_FOR_FLEX = 0.1  # below this, flash attention on unshared rows is taken to be the faster
 _NAMES = {
@@ -45,7 +46,7 @@ def choose_fast_path(
     if options.compile:
         allow_recompiling()
     register_fsdp_forward_method(objective, "run_gathered")
-    guard_collectives(objective, world)
+    guard_collectives(objective)
     objective.eval()
     with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
         try:

@@ -16,13 +16,13 @@ from shardtune.data.sample import Sample
 from shardtune.errors import UserError
 from shardtune.model.fast_path import choose_fast_path
 from shardtune.model.footprint import Footprint, MemoryPlan
+from shardtune.model.lockstep import Mismatch, in_lockstep
 from shardtune.model.memory import GIB, USABLE, advise_on_memory, is_out_of_memory, shrink_plan
 from shardtune.model.objective import FastPath, Objective
 from shardtune.model.parts import count_positions
-from shardtune.model.selfcheck import in_lockstep
 from shardtune.model.sharding import iterate_micro_batches, local_part, reshard
 from shardtune.options.model import ModelOptions
-from shardtune.world import Mismatch, World, announce
+from shardtune.world import World, announce
 
 _NO_ROOM = "out of memory"
 _KEPT = 0.75  # by each shrinking, of the memory that the plan takes beyond the leanest one
@@ -71,7 +71,7 @@ def _fits(objective: Objective, footprint: Footprint, memory: MemoryPlan, world:
     on_gpu, objective.memory = world.device.type == "cuda", memory
     _release_memory(world)
     try:
-        with in_lockstep(objective), torch.random.fork_rng([world.device] if on_gpu else []):
+        with in_lockstep(objective, world), torch.random.fork_rng([world.device] if on_gpu else []):
             _run_step(objective, footprint, memory, world)
     except Mismatch as mismatch:
         if str(mismatch) != _NO_ROOM:

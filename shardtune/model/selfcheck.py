@@ -1,8 +1,6 @@
 """Compare a fast path with the model's plain forward, on the real device, the real kernels and the sharded model."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,12 +9,12 @@ from torch import Tensor
 
 from shardtune.data.batching.packing import Batch, Batching, pack, split_tokens
 from shardtune.data.sample import Sample
-from shardtune.errors import UserError, summarise
 from shardtune.model.kernels.layout import LEAST_HANDED_TOKENS
+from shardtune.model.lockstep import Mismatch, in_lockstep
 from shardtune.model.objective import FastPath, Objective
 from shardtune.model.parts import name_parameters
-from shardtune.model.sharding import abandon_pass, local_part, reshard
-from shardtune.world import Mismatch, World
+from shardtune.model.sharding import local_part, reshard
+from shardtune.world import World
 
 _NOISE_FACTOR = 4
 _FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
@@ -46,7 +44,7 @@ class SelfCheck:
         # Each row is one sample run alone. What follows a sample's end cannot reach it in a causal model.
         batch = pack(self.samples, "padded", pad_token_id=int(self._draw(1)[0])).to(world.device)
         with torch.compiler.set_stance("force_eager"):
-            with in_lockstep(self.objective):
+            with in_lockstep(self.objective, self.world):
                 objective.take_path(FastPath())
                 objective.study_model(batch)
             self.losses, self.gradients = self._run(batch, plain=True)
@@ -57,7 +55,7 @@ class SelfCheck:
 
     def verify(self, path: FastPath) -> None:
         """Raise Mismatch unless the path equals the reference and keeps samples apart."""
-        with in_lockstep(self.objective):
+        with in_lockstep(self.objective, self.world):
             self.objective.take_path(path)
         trials: list[tuple[list[Sample], Batching]] = [(self.samples, path.batching)]
         if path.attention in ("auto", "flex_attention"):  # a second length compiles the kernel that training will use
@@ -118,7 +116,7 @@ class SelfCheck:
     def _run(self, batch: Batch, plain: bool = False) -> tuple[Tensor, list[Tensor | None]]:
         """Return each label's loss, in the samples' order, and this rank's gradients, which leave the model."""
         num_parts = 1 if plain else self.world.context_size
-        with in_lockstep(self.objective):
+        with in_lockstep(self.objective, self.world):
             total, per_label = self.objective.run_for_check(batch, plain)
             if total.requires_grad:
                 (total * num_parts).backward()  # of a size that fp16 holds without a loss scale
@@ -141,24 +139,3 @@ class SelfCheck:
         # Some true gradients are zero, such as a key bias's, and what is left of those is all rounding.
         per_weight = errors / (sizes + torch.finfo(self.dtype).eps * total + _FLOOR * total)
         return _Distance(float(np.max([report[0] for report in reports])), np.linalg.norm(errors) / total, per_weight)
-
-
-@contextlib.contextmanager
-def in_lockstep(objective: Objective) -> Iterator[None]:
-    """Turn an exception on any one rank into a Mismatch on all, where it would leave the others hanging."""
-    world = objective.world
-    world.in_lockstep = True
-    try:
-        try:
-            yield
-        except (Mismatch, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            world.keep_lockstep(str(error) if isinstance(error, UserError) else summarise(error))
-        world.keep_lockstep()
-    except Mismatch:
-        world.in_lockstep = False
-        abandon_pass(objective, world)
-        raise
-    finally:
-        world.in_lockstep = False

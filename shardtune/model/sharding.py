@@ -1,8 +1,7 @@
-"""Shard weights with FSDP and work with the shards: their types and places, gathering them, and a failed pass."""
+"""Place weights for FSDP to shard, and work with the shards: a rank's rows, and when the whole is gathered."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +14,11 @@ from shardtune.data.batching.packing import Batch
 from shardtune.errors import UserError
 from shardtune.model.kernels.experts import quantize_experts
 from shardtune.model.kernels.linear import quantize_layer
+from shardtune.model.lockstep import keep_lockstep
 from shardtune.model.parts import find_other_modalities
 from shardtune.world import World
+
+B = TypeVar("B", bound=Batch)
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -53,9 +55,6 @@ def gather_to_main(tensor: Tensor, world: World, dtype: torch.dtype | None = Non
     return tensor.detach().to("cpu", dtype, copy=not is_gathered) if world.is_main else None
 
 
-B = TypeVar("B", bound=Batch)
-
-
 def iterate_micro_batches(root: Any, micro_batches: Sequence[B], reshard: bool, device: torch.device) -> Iterator[B]:
     """Yield the micro-batches on the device. Without `reshard`, weights are gathered and gradients reduced once."""
     for number, batch in enumerate(micro_batches, start=1):
@@ -65,62 +64,11 @@ def iterate_micro_batches(root: Any, micro_batches: Sequence[B], reshard: bool, 
         yield batch.to(device)
 
 
-@dataclasses.dataclass
-class _Collective:
-    """One of FSDP's collectives, as it is by default, after `World.keep_lockstep`."""
-
-    function: Callable[..., Any]
-    world: World
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        self.world.keep_lockstep()  # FSDP comes here even where it only all-reduces, which has no hook of its own
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **arguments: Any) -> Any:
-        return self.function(output_tensor, input_tensor, **arguments)
-
-
-def guard_collectives(root: nn.Module, world: World) -> None:
-    """Let FSDP's collectives take part in the self-check's lockstep."""
-    is_renamed = hasattr(dist, "all_gather_single")  # since torch 2.13
-    gather = dist.all_gather_single if is_renamed else dist.all_gather_into_tensor
-    scatter = dist.reduce_scatter_single if is_renamed else dist.reduce_scatter_tensor
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.set_custom_all_gather(_Collective(gather, world))  # type: ignore[arg-type]
-            module.set_custom_reduce_scatter(_Collective(scatter, world))  # type: ignore[arg-type]
-
-
 def reshard(root: nn.Module) -> None:
     """Put the sharded weights back in their modules. A forward pass with no backward leaves some gathered."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-def abandon_pass(root: nn.Module, world: World) -> None:
-    """Forget a forward or backward pass that raised, with its gradients, so that another can begin."""
-    root.zero_grad()  # of the weights that were left gathered
-    if hasattr(root, "reset_iter_state"):
-        root.reset_iter_state()  # type: ignore[operator]
-    elif isinstance(root, FSDPModule):
-        _reset_older_fsdp(root._get_fsdp_state(), world.device)
-    root.zero_grad()
-
-
-def _reset_older_fsdp(root: Any, device: torch.device) -> None:
-    """Do what `reset_iter_state` does, which torch has only since 2.13."""
-    if device.type == "cuda" and any(map(vars(root._comm_ctx).get, ("all_gather_state", "reduce_scatter_state"))):
-        torch.cuda.synchronize(device)  # a collective of the broken pass may still use the buffers that are freed here
-    vars(root._comm_ctx).update(all_gather_state=None, reduce_scatter_state=None, post_forward_order=[])
-    vars(root._state_ctx).update(iter_forward_root=None, post_backward_final_callback_queued=False)
-    for state in root._state_ctx.all_states:
-        state._training_state = idle = type(state._training_state).IDLE
-        state._modules_to_run_forward.clear()
-        for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
-            group._training_state, group._partial_reduce_output = idle, None
-            group.finalize_backward()
-            group.reshard()
 
 
 class WeightPlacer:
@@ -168,7 +116,7 @@ class WeightPlacer:
 
 def _average_over_ranks(world: World, gradient: Tensor) -> Tensor:
     """Reduce the gradient of a scalar weight, which FSDP can neither shard nor reduce."""
-    world.keep_lockstep()
+    keep_lockstep()
     dist.all_reduce(average := gradient / world.size)
     return average
 

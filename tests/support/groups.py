@@ -12,6 +12,7 @@ import transformers
 from shardtune.decisions import batches, metrics
 from shardtune.decisions.encode import Group
 from shardtune.decisions.model import BranchScores
+from shardtune.model import lockstep
 from support.faults import before
 
 
@@ -89,7 +90,7 @@ def note_scores(world, run):
 
     def forward(model, batch):
         scores = original(model, batch)
-        if model.training and not world.in_lockstep:  # as the rehearsal is
+        if model.training and not lockstep._ranks_in_lockstep:  # as the rehearsal is
             run.notes.setdefault(torch.is_grad_enabled(), []).append(scores.detach())
         return scores
 

@@ -28,6 +28,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from shardtune.errors import UserError
 from shardtune.model.kernels.layout import CURRENT
 from shardtune.model.kernels.masks import FLEX_BLOCK, Reach, TreeAttention
+from shardtune.model.lockstep import keep_lockstep
 from shardtune.world import World, has_modern_gpu
 
 NAME = "shardtune_tree"
@@ -126,7 +127,7 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, sent: Tensor, world: World) -> Tensor:
         ctx.world, sent = world, sent.contiguous()
         received = torch.empty_like(sent)
-        world.keep_lockstep()
+        keep_lockstep()
         dist.all_to_all_single(received, sent, group=world.context_group)
         return received
 

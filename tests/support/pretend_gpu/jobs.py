@@ -17,7 +17,7 @@ from torch import nn
 
 from shardtune import api
 from shardtune.distillation import student
-from shardtune.model import rehearsal
+from shardtune.model import lockstep, rehearsal
 from shardtune.model.objective import FastPath, Objective
 from shardtune.options.parse import spell_options
 from shardtune.run import log
@@ -122,7 +122,7 @@ def _watch_micro_batches(job):
 
     def run_watched(objective, batch):
         key, code = (id(objective), objective.fast_path), _list_code(objective.model)
-        if objective.world.in_lockstep and checked is None:  # the rehearsal is in lockstep too
+        if lockstep._ranks_in_lockstep and checked is None:  # the rehearsal is in lockstep too
             proven[key] = code
         elif changed := [name for name, value in proven.get(key, {}).items() if code.get(name) != value]:
             card.report(f"a kernel that changed after the self-check: {changed[0]}")
