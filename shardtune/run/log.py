@@ -110,6 +110,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
     def take_steps(self, packing: Packing) -> Iterator[Any]:
         """Yield the plan's steps from where the run stands, until the last or an early stop, and advance its state."""
         state = self._state
+        if state.has_ended:
+            raise UserError("checkpoints.full_state_dict ends training, so call it after the loop.")
         if self._options.dry_run:
             return
         if self.should_evaluate_first:

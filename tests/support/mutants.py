@@ -90,5 +90,10 @@ def run_mutant(world, settings, script):
         outcome[path.parent.name] = {name: each.float().tolist() for name, each in read_weights(path.parent).items()}
     for path in run.folder.glob("step_*/state/state.json"):
         state = json.loads(path.read_text())
-        outcome[f"state {state['step']}"] = [state[name] for name in ("required", "best", "choices", "loss_scale")]
+        outcome[f"state {state['step']}"] = [
+            list(state["required"]),
+            state["best"],
+            state["choices"],
+            state["loss_scale"],
+        ]
     return None, len(begun), outcome

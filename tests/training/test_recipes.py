@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -82,26 +83,41 @@ class Plainly:
     optimizers: Callable = lambda weights: [adamw(weights.values())]
     lora: dict | None = None
     frozen: tuple = ()
+    list_samples: Callable = lambda model, step: encode_rows(ROWS)
+    change_losses: Callable | None = None  # takes a sample's losses, what else was seen of it, and the model
+    add_noise: Callable = lambda embeddings, step, row: embeddings
+    ema_share: float | None = None
+    has_head: bool = False
     note: Callable = lambda model, step: {}
     options: dict = dataclasses.field(default_factory=dict)
     tolerance: float = 2e-3  # of each weight's change
 
     def train(self, folder):
-        model, tokenizer = plain.load(folder), tiny.make_tokenizer()
+        model, base = plain.load(folder), plain.load(folder)
         if self.lora is not None:
             settings = {"r": 3, "lora_alpha": 32, "target_modules": "all-linear", "init_lora_weights": "olora"}
             model = peft.get_peft_model(model, peft.LoraConfig(**settings | self.lora))
+        if self.has_head:
+            model.end_head = torch.nn.Linear(32, 1, bias=False)
+            torch.nn.init.constant_(model.end_head.weight, 0.1)
         for name, weight in model.named_parameters():
             weight.requires_grad &= not any(part in name for part in self.frozen)
         weights = {name.removeprefix("base_model.model."): w for name, w in model.named_parameters() if w.requires_grad}
         optimizers, metrics, gradients = self.optimizers(weights), [], []
         schedulers = [transformers.get_scheduler("linear", optimizer, 0, NUM_STEPS) for optimizer in optimizers]
+        ema = {name: weight.detach().clone() for name, weight in weights.items()}
         for step in range(1, NUM_STEPS + 1):
             total = count = 0
-            for row in ROWS:
-                ids, labels = map(torch.tensor, plain.encode(tokenizer, row))
-                logits, labels = model(input_ids=ids[None]).logits[0, :-1][labels[1:] >= 0], labels[1:][labels[1:] >= 0]
+            for ids, labels, row in self.list_samples(model, step):
+                embeddings = self.add_noise(model.get_input_embeddings()(ids), step, row)
+                output, is_label = model(inputs_embeds=embeddings[None], output_hidden_states=True), labels[1:] >= 0
+                logits, labels = output.logits[0, :-1][is_label], labels[1:][is_label]
                 losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)
+                if self.change_losses:
+                    base_logits = base(ids[None]).logits[0, :-1][is_label].detach()
+                    hidden = output.hidden_states[-1][0, :-1][is_label]
+                    seen = SimpleNamespace(logits=logits, base_logits=base_logits, hidden=hidden, labels=labels)
+                    losses = self.change_losses(losses, seen, model)
                 total = total + row["weight"] * self.loss(losses, row)
                 count += self.is_mean_of_samples or len(labels)
             (total / count).backward()
@@ -111,7 +127,49 @@ class Plainly:
                 each.step()
             model.zero_grad()
             metrics.append({"loss": total.item() / count, "total_grad_norm": norm.item(), **self.note(model, step)})
+            for name, weight in weights.items():
+                ema[name].lerp_(weight.detach(), self.ema_share or 0)
+        if self.ema_share:
+            model.load_state_dict(ema)
+        if self.has_head:
+            del model.end_head
         return model, metrics, gradients
+
+
+def encode_rows(rows):
+    return [(*map(torch.tensor, plain.encode(tiny.make_tokenizer(), row)), row) for row in rows]
+
+
+def take_shortest_first(model, step):
+    return sorted(encode_rows(ROWS), key=lambda sample: len(sample[0]))[4 * (step - 1) : 4 * step]
+
+
+def generate_samples(model, step):
+    for rank in range(2):
+        question = [{"role": "user", "content": f"What is {step} plus {rank}?"}]
+        prompt = tiny.make_tokenizer().apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**prompt, max_new_tokens=8, do_sample=False)[0]
+        yield ids, ids.masked_fill(torch.arange(len(ids)) < prompt["input_ids"].size(1), -100), {"weight": 1}
+
+
+def add_neftune(embeddings, step, row):
+    noise = torch.rand(embeddings.shape, generator=torch.Generator().manual_seed(hash((step, ROWS.index(row)))))
+    return embeddings + (2 * noise - 1) * 5 / embeddings.numel() ** 0.5
+
+
+def add_estimated_kl(losses, seen, _):
+    log_ratios = losses - F.cross_entropy(seen.base_logits, seen.labels, reduction="none")
+    return losses + 0.5 * (log_ratios.exp() - log_ratios - 1)
+
+
+def add_exact_kl(losses, seen, _):
+    policy, base = (torch.distributions.Categorical(logits=each) for each in (seen.logits, seen.base_logits))
+    return losses + 0.5 * torch.distributions.kl_divergence(policy, base)
+
+
+def add_end_loss(losses, seen, model):
+    is_end = (seen.labels == tiny.make_tokenizer().eos_token_id).float()
+    return losses + F.binary_cross_entropy_with_logits(model.end_head(seen.hidden)[:, 0], is_end, reduction="none")
 
 
 def note_number_and_text(model, step):
@@ -130,6 +188,14 @@ PLAINLY = {
     "A weight per row": Plainly(lambda losses, row: row["importance"] * losses.sum()),
     "Each sample counts the same": Plainly(lambda losses, _: losses.mean(), is_mean_of_samples=True),
     "Label smoothing": Plainly(label_smoothing=0.1),
+    "A second pass without gradients": Plainly(lambda losses, _: (losses * (1 - (-losses.detach()).exp()) ** 2).sum()),
+    "A penalty for leaving the base": Plainly(change_losses=add_estimated_kl, lora={}),
+    "The exact KL to the base": Plainly(change_losses=add_exact_kl, lora={}, options={"reshard": "on"}),
+    "An auxiliary head": Plainly(change_losses=add_end_loss, has_head=True),
+    "A curriculum": Plainly(list_samples=take_shortest_first, options={"global_batch_size": 4, "num_train_epochs": 1}),
+    "NEFTune": Plainly(add_noise=add_neftune, options={"batching": "packed"}),
+    "Samples made in the loop": Plainly(list_samples=generate_samples, lora={}),
+    "An EMA of the weights": Plainly(ema_share=0.25),
     "SGD": Plainly(optimizers=lambda weights: [torch.optim.SGD(weights.values(), RATE, momentum=0.9)], tolerance=0.01),
     "RMSprop": Plainly(optimizers=lambda weights: [torch.optim.RMSprop(weights.values(), RATE, centered=True)]),
     "LoRA+": Plainly(optimizers=lora_plus, lora={}),
@@ -169,9 +235,10 @@ def test_a_recipe_or_an_option_equals_plain_pytorch_and_resumes(train, edit, mod
     settings = RUN | plainly.options | {"script": script, "train_dataset": rows, "lora": plainly.lora is not None}
     run = train(2, record_gradients=True, faults=[(faults.save_only_at, 2)], **settings)
     model, metrics, gradients = plainly.train(models())
-    assert FAST.items() <= run.path.items() and "Turned off" not in run.output
+    assert (FAST | {"batching": settings.get("batching", "tree")}).items() <= run.path.items()
+    assert "Turned off" not in run.output
     plain.assert_close(run.gradients[0], gradients[0])
-    for found, expected in zip(run.metrics, metrics, strict=True):
+    for found, expected in zip([row for row in run.metrics if "loss" in row], metrics, strict=True):
         for key, value in expected.items():
             assert found[key] == (value if isinstance(value, str) else pytest.approx(value, rel=plainly.tolerance / 20))
     exported = plain.load(run.folder / "final")
@@ -190,11 +257,11 @@ def test_torchs_other_optimizers_resume_on_another_number_of_ranks(train, edit):
     script = edit(
         f" import torch.distributed as dist\n+from torch.optim import {kinds}\n",
         " import shardtune.api as st\n+from support.plain import ColumnRms\n",
-        "-    checkpoints = st.Checkpoints(exporter, [optimizer], [scheduler], options, folder, world)\n"
+        "-    checkpoints = st.Checkpoints(model, exporter, [optimizer], [scheduler], resume)  # loads the one to resume from\n"
         f"+    kinds, weights = [{kinds}, ColumnRms], list(model.parameters())\n"
         "+    many = [kind(weights[place :: len(kinds)], lr=1e-3) for place, kind in enumerate(kinds)]\n"
         "+    cycle = torch.optim.lr_scheduler.OneCycleLR(many[3], 1e-2, total_steps=9)\n"
-        "+    checkpoints = st.Checkpoints(exporter, many, [cycle], options, folder, world)\n",
+        "+    checkpoints = st.Checkpoints(model, exporter, many, [cycle], resume)\n",
         "-                optimizer.step()\n+                [each.step() for each in (*many, cycle)]\n",
     )
     run = train(2, script=script, faults=[(faults.save_only_at, 2)], **RUN)
@@ -231,7 +298,9 @@ def test_an_edited_adapter_is_exported_merged_and_continued_as_it_trained(
 
 
 def test_lora_on_the_head_runs_as_pefts_layer_in_chunks(train, edit, data):
-    script = edit('-            target_modules=layers,\n+            target_modules=[*layers, "lm_head"],\n')
+    script = edit(
+        '-            target_modules=targets.layers,\n+            target_modules=[*targets.layers, "lm_head"],\n'
+    )
     run = train(2, script=script, lora=True, eval_dataset=data / "val.jsonl", faults=[(faults.shrink_loss_chunks,)])
     assert FAST.items() <= run.path.items() and "It starts as LoraConfig says" in run.output
     assert run.weights()["base_model.model.lm_head.lora_B.weight"].any()
@@ -256,8 +325,8 @@ def test_a_scalar_weight_of_ones_own_trains_alike_on_one_rank_and_two(train, edi
 
 def test_a_layer_that_is_frozen_in_the_course_of_a_run_keeps_what_it_learnt(train, edit):
     script = edit(
-        "             started = time.perf_counter()\n"
-        "+            model.model.model.layers[0].requires_grad_(step.number == 1)\n"
+        "         for step in log.take_steps(packing):\n"
+        "+            language_model.model.layers[0].requires_grad_(step.number == 1)\n"
     )
     settings = RUN | {"script": script, "faults": [(faults.save_only_at, 2)]}
     run = train(2, **settings)
@@ -275,10 +344,14 @@ def test_a_layer_that_is_frozen_in_the_course_of_a_run_keeps_what_it_learnt(trai
         (configure("lora_bias=True"), {"lora": True, "save_merged": True}, "cannot be merged"),
         (RECIPES["Label smoothing"].replace(', reduction="none"', ""), {}, 'Give it reduction="none"'),
         (
-            "             state.advance(step)\n+            optimizer.state[next(model.parameters())]['past'] = []\n",
+            "             model.zero_grad()\n+            optimizer.state[next(model.parameters())]['past'] = []\n",
             {},
             "past is a list",
         ),
+        ("-            model.zero_grad()\n", {}, "left its gradients for the next"),
+        (RECIPES["A penalty for leaving the base"], {}, "Add --lora"),
+        (RECIPES["A curriculum"].replace("epoch: by_length", "epoch: by_length[1:]"), {}, "each of the numbers"),
+        (RECIPES["An EMA of the weights"].replace("=ema)", '={"rank": world.rank})'), {}, "differs between ranks"),
     ],
 )
 def test_an_edit_that_cannot_work_fails_at_once_with_its_cause(train, edit, diff, options, message):
@@ -289,6 +362,8 @@ def test_a_resume_refuses_an_edit_that_makes_it_another_run(train, edit):
     settings = RUN | {"lora": True, "max_steps": 2}
     settings["resume"] = train(**settings).folder / "step_2"
     train(script=edit(RECIPES["SGD"]), fails="the optimizer was AdamW and is now SGD", **settings)
+    train(script=edit(RECIPES["An EMA of the weights"]), fails="its own_state and the script's", **settings)
+    train(script=edit(RECIPES["A curriculum"]), fails="the order of rows changed", **settings)
     train(script=edit(configure('alpha_pattern={"down_proj": 12}')), fails="the adapter changed", **settings)
     frozen = edit(before_sharding("model.model.layers[0].requires_grad_(False)"))
     train(script=frozen, fails="and now does not", **settings)

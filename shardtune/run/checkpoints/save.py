@@ -137,7 +137,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         options, world = resume.options, resume.world
         if "the model" not in resume.state.required:
             raise UserError("A resume would accept any model. Call resume.require_same_model before Checkpoints.")
-        if not model.footprint.is_rehearsed:
+        if not hasattr(model, "footprint") or not model.footprint.is_rehearsed:
             raise UserError("Checkpoints record what the self-check chose, so call prove_fast_path before them.")
         exporter.require_trained_weights()
         if adapter := exporter.trained_adapter:
@@ -158,6 +158,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             if world.is_main and not options.timed_steps:
                 require_room(self._num_bytes, exporter, resume.plan, self.state.step, options, self._folder)
         self._begin(resume)
+        for optimizer in optimizers:
+            optimizer.register_step_pre_hook(functools.partial(_refuse_early_schedule, schedulers, self.state))
 
     def _begin(self, resume: Resume) -> None:
         if checkpoint := resume.checkpoint:
@@ -241,6 +243,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """End training, and return the exporter's weights: under --keep_best, those of the best step."""
+        self.state.has_ended = True
         self.wait()
         with self._world.together(), explain_write_failure(self._folder.path):
             if self._world.is_main:
@@ -354,3 +357,9 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                     num_kept += 1
                 else:
                     remove_folder(path)
+
+
+def _refuse_early_schedule(schedulers: Sequence[Any], state: RunState, optimizer: Any, *_: Any) -> None:
+    for scheduler in schedulers:
+        if scheduler.optimizer is optimizer and scheduler.last_epoch == state.step and not follows_metric(scheduler):
+            raise UserError("This update would take the next one's learning rate. Call scheduler.step() after it.")
