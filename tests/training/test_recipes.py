@@ -257,7 +257,8 @@ def test_torchs_other_optimizers_resume_on_another_number_of_ranks(train, edit):
     script = edit(
         f" import torch.distributed as dist\n+from torch.optim import {kinds}\n",
         " import shardtune.api as st\n+from support.plain import ColumnRms\n",
-        "-    checkpoints = st.Checkpoints(model, exporter, [optimizer], [scheduler], resume)  # loads the one to resume from\n"
+        "-    checkpoints = st.Checkpoints(model, exporter, [optimizer], [scheduler], resume)"
+        "  # loads the one to resume from\n"
         f"+    kinds, weights = [{kinds}, ColumnRms], list(model.parameters())\n"
         "+    many = [kind(weights[place :: len(kinds)], lr=1e-3) for place, kind in enumerate(kinds)]\n"
         "+    cycle = torch.optim.lr_scheduler.OneCycleLR(many[3], 1e-2, total_steps=9)\n"

@@ -17,98 +17,33 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save, save_file
 from torch import Tensor
-from torch.optim import Optimizer
 
 from shardtune.data.batching.dealing import Step
-from shardtune.data.batching.plan import DataFailed, StepPlan, note_call
+from shardtune.data.batching.plan import DataFailed, note_call
 from shardtune.errors import Stopped, UserError
 from shardtune.files.atomic import begin_folder, name_partial
 from shardtune.model.gradients import Diverged
 from shardtune.model.memory import measure_free_host_bytes
 from shardtune.model.objective import Objective
 from shardtune.model.sharding import local_part
-from shardtune.options.training import TrainingOptions, follows_metric
+from shardtune.options.training import follows_metric
 from shardtune.run.checkpoints import disk
-from shardtune.run.checkpoints.disk import list_checkpoints, mark_checkpoint
+from shardtune.run.checkpoints.disk import mark_checkpoint
 from shardtune.run.checkpoints.optimizers import TrainingTensors
 from shardtune.run.checkpoints.resume import ReadyToResume, Resume
+from shardtune.run.checkpoints.space import count_state_bytes, require_room
+from shardtune.run.checkpoints.state import RunState
 from shardtune.run.checkpoints.verify import is_resumable
 from shardtune.run.evaluation import Best, EarlyStopping
 from shardtune.run.export.exporter import Exporter
-from shardtune.run.folder import OutputFolder
 from shardtune.run.published import (
     explain_write_failure,
-    find_existing,
-    list_files,
     publish,
     remove_folder,
     require_space,
     set_aside,
 )
 from shardtune.world import announce
-
-_PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
-_FIX = "Free some space, choose another --output_dir, or keep less: --save_total_limit, --save_state_only."
-
-
-def count_state_bytes(exporter: Exporter, optimizers: Sequence[Optimizer], adam_bytes: int, num_ranks: int) -> int:
-    """Return the size of a checkpoint's state/: fp32 weights, their moments, and OLoRA's or PiSSA's start."""
-    trained = [weight.numel() for weight in exporter.model.parameters() if weight.requires_grad]
-    has_start = bool(exporter.adapter and exporter.adapter.start)
-    by_muon = (group["params"] for each in optimizers for group in each.param_groups if group.get("is_muon"))
-    num_bytes = sum(trained) * (4 + adam_bytes + 4 * has_start)
-    num_bytes -= 4 * sum(weight.numel() for weights in by_muon for weight in weights)  # one moment, not two
-    return num_bytes + 3 * len(trained) * num_ranks * _PIECE_BYTES
-
-
-def require_room(
-    checkpoint_bytes: int,
-    exporter: Exporter,
-    plan: StepPlan,
-    num_done: int,
-    options: TrainingOptions,
-    folder: OutputFolder,
-) -> None:
-    """Refuse a disk that cannot hold what the run is sure to write, and warn if saving by the clock may fill it."""
-    every, num_steps = options.save_steps, num_done if options.dry_run else plan.num_steps
-    num_saves = -(-num_steps // every) - num_done // every if every else int(every is None)
-    if options.save_strategy == "epoch":  # the last step may end none
-        num_saves = plan.count_epochs(num_steps - 1) - plan.count_epochs(num_done) + 1
-    num_saves = max(num_saves, options.keep_best) if num_steps > num_done else 0
-    earlier = [path for path in list_checkpoints(folder.path).values() if folder.may_remove(path)]
-    replaced = folder.list_own() if options.overwrite_output_dir else earlier if num_saves else []
-    num_saves += len(earlier) if num_saves and not options.overwrite_output_dir else 0
-    freed_bytes = sum(map(_count_bytes, replaced))
-
-    num_epochs = plan.count_epochs(num_steps) - plan.count_epochs(num_done) if options.save_epochs else 0
-    merged_bytes = exporter.count_merged_bytes() if options.save_merged else 0
-    is_beside = find_existing(folder.final).stat().st_dev == folder.path.stat().st_dev
-    if not is_beside:
-        require_space(folder.final, exporter.num_bytes, "the export", "Free some space, or choose another --save_path.")
-    export_bytes = exporter.num_bytes * is_beside + merged_bytes
-
-    def count_peak(num_saves: float) -> tuple[int, str]:
-        """A new checkpoint is written before the oldest goes, and the exports come after the last."""
-        num_kept = options.save_total_limit + options.keep_best
-        at_a_save, at_the_end = int(min(num_saves, num_kept + 1)), int(min(num_saves, num_kept))
-        num_bytes, purpose = max(
-            (at_a_save * checkpoint_bytes, f"holding {at_a_save} checkpoint(s) at once"),
-            (at_the_end * checkpoint_bytes + export_bytes, f"the export with {at_the_end} checkpoint(s)"),
-        )
-        return num_bytes + num_epochs * exporter.num_bytes - freed_bytes, purpose
-
-    require_space(folder.path, *count_peak(num_saves), _FIX)
-    most_bytes, purpose = count_peak(num_saves + num_steps - num_done if every is None else num_saves)
-    if most_bytes > shutil.disk_usage(folder.path).free:
-        announce(
-            f"If this run lasts over half an hour, the disk of {folder.path} will fill: {purpose} needs "
-            f"{most_bytes / 2**20:,.0f} MiB. {_FIX}"
-        )
-
-
-def _count_bytes(published: Path) -> int:
-    return sum(size for name, size in list_files(published).items() if (published / name).exists())
-
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
 
