@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from shardtune.decisions.scorer import load_scorer, run_score
 from shardtune.drafts.speculate import run_speculate
 from shardtune.drafts.teachers.command import run_dump
-from shardtune.inference.chat import run_chat as chat
+from shardtune.inference.chat import run_chat
 from shardtune.inference.evaluate import run_evaluate
 from shardtune.inference.merge import run_merge
 from shardtune.inference.regenerate import run_regenerate
@@ -30,7 +30,7 @@ __all__ = ["load_scorer", "main"]
 
 
 COMMANDS = {
-    "chat": chat,
+    "chat": run_chat,
     "evaluate": run_evaluate,
     "merge": run_merge,
     "score": run_score,

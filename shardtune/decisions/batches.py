@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardtune.data.batching.dealing import Packing, Step, assign, pads_too_much
-from shardtune.data.batching.packing import Batch, count_packed_tokens, pack, split_tokens
+from shardtune.data.batching.dealing import Packing, Step, assign, assign_whole, pads_too_much
+from shardtune.data.batching.packing import Batch, Batching, count_packed_tokens, pack, split_tokens
 from shardtune.data.batching.plan import Lengths, StepPlan
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
@@ -89,13 +89,7 @@ def deal_groups(
         }
         for number, group in enumerate(groups)
     ]
-    # For balancing the ranks, a group counts as one sample with the same prefix and number of tokens.
-    stand_ins = [
-        _wrap(np.resize(branching.build_trunk(group), _count_tokens(own, packing)))
-        for group, own in zip(groups, branches, strict=True)
-    ]
-    by_rank = _deal_whole(branches, stand_ins, packing, world.data_size)
-    by_rank = by_rank or _deal_then_cut(branches, stand_ins, packing, world.data_size)
+    by_rank = _deal_whole(branches, packing, world.data_size) or _deal_then_cut(branches, packing, world.data_size)
     scores = torch.full((len(groups), width), -torch.inf)
     scores.view(-1)[[slot for own in branches for slot in own]] = 0
     answers = torch.tensor([group.answer or 0 for group in groups])
@@ -119,21 +113,23 @@ def _count_tokens(branches: _Branches, packing: Packing) -> int:
     return count_packed_tokens([*branches.values()], packing.batching)
 
 
-def _deal_whole(groups: list[_Branches], stand_ins: list[Sample], packing: Packing, num_ranks: int) -> list[_Dealt]:
+def _deal_whole(groups: list[_Branches], packing: Packing, num_ranks: int) -> list[_Dealt]:
     """Deal groups as samples are, evenly within each slot. Return nothing if the micro-batches would not do."""
     longest = max(len(branch) for group in groups for branch in group.values())
     if packing.batching == "padded" or longest > (packing.solo_length or longest):
         return []
-    _, by_rank = assign(stand_ins, dataclasses.replace(packing, least_saving=0.0, solo_length=None), num_ranks)
-    dealt = [[dict(item for n in part.indices for item in groups[n].items()) for part in parts] for parts in by_rank]
-    fits = all(_count_tokens(part, packing) <= packing.micro_batch_tokens for parts in dealt for part in parts)
-    return [(parts, 0) for parts in dealt] if fits else []
+    by_rank = assign_whole([list(group.values()) for group in groups], packing, num_ranks)
+    if any(part.num_tokens > packing.micro_batch_tokens for parts in by_rank for part in parts):
+        return []
+    return [([dict(item for n in part.indices for item in groups[n].items()) for part in own], 0) for own in by_rank]
 
 
-def _deal_then_cut(groups: list[_Branches], stand_ins: list[Sample], packing: Packing, num_ranks: int) -> list[_Dealt]:
+def _deal_then_cut(groups: list[_Branches], packing: Packing, num_ranks: int) -> list[_Dealt]:
     """Give the ranks about equal numbers of tokens, then cut each rank's groups into micro-batches."""
-    unlimited = Packing("tree" if packing.batching == "tree" else "packed", sum(map(len, stand_ins)))
-    _, by_rank = assign(stand_ins, unlimited, num_ranks)
+    batching: Batching = "tree" if packing.batching == "tree" else "packed"
+    rows = [list(group.values()) for group in groups]
+    unlimited = Packing(batching, sum(count_packed_tokens(row, batching) for row in rows))
+    by_rank = assign_whole(rows, unlimited, num_ranks)
     return [_cut([groups[number] for part in parts for number in part.indices], packing) for parts in by_rank]
 
 

@@ -1,14 +1,9 @@
-"""Turn decision rows into groups that fit `--max_length`. A table's rows get their options from its labels.
-
-A decision as tokens: the marker tokens, its stored form, and the branches that the model scores.
-"""
+"""Turn decision rows into groups of tokens that fit `--max_length`, and those into the branches that are scored."""
 
 import dataclasses
 import functools
-import itertools
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,12 +16,19 @@ from shardtune.data.sample import LABEL, START, TOKEN, Sample
 from shardtune.data.text import TextEncoder, compile_tokens, quote
 from shardtune.data.tokenizer import RowFormat, add_markers, hash_json, load_tokenizer
 from shardtune.decisions.options import DecisionOptions
-from shardtune.decisions.rows import Decision, check_options, mention_unused, to_decision
-from shardtune.errors import UserError, explain_os_errors
+from shardtune.decisions.rows import (
+    Labels,
+    adopt_labels,
+    check_options,
+    collect_labels,
+    mention_unused,
+    read_labels_file,
+    to_decision,
+)
+from shardtune.errors import UserError
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.rows import Row, read_rows
+from shardtune.files.rows import Row
 from shardtune.files.sources import Source
-from shardtune.files.text import read_lines
 from shardtune.files.values import find_columns
 from shardtune.options.data import DataOptions
 
@@ -98,18 +100,6 @@ class Branching:
 
 
 @dataclasses.dataclass(frozen=True)
-class Labels:
-    """The distinct labels of a text/label table, which become its rows' options."""
-
-    names: tuple[str, ...] = ()
-    protected: bool = False  # some came from a protected file, so rows that take them are protected too
-    are_numbered: bool = False  # the user listed them, so a table may give an index
-
-    def __bool__(self) -> bool:
-        return bool(self.names)
-
-
-@dataclasses.dataclass(frozen=True)
 class DecisionFormat(RowFormat):
     options: DecisionOptions
     branching: Branching
@@ -128,7 +118,9 @@ class DecisionFormat(RowFormat):
         described["--no_option_list"] = str(options.no_option_list).lower()
         if options.num_options:
             described |= {"--num_options": options.num_options, "--seed": str(options.seed)}
-        return described | ({"list of labels": hash_json(self.given_labels.names)} if self.given_labels else {})
+        if self.given_labels:
+            described["list of labels"] = hash_json(self.given_labels.names)
+        return described
 
     @property
     def extras(self) -> dict[str, Any]:
@@ -141,7 +133,9 @@ class DecisionFormat(RowFormat):
         return GroupEncoder(self, labels, labels.protected or any(source.protected for source in sources))
 
     def find_labels(self, training: list[Entry], evaluation: list[Entry], password: str | None) -> None:
-        for number, entry in enumerate([] if self.given_labels else training + evaluation):
+        if self.given_labels:
+            return
+        for number, entry in enumerate(training + evaluation):
             if not (labels := collect_labels(entry, self.options, password)):
                 continue
             if number < len(training):
@@ -150,7 +144,7 @@ class DecisionFormat(RowFormat):
             else:
                 labels = adopt_labels(labels, self.training_labels, entry.name)
             self.labels[tuple(source.path for source in entry.sources)] = labels
-        if self.options.num_options and not (self.given_labels or self.labels or any(e.split for e in training)):
+        if self.options.num_options and not self.labels and not any(entry.split for entry in training):
             raise UserError("--num_options samples from a text/label table, and these rows bring their own. Drop it.")
 
 
@@ -216,7 +210,9 @@ class GroupEncoder(Encoder):
             counts["overlong"] += 1
             return None
         if excess >= len(text_ids):
-            fix = "Raise --max_length, or use fewer options" + " or --no_option_list" * self.branching.has_list
+            fix = "Raise --max_length, or use fewer options"
+            if self.branching.has_list:
+                fix += " or --no_option_list"
             raise BadRow(f"the options need {length - len(text_ids)} tokens, and leave the description no room. {fix}.")
         if self.options.overlong == "refuse":
             raise BadRow(f"a branch has {length} tokens. Raise --max_length, or use --overlong truncate.")
@@ -248,51 +244,3 @@ class GroupEncoder(Encoder):
         others = random.permutation(len(labels) - 1)[: random.randint(wanted[0], wanted[1] + 1) - 1]
         places = sorted([answer, *(others + (others >= answer)).tolist()])
         return [labels[place] for place in places], places.index(answer)
-
-
-def read_labels_file(path: str, encoding: str | None) -> Labels:
-    with explain_os_errors(path), Path(path).expanduser().open("rb") as file:
-        names = tuple(line.strip() for line in read_lines(file, encoding, path) if line.strip())
-    try:
-        check_options(names)
-    except BadRow as error:
-        raise UserError(f"--labels_file {path}: {error}") from None
-    return Labels(names, are_numbered=True)
-
-
-def collect_labels(entry: Entry, options: DecisionOptions, password: str | None) -> Labels:
-    """Return an entry's distinct labels. A file whose first usable row has its own options is not read further."""
-    if entry.split is not None:
-        return Labels(tuple(entry.split.extras.get("labels", ())))
-    names: set[str] = set()
-    for source in entry.sources:
-        rows = read_rows(source, options, password)
-        decisions = filter(None, (_try_row(row, options.columns, source.protected) for row in rows))
-        first = next(decisions, None)
-        if first and first.options is None:
-            names.update(row.label for row in itertools.chain([first], decisions) if isinstance(row.label, str))
-    if names and all(name.isdecimal() or len(name) == 1 for name in names):
-        notify(
-            f"the labels of {entry.name} are numbers or letters, which tell the model nothing. If its rows hold their "
-            "own options, name that column with --columns options=COLUMN. --labels_file can name numbers."
-        )
-    if len({name.casefold() for name in names}) < len(names):
-        notify(f"some labels of {entry.name} differ only in letter case. They are separate options.")
-    return Labels(tuple(sorted(names)), entry.protected)
-
-
-def adopt_labels(own: Labels, training: Sequence[Labels], name: str) -> Labels:
-    """Give an evaluation table the labels of the training table that it shares most with, and any more of its own."""
-    nearest = max(training, key=lambda theirs: len({*own.names} & {*theirs.names}), default=Labels())
-    if set(own.names).isdisjoint(nearest.names):
-        return own
-    if more := set(own.names) - set(nearest.names):
-        notify(f"{name} has {len(more)} labels that the training table lacks. They are options there too.")
-    return Labels(tuple(sorted({*nearest.names, *more})), own.protected or nearest.protected)
-
-
-def _try_row(row: Row, columns: dict[str, Any], protected: bool) -> Decision | None:
-    try:
-        return None if row.error else to_decision(row.fields, columns, protected)
-    except BadRow:
-        return None

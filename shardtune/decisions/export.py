@@ -12,10 +12,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 from shardtune.decisions.encode import DecisionFormat
 from shardtune.decisions.model import read_head, replace_head
 from shardtune.errors import BAD_JSON, UserError, explain_errors
+from shardtune.inference.load import load_base
 from shardtune.inference.options import ServingOptions
 from shardtune.model.files import find_file
 from shardtune.model.kernels.quantize import round_weights
-from shardtune.model.load import SCORE, load_pretrained
+from shardtune.model.load import SCORE
 from shardtune.model.lora.adapter import Adapter
 from shardtune.model.lora.load import PREFIX, apply_adapter, fit_tables, read_adapter
 from shardtune.model.lora.merge import merge_adapter
@@ -145,8 +146,7 @@ def load_scoring_model(options: ServingOptions, dtype: torch.dtype, device: torc
     path, base = options.model_name_or_path, options.find_base()
     settings = Settings.read(path, options.revision)
     overrides = settings.config_overrides | options.config_overrides
-    loading = dataclasses.replace(options, model_name_or_path=base or path, config_overrides=overrides)
-    model = load_pretrained(loading, dtype, needs_head=False, adapter=Path(path) if base else None)
+    model = load_base(options.replace(config_overrides=overrides), dtype, needs_head=False)
     if (head := read_head(path, options.revision)) is None:
         raise UserError(f"{path} lacks its {SCORE}. Copy the folder again.")
     if base is not None:

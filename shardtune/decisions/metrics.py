@@ -6,19 +6,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
-import torch.distributed as dist
 
 from shardtune.data.batching.dealing import Packing
 from shardtune.data.batching.plan import chunk_rows
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.stream import RowStream
-from shardtune.decisions.batches import deal_groups
 from shardtune.decisions.encode import Branching, Group
-from shardtune.decisions.model import BranchScores, collect_scores
+from shardtune.decisions.model import BranchScores, Floats, score_groups
 from shardtune.decisions.rows import TAGS
 from shardtune.world import World, announce
 
-Floats = npt.NDArray[np.float64]
 _NUM_BINS = 10
 _TEMPERATURE_RANGE = (0.05, 20.0)
 
@@ -40,7 +37,9 @@ class Answers:
         for row, count in enumerate(counts):
             members[f"options/{count}"].append(row)
         shares = {}
-        for tag in filter(lambda tag: any(tag in own for own in tags), TAGS):
+        for tag in TAGS:
+            if not any(tag in own for own in tags):
+                continue
             names: dict[str, str] = {}
             for row, value in enumerate(own.get(tag, "unknown") for own in tags):
                 name = names.setdefault(value, f"{tag}/{len(names) + 1 if hides_names else value}")
@@ -91,15 +90,6 @@ def fit_temperature(scores: Floats, labels: npt.NDArray[np.int64]) -> float:
         is_too_sharp = (np.exp(log_softmax(scores / middle)) * margins).sum() > 0
         low, high = (middle, high) if is_too_sharp else (low, middle)
     return (low * high) ** 0.5
-
-
-def score_groups(
-    objective: BranchScores, groups: Sequence[Group], branching: Branching, packing: Packing, world: World
-) -> list[Floats]:
-    """Return each group's scores. Every rank must call this."""
-    step = deal_groups(groups, branching, packing, world)
-    table = collect_scores(objective, step.micro_batches, world, dist.group.WORLD if world.size > 1 else None)
-    return [row[: len(group.options)] for row, group in zip(table.double().cpu().numpy(), groups, strict=True)]
 
 
 def pad_scores(rows: Sequence[Floats]) -> Floats:

@@ -1,16 +1,20 @@
 """A backbone with a scalar head, which scores each branch of a group."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardtune.data.batching.dealing import Step
+from shardtune.data.batching.dealing import Packing, Step
 from shardtune.data.batching.packing import Batch
-from shardtune.decisions.batches import GroupBatch, GroupStep
+from shardtune.decisions.batches import GroupBatch, GroupStep, deal_groups
+from shardtune.decisions.encode import Branching, Group
 from shardtune.errors import UserError
 from shardtune.model.files import find_adapter_weights, map_file, read_weight
 from shardtune.model.load import SCORE
@@ -18,6 +22,8 @@ from shardtune.model.lora.load import PREFIX
 from shardtune.model.objective import Objective
 from shardtune.model.parts import declare_tying
 from shardtune.world import World
+
+Floats = npt.NDArray[np.float64]
 
 
 def replace_head(model: Any, weight: Tensor | None = None) -> Any:
@@ -74,6 +80,15 @@ def collect_scores(objective: BranchScores, batches: list[Batch], world: World, 
     if group is not None:
         dist.all_reduce(found, group=group)
     return blank + found
+
+
+def score_groups(
+    objective: BranchScores, groups: Sequence[Group], branching: Branching, packing: Packing, world: World
+) -> list[Floats]:
+    """Return each group's scores. Every rank must call this."""
+    step = deal_groups(groups, branching, packing, world)
+    table = collect_scores(objective, step.micro_batches, world, dist.group.WORLD if world.size > 1 else None)
+    return [row[: len(group.options)] for row, group in zip(table.double().cpu().numpy(), groups, strict=True)]
 
 
 def preview_split_groups(objective: BranchScores, step: Step, world: World) -> Step:

@@ -1,15 +1,22 @@
-"""Recognise a decision row: a description with its own options, or a line of a text/label table."""
+"""Read decision rows: each has its own options, or is a line of a text/label table, whose labels are the options."""
 
+import dataclasses
 import functools
+import itertools
 import re
 import string
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardtune.errors import suggest
+from shardtune.data.entries import Entry
+from shardtune.errors import UserError, explain_os_errors, suggest
 from shardtune.files.faults import BadRow, notify
+from shardtune.files.rows import Row, read_rows
 from shardtune.files.spellings import DECISION_COLUMNS, normalise_name
+from shardtune.files.text import read_lines
 from shardtune.files.values import find_columns, read_row_marks, refuse_media, report_unused, to_structure, to_text
+from shardtune.options.data import DataOptions
 
 TAGS = ("language", "source", "cohort")
 _ONE_OPTION = re.compile(r"(?:option|choice|ending|answer)_?([a-z]|[0-9]+)|([a-z])")
@@ -20,6 +27,18 @@ class Decision(NamedTuple):
     options: list[str] | None  # None in a table, whose labels are its options
     label: int | str | None  # an index into the row's own options, or a table's label as written
     tags: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """The distinct labels of a text/label table, which become its rows' options."""
+
+    names: tuple[str, ...] = ()
+    protected: bool = False  # some came from a protected file, so rows that take them are protected too
+    are_numbered: bool = False  # the user listed them, so a table may give an index
+
+    def __bool__(self) -> bool:
+        return bool(self.names)
 
 
 def to_decision(fields: Mapping[str, Any], columns: dict[str, Any], protected: bool) -> Decision:
@@ -91,12 +110,13 @@ def _plan_layout(
                 hint = "" if protected else suggest(name, by_name)
                 raise BadRow(f"the row has no column {name}, which --columns names as its {part}.{hint or ' Add it.'}")
             plan[part] = by_name.pop(name)
-    for name in by_name if not plan else ():
-        refuse_media(name)
+    else:
+        for name in by_name:
+            refuse_media(name)
     for part, names in DECISION_COLUMNS.items():
         if part not in plan and (found := [name for name in names if name in by_name]):
             plan[part] = by_name[found[0]]
-            for unread in (name for name in (*found[1:], mapped.get(part)) if name):
+            for unread in filter(None, [*found[1:], mapped.get(part)]):
                 notes.append(f"the {part} is read from the column {found[0]}, not from {unread}. See --columns.")
     if "description" not in plan:
         shown = "" if protected or not keys else f" ({', '.join(repr(key[:30]) for key in keys[:12])})"
@@ -143,3 +163,51 @@ def _find_label(label: Any, options: list[str], names: Any, is_typed: bool) -> i
             f"the label matches none of the {len(options)} options. Give an index from 0, or an option's text."
         )
     return found
+
+
+def read_labels_file(path: str, encoding: str | None) -> Labels:
+    with explain_os_errors(path), Path(path).expanduser().open("rb") as file:
+        names = tuple(line.strip() for line in read_lines(file, encoding, path) if line.strip())
+    try:
+        check_options(names)
+    except BadRow as error:
+        raise UserError(f"--labels_file {path}: {error}") from None
+    return Labels(names, are_numbered=True)
+
+
+def collect_labels(entry: Entry, options: DataOptions, password: str | None) -> Labels:
+    """Return an entry's distinct labels. A file whose first usable row has its own options is not read further."""
+    if entry.split is not None:
+        return Labels(tuple(entry.split.extras.get("labels", ())))
+    names: set[str] = set()
+    for source in entry.sources:
+        rows = read_rows(source, options, password)
+        decisions = filter(None, (_try_row(row, options.columns, source.protected) for row in rows))
+        first = next(decisions, None)
+        if first and first.options is None:
+            names.update(row.label for row in itertools.chain([first], decisions) if isinstance(row.label, str))
+    if names and all(name.isdecimal() or len(name) == 1 for name in names):
+        notify(
+            f"the labels of {entry.name} are numbers or letters, which tell the model nothing. If its rows hold their "
+            "own options, name that column with --columns options=COLUMN. --labels_file can name numbers."
+        )
+    if len({name.casefold() for name in names}) < len(names):
+        notify(f"some labels of {entry.name} differ only in letter case. They are separate options.")
+    return Labels(tuple(sorted(names)), entry.protected)
+
+
+def adopt_labels(own: Labels, training: Sequence[Labels], name: str) -> Labels:
+    """Give an evaluation table the labels of the training table that it shares most with, and any more of its own."""
+    nearest = max(training, key=lambda theirs: len({*own.names} & {*theirs.names}), default=Labels())
+    if set(own.names).isdisjoint(nearest.names):
+        return own
+    if more := set(own.names) - set(nearest.names):
+        notify(f"{name} has {len(more)} labels that the training table lacks. They are options there too.")
+    return Labels(tuple(sorted({*nearest.names, *more})), own.protected or nearest.protected)
+
+
+def _try_row(row: Row, columns: dict[str, Any], protected: bool) -> Decision | None:
+    try:
+        return None if row.error else to_decision(row.fields, columns, protected)
+    except BadRow:
+        return None

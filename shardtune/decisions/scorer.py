@@ -1,7 +1,4 @@
-"""Load what decide.py saved, and score new rows with it.
-
-The commands for decision rows: score them, look at them, and freeze them.
-"""
+"""Score new rows with what decide.py saved, and run the commands for decision rows: score, inspect and freeze."""
 
 import collections
 import dataclasses
@@ -24,21 +21,20 @@ from shardtune.decisions.encode import (
     DecisionFormat,
     Group,
     GroupEncoder,
-    Labels,
     load_decision_format,
     make_decision_format,
 )
 from shardtune.decisions.export import Settings, load_scoring_model
-from shardtune.decisions.metrics import Answers, Floats, list_groups, log_softmax, pad_scores, score_groups
-from shardtune.decisions.model import BranchScores
+from shardtune.decisions.metrics import Answers, list_groups, log_softmax, pad_scores
+from shardtune.decisions.model import BranchScores, Floats, score_groups
 from shardtune.decisions.options import FreezeDecisionsOptions, InspectDecisionsOptions, ScoreOptions, ScorerOptions
+from shardtune.decisions.rows import Labels
 from shardtune.errors import UserError, say
 from shardtune.files.faults import BadRow
 from shardtune.files.password import obtain_password
 from shardtune.files.rows import Row, read_rows
 from shardtune.inference.load import choose_device, load_served_tokenizer
 from shardtune.model.fast_path import prove_for_inference
-from shardtune.model.load import quieten_transformers
 from shardtune.model.parts import count_positions
 from shardtune.options.data import ORDINARY_LENGTH
 from shardtune.options.parse import parse_command, parse_options, spell_options
@@ -56,7 +52,6 @@ class Scorer:
     """Call it with decision rows. `labels` are the options of a row that brings none."""
 
     def __init__(self, options: ScorerOptions) -> None:
-        quieten_transformers()
         settings = Settings.read(options.model_name_or_path, options.revision)
         self._world = World(device=choose_device())
         device = self._world.device
@@ -132,7 +127,8 @@ def run_score(argv: Sequence[str]) -> None:
             rows = (row for source in entry.sources for row in read_rows(source, options, password))
             for group, scores in scorer.score(rows, labels, entry.protected):
                 choice = scorer.choose(scores)
-                labelled.extend([(group, scores)] if group.answer is not None else [])
+                if group.answer is not None:
+                    labelled.append((group, scores))
                 tokens = [] if entry.protected else group.options[choice.selected].tolist()
                 text = commands.show_tokens(tokens, scorer.row_format.tokenizer).replace("\n", " ")
                 plain = f"{choice.selected}\t{max(choice.probabilities):.3f}\t{text}".rstrip()

@@ -81,8 +81,8 @@ def _read_objects(text: str) -> Pairs:
             with contextlib.suppress(*_MALFORMED):
                 fields, end = _JSON.raw_decode(text, start)
                 fields = fields["function"] if isinstance(fields.get("function"), dict) else fields
-                for key in [key for key in ("arguments", "parameters", "args") if key in fields][:1]:
-                    yield fields.get("name", fields.get("tool_name")), fields[key]
+                if keys := [key for key in ("arguments", "parameters", "args") if key in fields]:
+                    yield fields.get("name", fields.get("tool_name")), fields[keys[0]]
 
 
 def _read_tagged_json(text: str) -> Pairs:

@@ -24,7 +24,7 @@ from shardtune.files.tools import normalise_tools
 from shardtune.inference.calls import choose_reader
 from shardtune.inference.decoding import encode_prompt, generate, list_stop_ids, load_served_format, make_sampler
 from shardtune.inference.load import load_trained
-from shardtune.inference.options import ChatOptions
+from shardtune.inference.options import ChatOptions, SamplingOptions
 from shardtune.model.parts import count_positions
 from shardtune.options.data import DataOptions
 from shardtune.options.files import FileOptions
@@ -63,7 +63,10 @@ def run_chat(argv: Sequence[str]) -> None:
             answer({"role": "user", "content": text})
         elif num_open := _count_open_calls(messages):
             result = {"role": "tool", "content": text.removeprefix("/tool").strip()}
-            (answer if num_open == 1 else messages.append)(result)
+            if num_open == 1:
+                answer(result)
+            else:
+                messages.append(result)
         else:
             print("(no tool call is waiting for a result)", file=sys.stderr)
 
@@ -98,14 +101,15 @@ def _read_opening(options: ChatOptions) -> Conversation:
         raise UserError(f"{flag}: {error}") from None
     if options.system and any(message["role"] == "system" for message in chat.messages):
         raise UserError("--messages has a system prompt of its own. Remove that, or --system.")
-    chat.messages[:0] = [{"role": "system", "content": options.system}] if options.system else []
+    if options.system:
+        chat.messages.insert(0, {"role": "system", "content": options.system})
     return chat
 
 
 def _read_objects(sources: list[Source], password: str | None) -> list[dict[str, Any]]:
     rows = [row for source in sources for row in read_rows(source, FileOptions(), password)]
-    for row in (row for row in rows if row.error):
-        raise UserError(f"{row.where}: {row.error}")
+    if bad := [row for row in rows if row.error]:
+        raise UserError(f"{bad[0].where}: {bad[0].error}")
     return [row.fields for row in rows]
 
 
@@ -144,7 +148,12 @@ class _Streamer(transformers.TextStreamer):
 
 
 def _stream_reply(
-    model: Any, chat_format: ChatFormat, cutter: TurnCutter, messages: list[Message], tools: Tools, options: ChatOptions
+    model: Any,
+    chat_format: ChatFormat,
+    cutter: TurnCutter,
+    messages: list[Message],
+    tools: Tools,
+    options: SamplingOptions,
 ) -> Message:
     """Print the reply as it is generated, and return it. With tools, special tokens are shown: they may mark a call."""
     tokenizer, prompt_ids = chat_format.tokenizer, encode_prompt(chat_format, cutter, messages, tools)

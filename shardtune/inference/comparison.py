@@ -1,14 +1,48 @@
-"""Metrics that are ratios of sums over rows, the difference between two models' with its interval, and their table."""
+"""The metrics of `infer.py evaluate`: one model's, the difference between two with its interval, and their table."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from shardtune.inference.calls import CallReader, drop_reasoning
+from shardtune.inference.decoding import Reply
+
 Sums = dict[str, np.ndarray]  # by metric, [rows, 2]: each row's part of the numerator and of the denominator
+MATCHES = ("exact_match", "tool_name_match", "tool_arguments_match", "unwanted_tool_calls")
 _LOWER_IS_BETTER = ("loss", "unwanted_tool_calls")
 _ROUNDING = 5e-5  # a smaller difference prints as 0, and is what merging or another batch makes
+
+
+@dataclasses.dataclass
+class Result:
+    """One model's. Rows are in the order of their numbers."""
+
+    name: str
+    sums: Sums
+    counts: dict[str, int]
+    replies: dict[int, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)  # by a row's place
+
+    def summarise(self) -> dict[str, Any]:
+        return {"model": self.name} | average(self.sums) | self.counts
+
+    def describe_row(self, place: int, with_text: bool) -> dict[str, Any]:
+        has_text = with_text and place in self.replies
+        return average(self.sums, [place]) | ({"replies": self.replies[place]} if has_text else {})
+
+
+def match(reply: Reply, reference: Reply, reader: CallReader | None) -> Iterator[tuple[str, bool]]:
+    """Yield the metrics that this reference counts for. The order of several calls does not matter."""
+    yield "exact_match", reply.is_whole and drop_reasoning(reply.text) == drop_reasoning(reference.text)
+    if reader is not None:
+        made, wanted = reader.read(reply.text), reader.read(reference.text)
+        if wanted:
+            yield "tool_name_match", sorted(call.name for call in made) == sorted(call.name for call in wanted)
+            yield "tool_arguments_match", sorted(c.spell() for c in made) == sorted(c.spell() for c in wanted)
+        else:
+            yield "unwanted_tool_calls", bool(made)
 
 
 def average(sums: Sums, rows: slice | list[int] = slice(None)) -> dict[str, float]:
@@ -64,7 +98,10 @@ def tabulate(report: dict[str, Any], names: list[str]) -> Iterator[str]:
     kinds = ("rows", "labels", "replies", "replies_with_calls")
     counts = (f"{kind.replace('_', ' ')} {report[f'num_{kind}']:,}" for kind in kinds if report.get(f"num_{kind}"))
     yield f"data     {report['data']}: {', '.join(counts)}"
-    yield f"\n{'':<21}{'model':>9}" + f"{'against':>9}{'difference':>12}   95% interval" * bool(other)
+    header = f"\n{'':<21}{'model':>9}"
+    if other:
+        header += f"{'against':>9}{'difference':>12}   95% interval"
+    yield header
     for name in names:
         line = f"{name:<21}{report[name]:>9.4f}"
         if other and name in other and name not in report["difference"]:

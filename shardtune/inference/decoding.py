@@ -1,9 +1,4 @@
-"""Generate each prompt's reply as it would be alone: whatever shares its batch, and whatever the model's settings.
-
-The prompt and the stop tokens of a reply, as training had them.
-
-Take prompts and their reference replies out of tokenised rows, and generate the model's own in batches.
-"""
+"""Generate each prompt's reply as it would be alone: whatever shares its batch, and whatever the model's settings."""
 
 import contextlib
 import itertools
@@ -35,6 +30,10 @@ from shardtune.model.parts import (
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.data import DataOptions
 
+Processor = Callable[[Tensor, Tensor], Tensor]  # takes the tokens so far and the logits, and returns logits
+_NOISE_FACTOR = 4
+_FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
+
 
 def encode_prompt(
     chat_format: ChatFormat, cutter: TurnCutter, messages: list[Message], tools: Tools = None
@@ -55,11 +54,6 @@ def load_served_format(options: ServingOptions, data_options: DataOptions) -> Ch
     if chat_format.added_token_ids:
         raise UserError(f"{options.model_name_or_path} was not trained with this chat format. Fine-tune it first.")
     return chat_format
-
-
-Processor = Callable[[Tensor, Tensor], Tensor]  # takes the tokens so far and the logits, and returns logits
-_NOISE_FACTOR = 4
-_FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
 
 
 def generate(

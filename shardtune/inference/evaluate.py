@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,12 @@ from shardtune.files.atomic import write_atomically
 from shardtune.files.encryption import encrypt_bytes
 from shardtune.files.password import obtain_password
 from shardtune.files.paths import refuse_mistyped
-from shardtune.inference.calls import CallReader, choose_reader, drop_reasoning
-from shardtune.inference.comparison import Sums, average, compare_all, find_most_worse, tabulate
-from shardtune.inference.decoding import Reply, generate_replies, list_exchanges
+from shardtune.inference.calls import choose_reader
+from shardtune.inference.comparison import MATCHES, Result, average, compare_all, find_most_worse, match, tabulate
+from shardtune.inference.decoding import generate_replies, list_exchanges
 from shardtune.inference.held_out import Rows, Selection
 from shardtune.inference.load import choose_device, load_on_cpu, load_served_config, load_served_tokenizer
-from shardtune.inference.options import EvaluateOptions
+from shardtune.inference.options import EvaluateOptions, ServingOptions
 from shardtune.inference.regenerate import check_output
 from shardtune.model.fast_path import prove_for_inference
 from shardtune.model.load import quieten_transformers
@@ -44,24 +44,6 @@ from shardtune.options.parse import parse_command
 from shardtune.world import World, announce
 
 _NUM_WORSE_ROWS = 5
-_MATCHES = ("exact_match", "tool_name_match", "tool_arguments_match", "unwanted_tool_calls")
-
-
-@dataclasses.dataclass
-class Result:
-    """One model's. Rows are in the order of their numbers."""
-
-    name: str
-    sums: Sums
-    counts: dict[str, int]
-    replies: dict[int, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)  # by a row's place
-
-    def summarise(self) -> dict[str, Any]:
-        return {"model": self.name} | average(self.sums) | self.counts
-
-    def describe_row(self, place: int, with_text: bool) -> dict[str, Any]:
-        has_text = with_text and place in self.replies
-        return average(self.sums, [place]) | ({"replies": self.replies[place]} if has_text else {})
 
 
 def run_evaluate(argv: Sequence[str]) -> None:
@@ -87,19 +69,19 @@ def run_evaluate(argv: Sequence[str]) -> None:
         listed = [{"row": number, "where": where} for number, where in zip(numbers.tolist(), wheres, strict=True)]
         return print_lines([json.dumps({"rows": listed})] if options.json else map(escape_controls, wheres))
 
-    sides = [(options, rows)]
+    sides: list[tuple[ServingOptions, Rows]] = [(options, rows)]
     was_quantised = selection.run and selection.run["options"].get("load_in_4bit")
     is_recorded = "load_in_4bit" in read_adapter_record(options.model_name_or_path)  # earlier releases did not
     if was_quantised and options.find_base() and not is_recorded and not hasattr(configs[0], "quantization_config"):
         announce("The run's base was in 4 bits. Here it is whole, so the loss is not the one that the run logged.")
     if other:
-        sides.append((other, _fit_rows(rows, other, password, world)))
+        sides.append((other, _fit_rows(rows, other, password)))
         if not (is_shared := np.isin(numbers, sides[1][1].numbers)).all():
             if not is_shared.any():
                 raise UserError("No row is left in the tokens of both models. Raise --max_length.")
             announce(f"{np.count_nonzero(~is_shared):,} rows are left out, since {options.against} lacks them.")
         numbers = numbers[is_shared]
-    results = [_measure(own, its_rows, numbers, world) for own, its_rows in sides]
+    results = [_measure(own, its_rows, numbers, options, world) for own, its_rows in sides]
 
     shares_tokens = other is not None and sides[1][1] is rows
     worse = find_most_worse(results[0].sums, results[1].sums, _NUM_WORSE_ROWS) if shares_tokens else []
@@ -112,7 +94,7 @@ def run_evaluate(argv: Sequence[str]) -> None:
 
     report = results[0].summarise() | {"data": selection.describe(), "num_rows": len(numbers)}
     if options.against:
-        comparable = {name: sums for name, sums in results[0].sums.items() if shares_tokens or name in _MATCHES}
+        comparable = {name: sums for name, sums in results[0].sums.items() if shares_tokens or name in MATCHES}
         report |= {"against": results[1].summarise(), "difference": compare_all(comparable, results[1].sums)}
         report["worse_rows"] = [describe_row(place, False) for place in worse]
     lines = map(escape_controls, tabulate(report, list(average(results[0].sums))))
@@ -137,16 +119,17 @@ def _select(options: EvaluateOptions) -> Selection:
     return Selection.from_run(folder, options.eval_set, options.dataset, local)
 
 
-def _describe_other(options: EvaluateOptions, run: dict[str, Any] | None) -> EvaluateOptions:
+def _describe_other(options: EvaluateOptions, run: dict[str, Any] | None) -> ServingOptions:
     """Return the options that load --against."""
     path, trained = Path(options.against or "").expanduser(), run["options"] if run else {}
     known = {trained.get("model_name_or_path"): trained.get("revision"), options.find_base(): options.revision}
     is_bare = path.is_dir() and not (path / "tokenizer_config.json").exists()
-    return dataclasses.replace(
-        options,
+    return ServingOptions(
         model_name_or_path=options.against or "",
         revision=options.against_revision or known.get(options.against),
-        base_model=None,
+        trust_remote_code=options.trust_remote_code,
+        config_overrides=options.config_overrides,
+        dtype=options.dtype,
         tokenizer_path=options.find_tokenizer() if is_bare and (path / "config.json").exists() else None,
     )
 
@@ -156,7 +139,7 @@ def _dump(value: dict[str, Any], is_printed: bool = False) -> str:
     return json.dumps(finite, ensure_ascii=is_printed)  # some control codes lie beyond ASCII
 
 
-def _fit_rows(rows: Rows, other: EvaluateOptions, password: str | None, world: World) -> Rows:
+def _fit_rows(rows: Rows, other: ServingOptions, password: str | None) -> Rows:
     """A base gets the very tokens that its fine-tune gets. A model with another vocabulary gets its own."""
     name, ours = other.model_name_or_path, rows.chat_format.tokenizer
     theirs = load_served_tokenizer(other)
@@ -168,7 +151,7 @@ def _fit_rows(rows: Rows, other: EvaluateOptions, password: str | None, world: W
     return Rows(rows.selection, make_chat_format(theirs, rows.selection.options, takes_weights=True), password)
 
 
-def _load(options: EvaluateOptions, chat_format: ChatFormat, world: World) -> TokenLosses:
+def _load(options: ServingOptions, chat_format: ChatFormat, world: World) -> TokenLosses:
     name, dtype = options.model_name_or_path, options.compute_dtype(world.device)
     model = load_on_cpu(options, dtype)
     if isinstance(model, peft.PeftModel):
@@ -182,10 +165,10 @@ def _load(options: EvaluateOptions, chat_format: ChatFormat, world: World) -> To
     return TokenLosses(model.requires_grad_(False).to(world.device), None, dtype, world)
 
 
-def _measure(options: EvaluateOptions, rows: Rows, numbers: Indices, world: World) -> Result:
+def _measure(loading: ServingOptions, rows: Rows, numbers: Indices, options: EvaluateOptions, world: World) -> Result:
     """Load a model, and let it go again before the next."""
-    announce(f"Evaluating {options.model_name_or_path}.")
-    model, dataset = _load(options, rows.chat_format, world), rows.take(numbers)
+    announce(f"Evaluating {loading.model_name_or_path}.")
+    model, dataset = _load(loading, rows.chat_format, world), rows.take(numbers)
     longest = measure_longest(dataset, {}, rows.selection.options.max_length)
     check_positions(model.model, longest)
     budget = options.micro_batch_tokens or 2 * longest + (8192 if world.device.type == "cuda" else 0)
@@ -193,17 +176,16 @@ def _measure(options: EvaluateOptions, rows: Rows, numbers: Indices, world: Worl
     sums = np.zeros((len(numbers), 3))  # each row's loss, hits and labels
     with model.evaluating(), tqdm(total=0, unit=" labels", leave=False, disable=None) as bar:
         bar.reset(sum(sample.num_labels for index in range(len(dataset)) for sample in dataset.samples(index)))
-        for batch in (
-            batch for own in chunk_rows(dataset, world) for batch in deal_rows(own, packing, world).micro_batches
-        ):
-            losses = model(batch.to(world.device))
-            values = torch.stack([losses, model.token_hits, torch.ones_like(losses)], 1).cpu().numpy()
-            np.add.at(sums, np.searchsorted(numbers, batch.label_rows.numpy()), values)
-            bar.update(len(values))
+        for chunk in chunk_rows(dataset, world):
+            for batch in deal_rows(chunk, packing, world).micro_batches:
+                losses = model(batch.to(world.device))
+                values = torch.stack([losses, model.token_hits, torch.ones_like(losses)], 1).cpu().numpy()
+                np.add.at(sums, np.searchsorted(numbers, batch.label_rows.numpy()), values)
+                bar.update(len(values))
     metrics = {"loss": sums[:, [0, 2]], "token_accuracy": sums[:, [1, 2]]}
-    result = Result(options.model_name_or_path, metrics, {"num_labels": int(sums[:, 2].sum())})
+    result = Result(loading.model_name_or_path, metrics, {"num_labels": int(sums[:, 2].sum())})
     if options.max_new_tokens:
-        _match_replies(result, model, dataset, numbers, rows.chat_format, options)
+        _match_replies(result, model, dataset, numbers, rows.chat_format, options.max_new_tokens, options.batch_size)
     return result
 
 
@@ -213,7 +195,8 @@ def _match_replies(
     dataset: SupervisedDataset,
     numbers: Indices,
     chat_format: ChatFormat,
-    options: EvaluateOptions,
+    max_new_tokens: int,
+    batch_size: int,
 ) -> None:
     """Generate every trained reply after the data's own earlier turns, and add the matches to `result`."""
     every = [exchange for index in range(len(dataset)) for exchange in list_exchanges(dataset, index, chat_format)]
@@ -227,9 +210,8 @@ def _match_replies(
     reader = choose_reader(TurnCutter(chat_format.text, chat_format.template, DataOptions.reasoning))
     if reader is None:
         announce("This chat template's way of writing tool calls is unknown, so they count only towards exact_match.")
-    limit = options.max_new_tokens or 0
-    replies = generate_replies(model, exchanges, chat_format, limit, options.batch_size)
-    sums, texts = {name: np.zeros((len(numbers), 2)) for name in _MATCHES}, collections.defaultdict(list)
+    replies = generate_replies(model, exchanges, chat_format, max_new_tokens, batch_size)
+    sums, texts = {name: np.zeros((len(numbers), 2)) for name in MATCHES}, collections.defaultdict(list)
     for exchange, reply in zip(exchanges, replies, strict=True):
         place, matches = int(np.searchsorted(numbers, exchange.row)), dict(match(reply, exchange.reference, reader))
         for name, is_true in matches.items():
@@ -240,18 +222,8 @@ def _match_replies(
     result.counts |= {"num_replies": len(replies), "num_replies_with_calls": num_with_calls, "num_cut_replies": num_cut}
     result.replies = dict(texts)
     if num_cut:
-        num_long = sum(len(chat_format.text.encode(exchange.reference.text)) >= limit for exchange in exchanges)
-        ceiling = f", nor would {num_long:,} of the data's own, which so cannot match exactly" * bool(num_long)
+        num_long = sum(
+            len(chat_format.text.encode(exchange.reference.text)) >= max_new_tokens for exchange in exchanges
+        )
+        ceiling = f", nor would {num_long:,} of the data's own, which so cannot match exactly" if num_long else ""
         announce(f"{num_cut:,} of its {len(replies):,} replies did not end within --max_new_tokens{ceiling}.")
-
-
-def match(reply: Reply, reference: Reply, reader: CallReader | None) -> Iterator[tuple[str, bool]]:
-    """Yield the metrics that this reference counts for. The order of several calls does not matter."""
-    yield "exact_match", reply.is_whole and drop_reasoning(reply.text) == drop_reasoning(reference.text)
-    if reader is not None:
-        made, wanted = reader.read(reply.text), reader.read(reference.text)
-        if wanted:
-            yield "tool_name_match", sorted(call.name for call in made) == sorted(call.name for call in wanted)
-            yield "tool_arguments_match", sorted(c.spell() for c in made) == sorted(c.spell() for c in wanted)
-        else:
-            yield "unwanted_tool_calls", bool(made)

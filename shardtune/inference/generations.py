@@ -93,7 +93,9 @@ class Generations:
 def _take_in_turn(eval_sets: dict[str, SupervisedDataset], chat_format: ChatFormat) -> Iterator[tuple[str, Exchange]]:
     """Yield each set's first row, then each one's second. A chat gives its first reply, and text its second half."""
     for index in range(max(map(len, eval_sets.values()), default=0)):
-        for name, rows in ((name, rows) for name, rows in eval_sets.items() if index < len(rows)):
+        for name, rows in eval_sets.items():
+            if index >= len(rows):
+                continue
             exchange = next(list_exchanges(rows, index, chat_format), None)
             if exchange is None:
                 sample = rows.samples(index)[0]

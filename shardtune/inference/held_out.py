@@ -62,7 +62,9 @@ class Selection:
             raise UserError(
                 f"{error} Work in the folder that the run began in, or name its data as --dataset."
             ) from None
-        names = ["validation"] * bool(options.eval_fraction) + [entry.name for entry in entries]
+        names = [entry.name for entry in entries]
+        if options.eval_fraction:
+            names.insert(0, "validation")
         if not names:
             raise UserError(f"The run in {folder} held no rows out. Give --dataset in place of --held_out.")
         if name not in (None, *names):
@@ -96,12 +98,12 @@ class Rows:
                     f"{', '.join(entry.name for entry in selection.entries)} is not the data that the run read, or has "
                     "changed since. Name the run's own as --dataset."
                 )
-            for key, value in self._opened[0].encoding.items() if selection.fraction else ():
-                if saved.get(key) != value:
-                    raise UserError(
-                        f"The run had another {key}, on which its held-out rows depend. "
-                        "Give the run's export as --model_name_or_path, and other models as --against."
-                    )
+            changed = [key for key, value in self._opened[0].encoding.items() if saved.get(key) != value]
+            if selection.fraction and changed:
+                raise UserError(
+                    f"The run had another {changed[0]}, on which its held-out rows depend. "
+                    "Give the run's export as --model_name_or_path, and other models as --against."
+                )
         if not selection.fraction:
             return np.unique(self.numbers)
         held = hold_out(self._stores, selection.fraction, selection.options.seed, selection.split)

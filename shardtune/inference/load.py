@@ -1,6 +1,5 @@
 """Load a model or an adapter, with its base, for inference."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -36,9 +35,7 @@ def _require_language_model(path: Path) -> None:
 def load_served_config(options: ServingOptions) -> Any:
     """Return the config of a language model, or of an adapter's base."""
     _require_language_model(Path(options.model_name_or_path))
-    return load_config(
-        dataclasses.replace(options, model_name_or_path=options.find_base() or options.model_name_or_path)
-    )
+    return load_config(options.for_base())
 
 
 def load_served_tokenizer(options: ServingOptions) -> Any:
@@ -46,14 +43,20 @@ def load_served_tokenizer(options: ServingOptions) -> Any:
     return load_tokenizer(options.find_tokenizer(), options.trust_remote_code, options.tokenizer_revision)
 
 
+def load_base(options: ServingOptions, dtype: torch.dtype | str, needs_head: bool = True) -> Any:
+    """Return a model on the CPU. Of an adapter, return only its base, in the class that the adapter needs."""
+    quieten_transformers()
+    adapter = Path(options.model_name_or_path) if options.find_base() else None
+    return load_pretrained(options.for_base(), dtype, needs_head, adapter)
+
+
 def load_on_cpu(options: ServingOptions, dtype: torch.dtype | str) -> Any:
     """Return a language model, or peft's model of an adapter on its base."""
-    quieten_transformers()
-    path, base = Path(options.model_name_or_path), options.find_base()
+    path = Path(options.model_name_or_path)
     _require_language_model(path)
-    if base is None:
-        return load_pretrained(options, dtype)
-    model = load_pretrained(dataclasses.replace(options, model_name_or_path=base), dtype, adapter=path)
+    model = load_base(options, dtype)
+    if options.find_base() is None:
+        return model
     if (path / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(path)
     return apply_adapter(model, path)

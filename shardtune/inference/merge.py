@@ -1,6 +1,5 @@
 """The command `infer.py merge`: write an adapter and its base as one plain model."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def run_merge(argv: Sequence[str]) -> None:
     generation_config = repair_generation_config(merged, end_ids)
     dtype = merged.get_input_embeddings().weight.dtype
     with explain_errors(f"Cannot read {base} for the export", "Check its files."):
-        writer = ModelWriter(merged, dataclasses.replace(options, model_name_or_path=base), dtype)
+        writer = ModelWriter(merged, options.for_base(), dtype)
         companions = Companions(tokenizer, generation_config, base, options)
 
     def write(folder: Path) -> Contents:

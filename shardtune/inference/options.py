@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.options.data import DataOptions, Length
@@ -33,6 +34,10 @@ class ServingOptions(LoadOptions):
         """Return the base model's path, or None if the model is no adapter."""
         config = self._read_adapter_config()
         return self.base_model or config.get("base_model_name_or_path") if config else None
+
+    def for_base(self) -> Self:
+        """Return the options that load an adapter's base, or else the model itself."""
+        return self.replace(model_name_or_path=os.path.expanduser(self.find_base() or self.model_name_or_path))
 
     def find_tokenizer(self) -> str:
         has_own = (Path(self.model_name_or_path) / "tokenizer_config.json").exists()
@@ -109,8 +114,8 @@ class EvaluateOptions(DataOptions, ServingOptions):
             if getattr(self, name) and not getattr(self, needed):
                 raise UserError(f"--{name} needs --{needed}.")
         of_the_run = self.given & declared_fields(DataOptions).keys() - set(self.local)
-        for name in sorted(of_the_run) if self.held_out else ():
-            raise UserError(f"--held_out reads the rows as the run did, so it takes no --{name}. Remove it.")
+        if self.held_out and of_the_run:
+            raise UserError(f"--held_out reads the rows as the run did, so it takes no --{min(of_the_run)}. Remove it.")
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -37,6 +37,7 @@ from shardtune.inference.decoding import (
 from shardtune.inference.load import load_trained
 from shardtune.inference.options import RegenerateOptions
 from shardtune.model.parts import count_positions
+from shardtune.options.data import DataOptions
 from shardtune.options.parse import option_values, parse_command
 from shardtune.world import World
 
@@ -98,8 +99,9 @@ def _claim_folder(output: Path, sources: list[Source], options: RegenerateOption
     with explain_os_errors(str(folder), "write"):
         path = folder / "settings.json"
         if any(folder.glob("[0-9]*")):  # the settings may change until the first part is written
-            for name in (name for name, value in json.loads(path.read_text()).items() if settings.get(name) != value):
-                raise UserError(f"{folder} was begun with another {name}. Change it back, or remove that folder.")
+            begun = json.loads(path.read_text())
+            if changed := [name for name in begun if settings.get(name) != begun[name]]:
+                raise UserError(f"{folder} was begun with another {changed[0]}. Change it back, or remove that folder.")
         else:
             folder.mkdir(exist_ok=True)
             write_atomically(path, json.dumps(settings).encode())
@@ -107,7 +109,7 @@ def _claim_folder(output: Path, sources: list[Source], options: RegenerateOption
 
 
 def _read_chats(
-    sources: list[Source], options: RegenerateOptions, password: str | None, counts: collections.Counter[str]
+    sources: list[Source], options: DataOptions, password: str | None, counts: collections.Counter[str]
 ) -> Iterator[Conversation]:
     has_good_row = False
     for source in sources:
@@ -122,7 +124,8 @@ def _read_chats(
                     raise BadRow("parts of a message have marks, which a new reply cannot keep. Mark whole replies.")
             except BadRow as error:
                 if not options.skip_bad_rows:
-                    raise UserError(f"{row.where}: {error}{SKIP_THEM * has_good_row}") from None
+                    advice = SKIP_THEM if has_good_row else ""
+                    raise UserError(f"{row.where}: {error}{advice}") from None
                 counts["bad"] += 1
                 continue
             has_good_row = True

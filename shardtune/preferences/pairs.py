@@ -1,4 +1,4 @@
-"""Preference pairs: steps in which each stays whole, a micro-batch's labels summed by reply, and the metrics."""
+"""Preference pairs: their format, steps in which each stays whole, their labels summed by reply, and the metrics."""
 
 import dataclasses
 import hashlib
@@ -10,18 +10,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardtune.data.batching.dealing import Packing, Part, Step, assign, pack_step
-from shardtune.data.batching.packing import Batch, count_packed_tokens, send, sort_by_prefix
+from shardtune.data.batching.dealing import Packing, Step, assign_whole, pack_step
+from shardtune.data.batching.packing import Batch, send, sort_by_prefix
 from shardtune.data.batching.plan import Lengths, StepPlan
 from shardtune.data.batching.rank_groups import Rows
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import measure_longest
-from shardtune.data.pairs import NEEDS_KTO
+from shardtune.data.pairs import NEEDS_KTO, PairFormat
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
+from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError
 from shardtune.preferences.options import PreferenceOptions
 from shardtune.world import World
+
+METRICS = (
+    "loss", "reward_accuracy", "chosen_reward", "rejected_reward", "reward_margin", "chosen_logp", "rejected_logp",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,6 +101,13 @@ class KtoPlan(PairPlan):
         return Sample(input_ids[: self.max_length], trained[: self.max_length], prompt.row)
 
 
+def load_pair_format(options: PreferenceOptions) -> PairFormat:
+    """Return the tokenizer and its chat template, set to read preference rows."""
+    path = options.tokenizer_path or options.model_name_or_path
+    chats = load_chat_format(path, options, revision=options.tokenizer_revision)
+    return PairFormat.extend(chats, takes_rated=options.loss_type == "kto")
+
+
 def plan_pairs(rows: SupervisedDataset | RowStream, options: PreferenceOptions) -> PairPlan:
     steps = (rows, options.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
     if options.loss_type != "kto":
@@ -109,25 +121,13 @@ def deal_pairs(rows: Rows, packing: Packing, world: World) -> PairStep:
     """Return this rank's micro-batches of whole rows."""
     samples = [sample for row in rows for sample in row]
     batching = packing.choose_batching(sort_by_prefix(samples)[1].sum(), sum(map(len, samples)))
-    packing = dataclasses.replace(packing, batching=batching, least_saving=0.0, solo_length=None)
-    _, by_rank = assign([_stand_in(row, packing) for row in rows], packing, world.data_size)
-
-    def count_tokens(part: Part) -> int:
-        return count_packed_tokens([sample for index in part.indices for sample in rows[index]], batching)
-
+    by_rank = assign_whole(rows, dataclasses.replace(packing, batching=batching), world.data_size)
     own = [
         [sample for place, index in enumerate(part.indices) for sample in _mark(rows[index], place)]
         for part in by_rank[world.data_rank]
     ]
-    step = pack_step(samples, own, [list(map(count_tokens, parts)) for parts in by_rank], batching, world)
+    step = pack_step(samples, own, [[part.num_tokens for part in parts] for parts in by_rank], batching, world)
     return PairStep(**vars(step), num_pairs=len(rows))
-
-
-def _stand_in(row: list[Sample], packing: Packing) -> Sample:
-    """For balancing, a pair counts as one sample that begins with its prompt and has as many tokens to compute."""
-    input_ids = np.resize(row[0].input_ids, count_packed_tokens(row, packing.batching))
-    input_ids[len(row[0]) :] = np.resize(row[-1].input_ids[::-1], len(input_ids) - len(row[0]))
-    return Sample(input_ids, np.zeros(len(input_ids), np.bool_))
 
 
 def _split_sides(row: list[Sample]) -> list[list[Sample]]:
@@ -142,17 +142,6 @@ def _mark(row: list[Sample], place: int) -> list[PairSample]:
         key = int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
         marked += [PairSample(**vars(sample), slot=2 * place + sample.is_rejected, key=key) for sample in side]
     return marked
-
-
-METRICS = (
-    "loss",
-    "reward_accuracy",
-    "chosen_reward",
-    "rejected_reward",
-    "reward_margin",
-    "chosen_logp",
-    "rejected_logp",
-)
 
 
 class Pairs:

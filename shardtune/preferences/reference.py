@@ -28,13 +28,18 @@ from tqdm import tqdm
 from shardtune.data.batching.dealing import Packing
 from shardtune.data.batching.packing import Batch, send
 from shardtune.data.load import list_sources
+from shardtune.data.pairs import PairFormat
 from shardtune.data.stream import RowStream
 from shardtune.data.tokenizer import hash_json
 from shardtune.errors import Stopped, UserError
 from shardtune.files.age import Damaged, open_payload, write_payload
 from shardtune.files.atomic import write_atomically
 from shardtune.files.encryption import derive_secret
+from shardtune.files.paths import refuse_mistyped
+from shardtune.inference.load import load_served_tokenizer
+from shardtune.inference.options import ServingOptions
 from shardtune.model.files import fits
+from shardtune.model.load import follow_4bit_checkpoint
 from shardtune.model.token_losses import TokenLosses
 from shardtune.preferences.options import PreferenceOptions
 from shardtune.preferences.pairs import KtoPlan, PairPlan, Pairs
@@ -103,7 +108,8 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         sums = torch.zeros(2, dtype=torch.float64, device=self._world.device)
         if mismatched:
             with model.evaluating(as_shipped=False):
-                for pairs, logps in (self._score(model, batch) for batch in mismatched):
+                for batch in mismatched:
+                    pairs, logps = self._score(model, batch)
                     sums += torch.stack([(logps - self.look_up(pairs)).sum(), pairs.is_present.sum()])
             dist.all_reduce(sums)
         return (sums[0] / sums[1].clamp(min=1)).clamp(min=0)
@@ -185,7 +191,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
             plan.rows.restore(start)
 
     def _list_entries(self, model: TokenLosses, batches: Sequence[Batch]) -> list[tuple[int, float]]:
-        scored = [self._score(model, batch) for batch in batches]
+        scored = [self._score(model, batch) for batch in batches]  # all of them, before any waits for the GPU
         return [
             entry
             for pairs, logps in scored
@@ -254,6 +260,29 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         if (table := world.broadcast(table)) and table[2]["version"] > VERSION:
             raise UserError(f"The reference's table has format version {table[2]['version']}. Upgrade shardtune.")
         return table
+
+
+def describe_reference(options: PreferenceOptions, pair_format: PairFormat, world: World) -> PreferenceOptions:
+    """Return the options that load --ref_model_name_or_path as the model. Every rank must call this."""
+    path, ours = str(options.ref_model_name_or_path), pair_format.tokenizer.get_vocab()
+    before_markers = {token: ours[token] for token in ours if ours[token] not in pair_format.added_token_ids}
+    with world.together():
+        named = ServingOptions(
+            model_name_or_path=path, revision=options.ref_revision, trust_remote_code=options.trust_remote_code
+        )
+        refuse_mistyped(path, "reference")
+        if load_served_tokenizer(named).get_vocab() not in (ours, before_markers):
+            raise UserError(f"The reference {path} has another tokenizer. Name one with the model's.")
+    base = named.find_base()
+    world.require_same({"the reference": bool(base)})  # an adapter loads with other collectives
+    own = options.replace(
+        model_name_or_path=base or path, revision=named.revision, lora=bool(base),
+        init_adapter=path if base else None, lora_init="standard",
+        activation_checkpointing="off", freeze_parameters=(), unfrozen_parameters=(),
+        given=options.given - {"lora_r", "lora_alpha", "use_rslora", "use_dora"},  # those are the policy's
+    )  # fmt: skip
+    with world.together():
+        return follow_4bit_checkpoint(own)
 
 
 def _identify_model(model: Any, fingerprint: str, options: PreferenceOptions) -> dict[str, str]:

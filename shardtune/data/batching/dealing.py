@@ -13,7 +13,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shardtune.data.batching.balancing import Costs
-from shardtune.data.batching.packing import Batch, Batching, Integers, pack, pack_filler, sort_by_prefix, split_tokens
+from shardtune.data.batching.packing import (
+    Batch,
+    Batching,
+    Integers,
+    count_packed_tokens,
+    pack,
+    pack_filler,
+    sort_by_prefix,
+    split_tokens,
+)
 from shardtune.data.sample import Sample
 from shardtune.errors import UserError
 from shardtune.world import World
@@ -172,6 +181,29 @@ def assign(samples: Sequence[Sample], packing: Packing, num_ranks: int) -> tuple
         slot, rank = divmod(number, num_ranks)
         by_rank[-1 - rank if slot % 2 else rank].append(part)  # back and forth, which evens the ranks' totals
     return batching, by_rank
+
+
+def assign_whole(rows: Sequence[Sequence[Sample]], packing: Packing, num_ranks: int) -> list[list[Part]]:
+    """Like `assign`, for rows whose samples must share a micro-batch. A part's indices are those of rows.
+
+    It takes the packing's batching as it is, and runs no sample alone. The budget is met only as far as a row's tokens
+    can be told from its stand-in, and a part's `num_tokens` is the true count.
+    """
+    packing = dataclasses.replace(packing, least_saving=0.0, solo_length=None)
+    _, by_rank = assign([_make_stand_in(row, packing.batching) for row in rows], packing, num_ranks)
+
+    def recount(part: Part) -> Part:
+        samples = [sample for index in part.indices for sample in rows[index]]
+        return Part(part.indices, count_packed_tokens(samples, packing.batching))
+
+    return [list(map(recount, parts)) for parts in by_rank]
+
+
+def _make_stand_in(row: Sequence[Sample], batching: Batching) -> Sample:
+    """For balancing, a row counts as one sample that begins as it does and has as many tokens to compute."""
+    input_ids = np.resize(row[0].input_ids, count_packed_tokens(row, batching))
+    input_ids[len(row[0]) :] = np.resize(row[-1].input_ids[::-1], len(input_ids) - len(row[0]))
+    return Sample(input_ids, np.zeros(len(input_ids), np.bool_))
 
 
 def pads_too_much(size: int, num_real_tokens: int) -> bool:
