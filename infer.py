@@ -18,11 +18,11 @@ To score in your own program: `from infer import load_scorer`.
 from collections.abc import Sequence
 
 from shardtune.decisions.scorer import load_scorer, run_score
-from shardtune.drafts.speculate import run_speculate
-from shardtune.drafts.teachers.command import run_dump
+from shardtune.drafts.evaluate import run_speculate
+from shardtune.drafts.teachers.dump import run_dump
 from shardtune.inference.chat import run_chat
 from shardtune.inference.evaluate import run_evaluate
-from shardtune.inference.merge import run_merge
+from shardtune.inference.load import run_merge
 from shardtune.inference.regenerate import run_regenerate
 from shardtune.options.parse import run_command
 

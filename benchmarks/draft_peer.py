@@ -102,7 +102,7 @@ def train_peer(options: DraftOptions, ours: Path, result: Path) -> None:
 def become_peer(draft: Any, weights: dict[str, Tensor]) -> None:
     """Give our draft the peer's weights, and for EAGLE-3 its extra norms, so that the same code measures both."""
     is_eagle3 = "input_norm.weight" in weights
-    borrowed = ("embed_tokens.", "verifier_", *["lm_head."] * (not is_eagle3))
+    borrowed = ("embed_tokens.", "verifier_") if is_eagle3 else ("embed_tokens.", "verifier_", "lm_head.")
     weights = {name: value for name, value in weights.items() if not name.startswith(borrowed)}
     if not is_eagle3:
         draft.load_state_dict(weights)

@@ -10,7 +10,6 @@ finished draft, and only measures again. Decoding is always in fp32, so that gre
 
 import argparse
 import contextlib
-import dataclasses
 import importlib
 import io
 import json
@@ -31,8 +30,7 @@ from shardtune.drafts.decode import cut_prompt, summarise_rounds
 from shardtune.drafts.export import load_draft
 from shardtune.drafts.loss import Mix, Teacher, score_prediction
 from shardtune.drafts.options import DraftOptions
-from shardtune.drafts.plan import list_samples
-from shardtune.drafts.rows import DraftBatch, Rows
+from shardtune.drafts.rows import DraftBatch, Rows, list_samples
 from shardtune.drafts.target import load_served_target, load_target_format
 from shardtune.drafts.teachers.dump import Dumps
 from shardtune.options.parse import parse_options, spell_options
@@ -87,10 +85,10 @@ def measure_acceptance(options: DraftOptions, held_out: Path, peer: Path | None)
     """
     from benchmarks.draft_peer import become_peer
 
-    options = dataclasses.replace(options, train_dataset=(str(held_out),), dtype="fp32")
+    options = options.replace(train_dataset=(str(held_out),), dtype="fp32")
     target, dumps, world = load_served_target(options), Dumps([held_out]), World()
     own = load_draft(f"{options.output_dir}/final", target)
-    own.num_positions, own.settings.num_anchors = LOOKAHEAD, None
+    own.num_positions, own.settings = LOOKAHEAD, own.settings.replace(num_anchors=None)
     dumps.connect(target, own.taps)
     if peer:
         become_peer(own, torch.load(peer)["weights"])

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import shlex
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -15,10 +14,9 @@ from shardtune.data.batching.packing import Batch, send
 from shardtune.data.load import Datasets
 from shardtune.data.tokenizer import load_chat_format, load_tokenizer
 from shardtune.distillation.options import DistillOptions
-from shardtune.drafts.plan import list_samples
-from shardtune.drafts.rows import trace_samples
+from shardtune.drafts.rows import list_samples, trace_samples
 from shardtune.drafts.target import locate_base, make_target
-from shardtune.drafts.teachers.dump import MANIFEST, Dumps
+from shardtune.drafts.teachers.dump import Dumps, list_dumps
 from shardtune.errors import UserError
 from shardtune.inference.load import load_served_tokenizer
 from shardtune.inference.options import ServingOptions
@@ -65,12 +63,11 @@ def find_teacher(options: DistillOptions, world: World) -> TeacherOptions:
 def describe_teacher(options: DistillOptions) -> TeacherOptions:
     names = [field.name for field in dataclasses.fields(TrainingOptions) if field.name not in _STUDENTS_OWN]
     own: Any = {"model_name_or_path": options.teacher_model_name_or_path, "revision": options.teacher_revision}
-    folders = [Path(item).expanduser() for item in options.train_dataset + options.eval_dataset]
-    if dumps := [folder for folder in folders if (folder / MANIFEST).exists()]:
+    if dumps := list_dumps(options.train_dataset + options.eval_dataset):
         own["dumps"] = Dumps(dumps)
         if own["dumps"].policy:
             raise UserError(f"KL needs whole logits, and {dumps[0]} holds the top k. Dump again, without --top_k.")
-    return TeacherOptions(**{name: getattr(options, name) for name in names} | own)
+    return TeacherOptions(**{name: getattr(options, name) for name in names} | own).replace()  # which is frozen
 
 
 def require_same_vocabulary(tokenizer: Any, options: DistillOptions, teacher: TeacherOptions) -> None:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from shardtune.data.sample import Sample
-from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.method import Method, Propose
-from shardtune.drafts.target import States, Target
+from shardtune.drafts.target import CachedModel, States, Target
 from shardtune.errors import UserError
 from shardtune.world import World
 

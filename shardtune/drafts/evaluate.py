@@ -1,21 +1,36 @@
-"""A draft's evaluation: its loss and accuracy on held-out rows, and its real acceptance when decoding."""
+"""Measure a draft's loss and real acceptance: during training, and with `infer.py speculate`."""
 
 import dataclasses
+import json
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from shardtune.data.batching.dealing import Packing
 from shardtune.data.batching.plan import deal_evaluation
 from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.entries import find_entry, open_entries
+from shardtune.data.length import settle_length
 from shardtune.data.stream import RowStream
-from shardtune.drafts.decode import Decoder, cut_prompt, summarise_rounds
+from shardtune.drafts.decode import Decoder, Sampler, cut_prompt, summarise_rounds
+from shardtune.drafts.export import load_draft
+from shardtune.drafts.method import Method
 from shardtune.drafts.objective import DraftLoss
-from shardtune.drafts.options import DraftOptions
-from shardtune.drafts.plan import deal_drafts, list_samples
+from shardtune.drafts.options import DraftOptions, SpeculateOptions
+from shardtune.drafts.plan import deal_drafts
+from shardtune.drafts.rows import list_samples
+from shardtune.drafts.target import load_served_target, load_target_format
 from shardtune.errors import UserError
+from shardtune.files.password import obtain_password
+from shardtune.inference.decoding import list_stop_ids
 from shardtune.model.objective import FastPath
 from shardtune.options.config_file import name_program
+from shardtune.options.parse import parse_command
 from shardtune.world import World, announce
 
 ACCEPTANCE = "eval_acceptance_length"
@@ -45,8 +60,10 @@ class Evaluation:
     def list_metrics(self) -> list[str]:
         """Return those that can define the best step."""
         kinds = ("loss", "expected_acceptance", "accuracy/position/1")
-        is_always_decoded = self.sets and self.prompts and self.options.acceptance_steps is None
-        return [f"eval_{name}_{kind}" for name in self.sets for kind in kinds] + [ACCEPTANCE] * bool(is_always_decoded)
+        names = [f"eval_{name}_{kind}" for name in self.sets for kind in kinds]
+        if self.sets and self.prompts and self.options.acceptance_steps is None:  # then every evaluation decodes
+            names.append(ACCEPTANCE)
+        return names
 
     def evaluate(self, objective: DraftLoss, packing: Packing, lookahead: int) -> dict[str, float]:
         """Every rank must call this."""
@@ -85,3 +102,65 @@ class Evaluation:
         with objective.evaluating(FastPath()):  # a key-value cache needs the models' own attention
             decoded = objective.run_gathered(decode)
         return {ACCEPTANCE: summarise_rounds([count for _, rounds in decoded for count in rounds], lookahead)[0]}
+
+
+def run_speculate(argv: Sequence[str]) -> None:
+    options = parse_command(SpeculateOptions, argv)
+    world, entries = World(), [find_entry(item) for item in options.dataset]
+    password = obtain_password(options, [source for entry in entries for source in entry.sources], world)
+    chat_format = load_target_format(options)
+    options = settle_length(options, entries, chat_format.tokenizer)
+    stores = [part.store for part in open_entries(entries, options, chat_format, password, world)]
+    rows = SupervisedDataset.from_stores(stores, None, False, {})
+    prompts = [cut_prompt(rows.samples(row)[-1]) for row in range(len(rows))[: options.num_prompts]]
+    target, path = load_served_target(options), options.draft_model_path
+    draft = load_draft(path, target)
+    if options.tree and not draft.guesses_are_independent:
+        raise UserError("--tree needs guesses that do not depend on each other, as Medusa's and DFlash's. Drop it.")
+    count = draft.choose_lookahead(len(options.tree) or options.lookahead)
+    generator = torch.Generator().manual_seed(torch.seed() if options.seed is None else options.seed)
+    sampler = Sampler(options.temperature, options.top_p, generator)
+    decoder = Decoder(target, list_stop_ids(target.model, chat_format), options.max_new_tokens, sampler)
+    report = measure(decoder, draft, prompts, count, [int(width) for width in options.tree])
+    print(json.dumps(report) if options.json else _describe(report))
+
+
+def measure(
+    decoder: Decoder, draft: Method, prompts: list[list[int]], count: int, tree: Sequence[int]
+) -> dict[str, Any]:
+    """Time each prompt both ways in turn, after a short warm-up of each."""
+    decoder.fit(max(prompts, key=len), draft, count)
+    warm_up = dataclasses.replace(decoder, max_new_tokens=2, sampler=Sampler())
+    warm_up.decode_alone(prompts[0][:16])
+    warm_up.decode(prompts[0][:16], draft, count, tree)
+    seconds, num_tokens, accepted, num_different = [0.0, 0.0], [0, 0], [], 0
+    for prompt in tqdm(prompts, unit=" prompts", leave=False, disable=not sys.stderr.isatty()):
+        fitted, started = decoder.fit(prompt, draft, count), time.perf_counter()
+        alone = fitted.decode_alone(prompt)
+        switched = time.perf_counter()
+        reply, rounds = fitted.decode(prompt, draft, count, tree)
+        seconds = [seconds[0] + switched - started, seconds[1] + time.perf_counter() - switched]
+        num_tokens = [num_tokens[0] + len(alone), num_tokens[1] + len(reply)]
+        accepted += rounds
+        num_different += alone != reply
+    length, by_position = summarise_rounds(accepted, count)
+    speeds = [tokens / own for tokens, own in zip(num_tokens, seconds, strict=True)]
+    return {
+        "acceptance_length": length, "acceptance_by_position": by_position, "speedup": speeds[1] / speeds[0],
+        "identical": None if decoder.sampler.temperature else num_different == 0,
+        "num_prompts": len(prompts), "num_rounds": len(accepted), "tokens_per_second": speeds[1],
+    }  # fmt: skip
+
+
+def _describe(report: dict[str, Any]) -> str:
+    verdicts = {
+        None: "sampled",
+        True: "identical to the target's own",
+        False: "not always the target's own, as 16-bit ties can cause",
+    }
+    return (
+        f"acceptance length  {report['acceptance_length']:.2f} tokens a round, over {report['num_rounds']:,} rounds\n"
+        f"by position        {' '.join(f'{share:.2f}' for share in report['acceptance_by_position'])}\n"
+        f"speed-up           {report['speedup']:.2f}x, at {report['tokens_per_second']:.1f} tokens/s\n"
+        f"text               {verdicts[report['identical']]}"
+    )

@@ -1,6 +1,5 @@
 """A draft's saved form, which serving engines load as it is, plus draft.json. And loading it again."""
 
-import dataclasses
 import json
 import shlex
 from pathlib import Path
@@ -14,8 +13,7 @@ from shardtune.data.tokenizer import RowFormat
 from shardtune.drafts.method import Method, read_config, read_facts
 from shardtune.drafts.methods import METHODS
 from shardtune.drafts.objective import DraftLoss
-from shardtune.drafts.options import DraftOptions, take_defaults
-from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.target import Target
 from shardtune.errors import UserError
 from shardtune.model.files import read_weight
@@ -41,12 +39,13 @@ class DraftExporter(Exporter):
         self.draft, self.method, self.is_co_trained = objective.draft, options.method, objective.is_co_training
         dtype = DTYPES.get(options.save_dtype, objective.model.get_input_embeddings().weight.dtype)
         name: Any = {value: name for name, value in DTYPES.items()}[dtype]
-        typed = dataclasses.replace(options, save_dtype=name)
+        typed = options.replace(save_dtype=name)
         models = [objective.model] if adapter else self.draft.list_models()
         self.inner = ModelExporter(models[0], adapter, row_format, typed, world) if models else None
         super().__init__(objective, None, objective.model, options, world)
         self.trained_adapter, self.writes_merged = adapter, bool(self.inner and self.is_co_trained)
         self._target_path, self._lookahead = options.model_name_or_path, self.draft.choose_lookahead(options.lookahead)
+        self._target_is_adapter = options.find_base() is not None
         self.num_bytes *= self.draft.num_exports
 
     def name_weights(self) -> dict[str, Tensor]:
@@ -60,21 +59,19 @@ class DraftExporter(Exporter):
         contents: Contents = {}
         own = {name: weight for name, weight in weights.items() if not name.startswith(_INNER)}
         dtype = str(self.dtype).removeprefix("torch.")
-        for name, (config, tensors) in self.draft.export(own).items() if own else ():
-            (folder / name).mkdir(exist_ok=True)
-            save_file(tensors, folder / name / "model.safetensors", metadata={"format": "pt"})
-            contents[folder / name] = tensors
-            _write_json(config | {"dtype": dtype, "torch_dtype": dtype}, folder / name / "config.json")
+        if own:
+            for name, (config, tensors) in self.draft.export(own).items():
+                (folder / name).mkdir(exist_ok=True)
+                save_file(tensors, folder / name / "model.safetensors", metadata={"format": "pt"})
+                contents[folder / name] = tensors
+                _write_json(config | {"dtype": dtype, "torch_dtype": dtype}, folder / name / "config.json")
         if self.inner:
             (place := folder / _ADAPTER if own else folder).mkdir(exist_ok=True)
             inner = {name.removeprefix(_INNER): weights[name] for name in weights if name not in own}
             contents |= self.inner.write(inner, place)
-        facts: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "method": self.method,
-            "target": self._target_path,
-        }
-        facts |= {"unadapted_target": self.draft.target.files_hash} if self.is_co_trained else {}
+        facts: dict[str, Any] = {"format_version": FORMAT_VERSION, "method": self.method, "target": self._target_path}
+        if self.is_co_trained:
+            facts["unadapted_target"] = self.draft.target.files_hash
         _write_json(facts | self.draft.describe(), folder / "draft.json")
         return contents
 
@@ -85,7 +82,7 @@ class DraftExporter(Exporter):
 
     def _say_commands(self, folder: OutputFolder) -> None:
         target = str(folder.path / "merged") if self.writes_merged else self._target_path
-        announce(describe_serving(folder.final, target, self._lookahead, self.draft, self.options))
+        announce(_describe_serving(folder.final, target, self._target_is_adapter, self._lookahead, self.draft))
 
 
 def _write_json(values: dict[str, Any], path: Path) -> None:
@@ -99,21 +96,19 @@ def describe_engines(options: DraftOptions) -> str:
     return f"No current serving engine loads a draft by {options.method}. Only {name_program('infer')} speculate does."
 
 
-def describe_serving(final: Path, target: str, lookahead: int, draft: Method, options: Any) -> str:
+def _describe_serving(final: Path, target: str, target_is_adapter: bool, lookahead: int, draft: Method) -> str:
     """Return a run's last lines: the commands that measure and serve the draft in `final`."""
     paths = {"target": shlex.quote(target), "draft": shlex.quote(str(final))}
     paths["draft_in_json"] = json.dumps(str(final)).replace("'", "\\u0027")
     measure = "speculate --model_name_or_path {target} --draft_model_path {draft} --dataset FILE"
     lines = [f"Saved {final}. Measure it: {name_program('infer')} {measure.format(**paths)}"]
-    if options.find_base() and draft.engines:
+    if target_is_adapter and draft.engines:
         lines.append("An engine needs the target merged: fine-tune with --save_merged, and serve that folder.")
         paths["target"] = "MERGED"
     count = lookahead if draft.most_proposals is None else draft.most_proposals
-    commands = {
-        name: text.format(**paths, count=count, count_with_anchor=count + 1)
-        for name, text in draft.choose_engines(draft.config).items()
-    }
-    return "\n".join(lines + [f"{name}: {command}" for name, command in commands.items()])
+    for name, command in draft.choose_engines(draft.config).items():
+        lines.append(f"{name}: {command.format(**paths, count=count, count_with_anchor=count + 1)}")
+    return "\n".join(lines)
 
 
 def find_method(path: str) -> str:
@@ -132,9 +127,8 @@ def find_method(path: str) -> str:
 
 def load_draft(path: str, target: Target) -> Method:
     """Load a draft for decoding, on the target's device and in its type."""
-    method, settings = METHODS[find_method(path)], DraftSettings()
-    take_defaults(settings, method.defaults)
-    draft = method.load(path, settings, target)
+    method = METHODS[find_method(path)]
+    draft = method.load(path, method.make_default_settings(), target)
     with torch.no_grad():  # buffers, such as RoPE's frequencies, keep their width
         for weight in (*draft.parameters(), *target.model.parameters()):
             weight.data = weight.data.to(target.head.dtype)

@@ -148,7 +148,9 @@ def score_prediction(prediction: Prediction, teacher: Teacher) -> tuple[Tensor, 
             own, logits = prediction.lose([part.requires_grad_(is_training) for part in parts], lesson)
             own = own * weights[chosen]
         losses[chosen], hits[chosen] = own, (logits.argmax(1) == lesson.top).float()
-        for number, gradient in enumerate(torch.autograd.grad(own, parts, torch.ones_like(own)) if is_training else ()):
+        if not is_training:
+            return
+        for number, gradient in enumerate(torch.autograd.grad(own, parts, torch.ones_like(own))):
             gradient, weight = gradient.to(hiddens[number].dtype), terms[number][1]
             if (hidden_grad := gradients[2 * number]) is not None:
                 hidden_grad[chosen] = multiply(gradient, weight).float()

@@ -1,22 +1,17 @@
-"""What a draft method provides. Each one is a file in methods/.
+"""What each draft method in methods/ provides: its weights, its guesses, its export and the commands that serve it."""
 
-The commands that serve a draft, with paths and counts left to fill in.
-"""
-
-import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardtune.data.sample import Sample
 from shardtune.drafts.loss import Prediction, Teacher
-from shardtune.drafts.rows import Rows
+from shardtune.drafts.rows import Census, Rows
 from shardtune.drafts.settings import DraftSettings
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError, explain_errors, suggest
@@ -25,6 +20,12 @@ from shardtune.model.kernels.loss import Squash
 from shardtune.model.objective import Objective
 from shardtune.model.parts import count_positions
 from shardtune.model.sharding import local_part
+
+Config = dict[str, Any]
+Weights = dict[str, Tensor]
+Pick = Callable[[Tensor], int]  # takes logits over the target's vocabulary, and returns the token proposed
+Propose = Callable[[list[int], States, int, Pick], None]  # see `Method.start_decoding`
+_BAD_CONFIG = (KeyError, TypeError, ValueError, RuntimeError)
 
 
 def serve_by_vllm(method: str) -> str:
@@ -46,28 +47,6 @@ def serve_by_llama_cpp(kind: str) -> str:
         f"convert_hf_to_gguf.py {{draft}}{borrowed} --outtype bf16 --outfile draft.gguf && "
         f"llama-server -m target.gguf -md draft.gguf --spec-type draft-{kind} --spec-draft-n-max {{count}}"
     )
-
-
-Config = dict[str, Any]
-Weights = dict[str, Tensor]
-Pick = Callable[[Tensor], int]  # takes logits over the target's vocabulary, and returns the token proposed
-Propose = Callable[[list[int], States, int, Pick], None]  # see `Method.start_decoding`
-_BAD_CONFIG = (KeyError, TypeError, ValueError, RuntimeError)
-
-
-@dataclasses.dataclass(frozen=True)
-class Census:
-    """Which tokens the training data uses."""
-
-    list_samples: Callable[[], Iterable[Sample]]
-    template_ids: Sequence[int]
-    is_protected: bool
-
-    def count(self, vocabulary_size: int, labels_only: bool) -> np.ndarray:
-        counts = np.zeros(vocabulary_size, dtype=np.int64)
-        for sample in self.list_samples():
-            np.add.at(counts, sample.input_ids[sample.trained] if labels_only else sample.input_ids, 1)
-        return counts
 
 
 class Method(nn.Module):
@@ -94,6 +73,11 @@ class Method(nn.Module):
         self.config, self.settings, self.target = config, settings, target
 
     @classmethod
+    def make_default_settings(cls) -> DraftSettings:
+        settings = DraftSettings()
+        return settings.replace(**{name: value for name, value in cls.defaults.items() if hasattr(settings, name)})
+
+    @classmethod
     def configure(cls, settings: DraftSettings, target: Target) -> Config:
         """Return a new draft's config."""
         raise NotImplementedError
@@ -108,8 +92,8 @@ class Method(nn.Module):
         if settings.draft_model_path:
             return cls.load(settings.draft_model_path, settings, target)
         config = cls.configure(settings, target)
-        for key in settings.draft_config.keys() - config.keys():
-            raise UserError(f"--draft_config: the draft's config has no {key}.{suggest(key, config)}")
+        if unknown := sorted(settings.draft_config.keys() - config.keys()):
+            raise UserError(f"--draft_config: the draft's config has no {unknown[0]}.{suggest(unknown[0], config)}")
         if settings.draft_config.get("num_hidden_layers") not in (None, config.get("num_hidden_layers")):
             raise UserError("--draft_config cannot change num_hidden_layers. Use --draft_layers, where it applies.")
         return cls._construct(config | settings.draft_config, settings, target, "--draft_config")

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from shardtune.data.batching.packing import Batch, pack, split_tokens
 from shardtune.data.sample import Sample
-from shardtune.drafts.footprint import DraftFootprint
 from shardtune.drafts.loss import Mix, Teacher, score_prediction
 from shardtune.drafts.method import Method, TapReader
+from shardtune.drafts.plan import DraftFootprint
 from shardtune.drafts.rows import DraftBatch, Rows, trace_samples
 from shardtune.drafts.target import States
 from shardtune.drafts.teachers.provider import StateProvider
@@ -152,10 +152,10 @@ class DraftLoss(Objective):
             states[name] = whole.to(dtype) if name in blank else whole
         return states
 
-    @torch.no_grad()
     def count_footprint(self, options: ModelOptions) -> Footprint:
         return DraftFootprint(self.draft, options, self.dtype, self.world.device.type)
 
+    @torch.no_grad()
     def calibrate(self, samples: Sequence[Sample]) -> None:
         """Measure the target's hidden states on a few samples, if the draft scales them. Every rank must call this."""
         if not isinstance(self.draft, TapReader):

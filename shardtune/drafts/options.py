@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.errors import UserError, suggest
@@ -16,17 +16,9 @@ if TYPE_CHECKING:
     from shardtune.drafts.method import Method
 
 MethodName = Literal["standalone", "eagle3", "dflash", "eagle", "medusa", "domino", "dflash_lora"]
+_WARMUP = {"warmup_steps", "warmup_ratio"}  # the user's choice of either replaces a method's
 _FOR_EVERY_METHOD = {"draft_model_path", "top_k", "top_p"}
 _FOR_NEW_DRAFTS = {"draft_layers", "draft_config", "draft_vocab_size", "block_size", "mask_token"}
-
-
-def take_defaults(settings: DraftSettings, defaults: dict[str, Any]) -> None:
-    given = settings.given | (
-        {"warmup_steps", "warmup_ratio"} if {"warmup_steps", "warmup_ratio"} & settings.given else set()
-    )
-    for name, value in defaults.items():
-        if name not in given:
-            setattr(settings, name, value)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -76,7 +68,9 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
 
     def check(self) -> None:
         defaults = DEFAULTS[self.method]
-        take_defaults(self, defaults)
+        for name, value in defaults.items():
+            if self.given.isdisjoint(_WARMUP if name in _WARMUP else [name]):
+                setattr(self, name, value)
         for name in sorted((declared_fields(DraftSettings).keys() | {"lora"}) & self.given - _FOR_EVERY_METHOD):
             if name not in defaults and getattr(self, name) is not False:
                 takers = ", ".join(other for other in DEFAULTS if name in DEFAULTS[other])
@@ -105,8 +99,8 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
             raise UserError(
                 "The target is an adapter, and this run would add a second. Give its merged/ as the target."
             )
-        for name in sorted({"draft_only_steps", "preservation_weight"} & self.given) if not self.lora else ():
-            raise UserError(f"--{name} steers the co-training of the target, so it needs --lora.")
+        if not self.lora and (names := {"draft_only_steps", "preservation_weight"} & self.given):
+            raise UserError(f"--{min(names)} steers the co-training of the target, so it needs --lora.")
 
     def check_with_torch(self) -> None:
         super().check_with_torch()
@@ -185,14 +179,15 @@ class DumpOptions(ProducerOptions, FreezeOptions):
 
     def check(self) -> None:
         super().check()
-        for name in set(self.method) - DEFAULTS.keys() | {"dflash_lora"} & set(self.method):
+        if unfit := [name for name in self.method if name not in DEFAULTS or name == "dflash_lora"]:
+            name = unfit[0]
             raise UserError(f"--method {name} does not train from a dump.{suggest(name, DEFAULTS.keys() - {name})}")
         if self.top_k and (self.taps or set(self.method) - {"standalone"}):
             raise UserError("--top_k keeps no states, so it serves only --method standalone. Drop it, or --taps.")
         if not (self.top_k or self.taps or self.method):
             raise UserError("Say what to keep: --method for a draft's usual states, --taps, or --top_k for the policy.")
-        for name in sorted({"top_p", "temperature"} & self.given) if not self.top_k else ():
-            raise UserError(f"--{name} filters the policy, so it needs --top_k.")
+        if not self.top_k and (names := {"top_p", "temperature"} & self.given):
+            raise UserError(f"--{min(names)} filters the policy, so it needs --top_k.")
 
 
 def choose_dump_options(argv: Sequence[str]) -> type[ProducerOptions]:

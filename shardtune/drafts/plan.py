@@ -1,21 +1,32 @@
-"""Deal a step's samples for a draft, whose loss has its own denominator."""
+"""Plan a draft's run: steps that count its guesses, and the memory and arithmetic that they take."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from shardtune.data.batching.dealing import Packing, Step, deal
 from shardtune.data.batching.packing import Batch, pack
 from shardtune.data.batching.plan import StepPlan
 from shardtune.data.dataset import SupervisedDataset
+from shardtune.data.load import load_datasets
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
+from shardtune.drafts.loss import count_rows
 from shardtune.drafts.method import Method
-from shardtune.drafts.rows import DraftBatch
+from shardtune.drafts.options import DraftOptions
+from shardtune.drafts.rows import DraftBatch, list_samples
+from shardtune.drafts.target import load_target_format, locate_base, make_target
 from shardtune.drafts.teachers.provider import StateProvider
 from shardtune.errors import UserError
+from shardtune.inference.load import load_served_tokenizer
+from shardtune.model.footprint import Footprint, Unit, count_saved_bytes
+from shardtune.model.parts import find_layers
+from shardtune.options.model import ModelOptions
+from shardtune.run.estimate import build_weightless
 from shardtune.world import World
+
+_LOGIT_COPIES = 6  # in fp32: the teacher's logits and probabilities, and the draft's with their gradients
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,8 +51,9 @@ class DraftPlan(StepPlan):
 
     def deal_step(self, rows: list[list[Sample]], number: int, packing: Packing, world: World) -> DraftStep:
         step = deal_drafts(rows, self.draft, packing, world, number, (number - 1) / self.num_steps)
-        for batch in step.micro_batches if self.provider else ():
-            self.provider.announce(batch.samples)  # type: ignore[union-attr]
+        if self.provider:
+            for batch in step.micro_batches:
+                self.provider.announce(batch.samples)
         return step
 
 
@@ -65,13 +77,65 @@ def deal_drafts(
     return DraftStep(**vars(dealt) | changes, total_weight=float(sum(weight for _, weight in counts)))
 
 
-def list_samples(rows: SupervisedDataset | RowStream, count: int | None = None) -> Iterator[Sample]:
-    """Yield the first samples, or all. A stream shows only what is in its shuffle buffer."""
-    listed = rows.peek() if isinstance(rows, RowStream) else map(rows.samples, range(len(rows)))
-    return itertools.islice((sample for row in listed for sample in row), count)
-
-
 def require_guesses(draft: Method, rows: SupervisedDataset | RowStream) -> None:
     """Refuse data from which this draft could learn nothing."""
     if not any(draft.count(sample, 1)[0] for sample in list_samples(rows)):
         raise UserError("No row gives this draft a token to guess. Use longer replies, or a lower --context_len.")
+
+
+class DraftFootprint(Footprint):
+    """A target that keeps no activations, and a draft for which every token is a label and, for blocks, an anchor."""
+
+    shares_prefixes = False
+
+    def __init__(self, draft: Method, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
+        target = draft.target
+        super().__init__(target.model, options, dtype, device_type)
+        for model in draft.list_models():  # a standalone draft is one
+            self.models["the draft"] = model
+        item, passes = self.item_bytes, draft.rows_per_token
+        working_bytes = max(self.token_bytes, default=0)  # of the target's layer that is running
+        if options.lora:
+            num_runs = 1 + target.adapter_is_draft
+            self.saved_bytes = [(plain * num_runs, liger * num_runs) for plain, liger in self.saved_bytes]
+        else:
+            self.saved_bytes, self.factor_bytes, self.token_flops = [], [], self.token_flops / 2
+        layers = draft.list_layers()
+        for layer in layers:  # Liger patches only the target
+            size = passes * count_saved_bytes(layer, None, self.width, dtype, device_type, has_dropout=False)[0]
+            self.saved_bytes.append((size, size))
+        self.factor_bytes += [0] * len(layers)
+        sharded = [layer for model in draft.list_models() for layer in find_layers(model)]
+        self.layers += [Unit.of(list(layer.parameters()), item) for layer in sharded]
+        own = Unit.of(set(draft.parameters()) - {weight for layer in sharded for weight in layer.parameters()}, item)
+        self.root += own
+        self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
+        per_guess = 3 * item + 4  # its input to the head, and that one's gradient
+        self.other_token_bytes = working_bytes + self.width * (2 * (len(draft.taps) + 1) * item + passes * per_guess)
+        heads = sum(
+            weight.numel() for weight in draft.parameters() if weight.ndim == 2 and len(weight) > 8 * self.width
+        )
+        logits = count_rows(self.vocabulary_size, device_type) * self.vocabulary_size
+        self.other_bytes = 4 * (heads + _LOGIT_COPIES * logits)
+        self._guess_flops = 6 * sum(weight.numel() for layer in layers for weight in layer.parameters())
+        self._guess_flops += 6 * heads // max(1, draft.num_heads) or 4 * target.head.numel()
+
+    def count_flops(self, num_tokens: int, num_labels: int) -> float:
+        return num_tokens * self.token_flops + num_labels * self._guess_flops
+
+
+def build_weightless_draft(options: DraftOptions) -> Method:
+    """For --estimate. The target stays without weights; the draft is built, since it may come from files."""
+    model = build_weightless(locate_base(options, has_layers=not (options.teacher_dir or options.teacher_url)))
+    tokenizer = load_served_tokenizer(options)
+    target = make_target(model, options, tokenizer)
+    with torch.device("cpu" if options.draft_model_path else "meta"):
+        return options.method_class.build(options, target)
+
+
+def plan_draft_steps(options: DraftOptions, password: str | None, world: World) -> tuple[DraftPlan, Any, Any]:
+    """Load the data for --estimate, which asks no teacher for states."""
+    chat_format = load_target_format(options)
+    train_set, eval_sets = load_datasets(options, chat_format, password, world)
+    steps = (train_set, options.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
+    return DraftPlan(*steps, build_weightless_draft(options), None), eval_sets, chat_format

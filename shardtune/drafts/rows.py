@@ -1,7 +1,9 @@
-"""A micro-batch as a draft sees it: one flat row of tokens, known on the host, in which samples lie end to end."""
+"""The data as a draft sees it: its samples, and a micro-batch as one flat row in which they lie end to end."""
 
 import dataclasses
 import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardtune.data.batching.packing import Batch, Integers, send
+from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
+from shardtune.data.stream import RowStream
 from shardtune.model.kernels.layout import Layout
 from shardtune.model.lockstep import keep_lockstep
 from shardtune.world import World
@@ -21,6 +25,27 @@ class DraftBatch(Batch):
     step: int  # from 1; 0 in evaluation
     progress: float  # the share of the run's steps before this one; 1 in evaluation
     shared: Batch | None = None  # the same samples as a prefix tree, on the host, if the target is to run on that
+
+
+@dataclasses.dataclass(frozen=True)
+class Census:
+    """Which tokens the training data uses."""
+
+    list_samples: Callable[[], Iterable[Sample]]
+    template_ids: Sequence[int]
+    is_protected: bool
+
+    def count(self, vocabulary_size: int, labels_only: bool) -> np.ndarray:
+        counts = np.zeros(vocabulary_size, dtype=np.int64)
+        for sample in self.list_samples():
+            np.add.at(counts, sample.input_ids[sample.trained] if labels_only else sample.input_ids, 1)
+        return counts
+
+
+def list_samples(rows: SupervisedDataset | RowStream, count: int | None = None) -> Iterator[Sample]:
+    """Yield the first samples, or all. A stream shows only what is in its shuffle buffer."""
+    listed = rows.peek() if isinstance(rows, RowStream) else map(rows.samples, range(len(rows)))
+    return itertools.islice((sample for row in listed for sample in row), count)
 
 
 def hash_sample(sample: Sample) -> int:

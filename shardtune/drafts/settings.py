@@ -1,7 +1,4 @@
-"""The options that shape a draft and its loss. A method says which of them it takes, and with what defaults.
-
-Each draft method's defaults: of training options, and of every draft setting that it takes.
-"""
+"""The options that shape a draft and its loss, and which of them each method takes, with what defaults."""
 
 import dataclasses
 from typing import Any
@@ -56,7 +53,8 @@ class DraftSettings(Options):
                 raise UserError(f"--losses names {name}, which is none of: {', '.join(LOSSES)}.{suggest(name, LOSSES)}")
             if not (text or "1").replace(".", "", 1).replace("e-", "", 1).isdecimal():
                 raise UserError(f"--losses gives {name} the weight {text}. Give a number from 0 up.")
-            for part, share in {"tvd": 0.9, "argmax_ce": 0.1}.items() if name == "tvd_ce" else [(name, 1.0)]:
+            shares = {"tvd": 0.9, "argmax_ce": 0.1} if name == "tvd_ce" else {name: 1.0}
+            for part, share in shares.items():
                 weights[part] = weights.get(part, 0) + share * float(text or 1)
         return {name: weight for name, weight in weights.items() if weight}
 
@@ -72,6 +70,7 @@ _DFLASH = {
     "losses": ("ce",), "lookahead": None, "taps": (), "draft_layers": 5, "draft_config": {},
     "block_size": 16, "num_anchors": 512, "loss_decay_gamma": None, "mask_token": None,
 }  # fmt: skip
+# By method: the defaults of training options, and of every draft setting that it takes.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "standalone": {
         "learning_rate": 1e-4, "lr_scheduler_type": "cosine", "warmup_ratio": 0.03,

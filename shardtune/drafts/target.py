@@ -1,14 +1,17 @@
-"""The model that a draft serves: load it and its chat format, describe its shape, and read its hidden states."""
+"""The model that a draft serves: load it, read its hidden states, and decode with a cache that can be rolled back."""
 
 import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixin
 
 from shardtune.data.encode import Counts, Encoder, RowEncoder
 from shardtune.data.text import TextEncoder
@@ -17,15 +20,19 @@ from shardtune.errors import UserError
 from shardtune.files.faults import BadRow
 from shardtune.files.layouts import Conversation
 from shardtune.files.sources import Source
-from shardtune.inference.load import ServingOptions, choose_device, load_served_tokenizer
+from shardtune.inference.load import choose_device, load_served_tokenizer
+from shardtune.inference.options import ServingOptions
 from shardtune.model.files import hash_weight_files, sample_weight_files
 from shardtune.model.kernels.loss import Squash, measure_squash, tap_head
 from shardtune.model.load import load_config, load_pretrained, quieten_transformers
 from shardtune.model.lora.load import apply_adapter
 from shardtune.model.lora.merge import merge_adapter, without_adapter
-from shardtune.model.parts import find_layer_list, sample_weights
+from shardtune.model.parts import find_layer_list, forget_rope_length, sample_weights
 from shardtune.options.data import DataOptions
 from shardtune.world import World
+
+_RECORDING = inspect.signature(LinearAttentionCacheLayerMixin.activate_past_recording)
+ROLLS_BACK_RECURRENCES = "recurrent_states_to_keep" in _RECORDING.parameters  # not in transformers 5.17
 
 # Each is [tokens, ...]. `taps` joins the inputs of some layers, and `final` is the head's input, already normed.
 # A dump also has `top`, the likeliest next token wherever that is supervised.
@@ -131,20 +138,20 @@ class Target:
         states["final"] = final = taken[-1]
         states["taps"] = torch.cat([final[:, :0], *inputs], dim=1).to(final.dtype)
 
-    def without_adapter(self, applies: bool = True) -> contextlib.AbstractContextManager[None]:
+    def without_adapter(self, applies: bool) -> contextlib.AbstractContextManager[None]:
         return without_adapter(self.model) if applies else contextlib.nullcontext()
 
 
 def locate_base(options: Any, has_layers: bool = True) -> Any:
     """Return the options that load the target's base. `options` are ServingOptions, and may be more."""
-    loading = dataclasses.replace(options, model_name_or_path=options.find_base() or options.model_name_or_path)
+    loading = options.for_base()
     if has_layers:
         return loading
     config = load_config(loading).get_text_config()
     overrides: dict[str, Any] = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): 0}
     per_layer = [name for name in config.to_dict() if name.endswith(("layer_types", "no_rope_layers"))]
     overrides |= {name: [] for name in per_layer if getattr(config, name) is not None}
-    return dataclasses.replace(loading, config_overrides=loading.config_overrides | overrides)
+    return loading.replace(config_overrides=loading.config_overrides | overrides)
 
 
 def make_target(model: Any, options: ServingOptions, tokenizer: Any) -> Target:
@@ -152,7 +159,7 @@ def make_target(model: Any, options: ServingOptions, tokenizer: Any) -> Target:
     path, base = Path(options.model_name_or_path), options.find_base()
     if base is not None and not next(model.parameters()).is_meta:
         model = merge_adapter(apply_adapter(model, path))
-    config = load_config(locate_base(options)).get_text_config()
+    config = load_config(options.for_base()).get_text_config()
     files = None if base else options.model_name_or_path
     sources = (base, options.model_name_or_path) if base else (options.model_name_or_path,)
     return Target(model.requires_grad_(False).eval(), config, tokenizer, files, options.revision, sources=sources)
@@ -163,7 +170,7 @@ def load_served_target(options: ServingOptions) -> Target:
     quieten_transformers()
     device = choose_device()
     tokenizer = load_served_tokenizer(options)
-    target = make_target(load_pretrained(locate_base(options), options.compute_dtype(device)), options, tokenizer)
+    target = make_target(load_pretrained(options.for_base(), options.compute_dtype(device)), options, tokenizer)
     model = target.model.to(device)
     target.squash = measure_squash(model, torch.ones(1, 2, dtype=torch.int64, device=device))
     return target
@@ -202,3 +209,78 @@ def load_target_format(options: Any) -> ChatFormat:
         return chat_format
     tokenizer = load_served_tokenizer(options)
     return _TextFormat(tokenizer, TextEncoder(tokenizer), [], chat_format.template)
+
+
+def require_rollback(model: Any) -> None:
+    """Refuse a model that would ignore the cache, or keep a rejected token in a recurrent layer's state."""
+    if not {"cache", "past_key_values"} & inspect.signature(type(model).forward).parameters.keys():
+        raise UserError(
+            f"A {model.config.model_type} model has no cache that rejected tokens can be taken out of, so it cannot "
+            "decode speculatively. Choose another, or in training give --acceptance_steps 0."
+        )
+    layers = transformers.DynamicCache(config=model.config).layers
+    if not ROLLS_BACK_RECURRENCES and any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
+        raise UserError(
+            "This transformers cannot take rejected tokens out of recurrent layers. Upgrade it to 5.27, "
+            "or in training give --acceptance_steps 0."
+        )
+
+
+def name_cache(model: Any, cache: Any) -> dict[str, Any]:
+    """Return the forward's arguments, whose name depends on transformers' version."""
+    name = "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}
+
+
+def make_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return [queries, keys] as the mask that a model's own attention takes as it is."""
+    return torch.where(visible, 0, torch.finfo(dtype).min).to(dtype)[None, None]
+
+
+class CachedModel:
+    """A transformers model with a key-value cache that can be rolled back."""
+
+    def __init__(self, target: Target, taps: Sequence[int] = (), most_dropped: int = 0) -> None:
+        self.target, self.taps, self.most_dropped, self.length = target, taps, most_dropped, 0
+        self.cache = transformers.DynamicCache(config=target.model.config)
+        self._is_all_full = all(type(layer) is DynamicLayer for layer in self.cache.layers)
+        if most_dropped:
+            require_rollback(target.model)
+        if most_dropped and not ROLLS_BACK_RECURRENCES:
+            self.cache = transformers.DynamicCache()  # its windows fail to roll back too, so keep every key
+
+    def feed(self, tokens: Sequence[int], num_logits: int = 1, parents: Sequence[int] = ()) -> tuple[Tensor, States]:
+        """Return the last tokens' logits and all their states. With `parents` they are a tree, whose root has -1."""
+        model, device = self.target.model, self.target.head.device
+        forget_rope_length(model, self.length + len(tokens))
+        inputs = {"input_ids": torch.tensor([tokens], device=device)}
+        if parents:
+            inputs |= self._describe_tree(parents)
+        with (
+            self.target.without_adapter(self.target.adapter_is_draft),
+            self.target.tap(self.taps, num_logits) as states,
+        ):
+            logits = model(**inputs, **name_cache(model, self.cache)).logits[0].float()
+        if self.length == 0 and self.most_dropped and ROLLS_BACK_RECURRENCES:
+            self.cache.activate_past_recording(recurrent_states_to_keep=self.most_dropped)  # windows and recurrences
+        self.length += len(tokens)
+        return logits, states
+
+    def keep(self, path: Sequence[int], num_fed: int) -> None:
+        """Of the last `num_fed` tokens, forget all but those at `path`."""
+        if list(path) != list(range(len(path))):
+            start = self.length - num_fed
+            for states in (states for layer in self.cache.layers for states in (layer.keys, layer.values)):
+                states[:, :, start : start + len(path)] = states[:, :, [start + node for node in path]]
+        self.cache.crop(len(path) - num_fed)
+        self.length -= num_fed - len(path)
+
+    def _describe_tree(self, parents: Sequence[int]) -> dict[str, Tensor]:
+        if not self._is_all_full:
+            raise UserError("A tree can be verified only by a target with full attention in every layer. Drop --tree.")
+        visible = torch.eye(len(parents), dtype=torch.bool)
+        for node, parent in enumerate(parents):
+            if parent >= 0:
+                visible[node] |= visible[parent]
+        whole = torch.cat([visible.new_ones(len(parents), self.length), visible], dim=1).to(self.target.head.device)
+        return {"attention_mask": make_mask(whole, self.target.head.dtype), "position_ids": whole.sum(1)[None] - 1}

@@ -16,8 +16,8 @@ from support.toy import load
 
 import infer
 from benchmarks.tiny_configs import build_tiny
-from shardtune.drafts.cached import ROLLS_BACK_RECURRENCES, CachedModel, require_rollback
 from shardtune.drafts.decode import Decoder, Sampler, summarise_rounds
+from shardtune.drafts.target import ROLLS_BACK_RECURRENCES, CachedModel, require_rollback
 from shardtune.errors import UserError
 from shardtune.files.encryption import decrypt_bytes
 from shardtune.inference import regenerate

@@ -14,12 +14,11 @@ from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.drafts import attention, loss
 from shardtune.drafts.attention import Spans
-from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.objective import DraftLoss
 from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.plan import deal_drafts
 from shardtune.drafts.rows import Rows
-from shardtune.drafts.target import Target
+from shardtune.drafts.target import CachedModel, Target
 from shardtune.model.kernels.loss import Squash
 from shardtune.model.objective import FastPath
 from shardtune.options.parse import parse_options, spell_options
@@ -278,7 +277,7 @@ def test_accuracies_become_an_expected_acceptance_that_repeats_the_last_position
 def test_the_preservation_loss_is_the_soft_ce_from_the_plain_target_to_the_adapted_one():
     objective, sample = build("eagle3", lora=True, preservation_weight=0), SAMPLES[0]
     without = run(objective, [sample], step=1)[0].total
-    objective.draft.settings.preservation_weight = 0.3
+    objective.draft.settings = objective.draft.settings.replace(preservation_weight=0.3)
     added = run(objective, [sample], step=1)[0].total - without
     objective.take_path(FastPath())
     inputs, before = torch.from_numpy(sample.input_ids).long()[None], np.flatnonzero(sample.trained) - 1

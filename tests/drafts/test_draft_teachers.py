@@ -237,7 +237,7 @@ def test_a_dump_that_would_fill_the_disk_writes_nothing(dump, tmp_path, monkeypa
 
 def test_a_config_file_can_make_dump_a_producer(command, tmp_path, monkeypatch):
     folders = []
-    monkeypatch.setattr("shardtune.drafts.teachers.command.produce", lambda folder, _: folders.append(folder) or 0)
+    monkeypatch.setattr("shardtune.drafts.teachers.dump.produce", lambda folder, _: folders.append(folder) or 0)
     (tmp_path / "run.yaml").write_text(f"model_name_or_path: m\nteacher_dir: {tmp_path}")
     command("dump", config=tmp_path / "run.yaml")
     assert folders == [tmp_path]

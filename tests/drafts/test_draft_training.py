@@ -15,8 +15,8 @@ from support.ranks import ROOT
 from support.runs import read_weights
 
 import draft as script
-from shardtune.drafts.cached import ROLLS_BACK_RECURRENCES
 from shardtune.drafts.options import DraftOptions
+from shardtune.drafts.target import ROLLS_BACK_RECURRENCES
 from shardtune.errors import UserError
 from shardtune.options.parse import parse_options
 

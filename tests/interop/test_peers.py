@@ -16,9 +16,9 @@ from support.runs import read_weights
 from support.toy import load
 
 from shardtune.data.sample import Sample
-from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.decode import Decoder
 from shardtune.drafts.options import DraftOptions
+from shardtune.drafts.target import CachedModel
 from shardtune.options.parse import parse_options, spell_options
 
 LLAMA_CPP = Path(sys.prefix) / "llama.cpp"

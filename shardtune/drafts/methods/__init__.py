@@ -1,9 +1,8 @@
-"""The draft methods, a file each."""
+"""The draft methods, by the names that --method takes."""
 
 from shardtune.drafts.method import Method
-from shardtune.drafts.methods.dflash import DFlash
+from shardtune.drafts.methods.dflash import DFlash, Domino
 from shardtune.drafts.methods.dflash_lora import DFlashLora
-from shardtune.drafts.methods.domino import Domino
 from shardtune.drafts.methods.eagle import Eagle
 from shardtune.drafts.methods.eagle3 import Eagle3
 from shardtune.drafts.methods.medusa import Medusa

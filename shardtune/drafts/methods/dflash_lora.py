@@ -19,13 +19,12 @@ from torch import Tensor, nn
 from shardtune.data.batching.packing import Integers
 from shardtune.data.sample import Sample
 from shardtune.drafts.attention import Spans
-from shardtune.drafts.cached import make_mask, name_cache
 from shardtune.drafts.loss import Prediction, lose_as
 from shardtune.drafts.method import Config, Pick, Propose, read_config
-from shardtune.drafts.methods.blocks import BlockMethod
+from shardtune.drafts.methods.dflash import BlockMethod
 from shardtune.drafts.rows import Rows
 from shardtune.drafts.settings import DEFAULTS, DraftSettings
-from shardtune.drafts.target import States, Target
+from shardtune.drafts.target import States, Target, make_mask, name_cache
 from shardtune.errors import UserError
 from shardtune.model.kernels.attention import NAME
 from shardtune.model.lora.load import apply_adapter

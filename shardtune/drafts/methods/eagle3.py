@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardtune.drafts import method as engines
 from shardtune.drafts.attention import Pair, Spans
 from shardtune.drafts.layers import Attend, Layer, Rotary, Rotation, complete_config, make_norm, read_shape
 from shardtune.drafts.loss import Lesson, Mix, Prediction, Teacher, lose_as
-from shardtune.drafts.method import Census, Config, TapReader, Weights
-from shardtune.drafts.methods.feedback import Feedback
-from shardtune.drafts.rows import Rows
+from shardtune.drafts.method import Config, TapReader, Weights, serve_by_llama_cpp, serve_by_sglang, serve_by_vllm
+from shardtune.drafts.methods.eagle import Feedback
+from shardtune.drafts.rows import Census, Rows
 from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.drafts.target import States, Target, check_taps
 from shardtune.errors import UserError
@@ -35,9 +34,9 @@ class Eagle3(TapReader, Feedback):
     )
     defaults: ClassVar = DEFAULTS["eagle3"]
     engines: ClassVar = {
-        "vLLM": engines.serve_by_vllm("eagle3"),
-        "SGLang": engines.serve_by_sglang("EAGLE3"),
-        "llama.cpp": engines.serve_by_llama_cpp("eagle3"),
+        "vLLM": serve_by_vllm("eagle3"),
+        "SGLang": serve_by_sglang("EAGLE3"),
+        "llama.cpp": serve_by_llama_cpp("eagle3"),
     }
     d2t: Tensor  # an offset: the draft's token i is the target's i + d2t[i]
     t2d: Tensor
@@ -99,8 +98,11 @@ class Eagle3(TapReader, Feedback):
     def start_from(self, census: Census) -> str | None:
         size, whole = len(self.d2t), len(self.t2d)
         is_blind = census.is_protected and self.settings.draft_vocab_size is None
-        counts = census.count(whole, labels_only=True) * (not is_blind)
-        counts[list(census.template_ids)] += is_blind
+        if is_blind:
+            counts = np.zeros(whole, dtype=np.int64)
+            counts[list(census.template_ids)] = 1
+        else:
+            counts = census.count(whole, labels_only=True)
         kept = torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
         self.d2t.copy_(kept - torch.arange(size))
         self.t2d.zero_()[kept] = True

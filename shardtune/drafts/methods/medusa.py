@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtune.drafts.loss import Prediction, Teacher
-from shardtune.drafts.method import Census, Config, Method, Pick, Propose
-from shardtune.drafts.rows import Rows
+from shardtune.drafts.method import Config, Method, Pick, Propose
+from shardtune.drafts.rows import Census, Rows
 from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError

@@ -10,14 +10,12 @@ import transformers
 from torch import Tensor, nn
 
 from shardtune.data.tokenizer import load_tokenizer
-from shardtune.drafts import method as engines
-from shardtune.drafts.cached import CachedModel
 from shardtune.drafts.layers import complete_config
 from shardtune.drafts.loss import Lesson, Prediction, Teacher, lose_on_sum
-from shardtune.drafts.method import Method, Pick, Propose, Weights
+from shardtune.drafts.method import Method, Pick, Propose, Weights, serve_by_llama_cpp, serve_by_sglang, serve_by_vllm
 from shardtune.drafts.rows import Rows
 from shardtune.drafts.settings import DEFAULTS, DraftSettings
-from shardtune.drafts.target import States, Target
+from shardtune.drafts.target import CachedModel, States, Target
 from shardtune.errors import UserError
 from shardtune.model.load import choose_auto_class, load_config, load_pretrained, override_config
 from shardtune.model.parts import find_layers, has_experts
@@ -28,9 +26,9 @@ class Standalone(Method):
     teachers: ClassVar = ("online", "states", "sparse")
     defaults: ClassVar = DEFAULTS["standalone"]
     engines: ClassVar = {
-        "vLLM": engines.serve_by_vllm("draft_model"),
-        "SGLang": engines.serve_by_sglang("STANDALONE"),
-        "llama.cpp": engines.serve_by_llama_cpp("simple"),
+        "vLLM": serve_by_vllm("draft_model"),
+        "SGLang": serve_by_sglang("STANDALONE"),
+        "llama.cpp": serve_by_llama_cpp("simple"),
     }
 
     def __init__(self, model: Any, settings: DraftSettings, target: Target) -> None:

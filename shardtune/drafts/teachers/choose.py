@@ -7,8 +7,7 @@ from shardtune.data import frozen
 from shardtune.data.load import list_sources
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.drafts.options import DraftOptions
-from shardtune.drafts.target import locate_base
-from shardtune.drafts.teachers.dump import MANIFEST, Dumps
+from shardtune.drafts.teachers.dump import Dumps, list_dumps
 from shardtune.drafts.teachers.extracted import Extractor
 from shardtune.drafts.teachers.provider import NO_ADAPTER, StateProvider
 from shardtune.drafts.teachers.served import Producers
@@ -23,13 +22,13 @@ def choose_teacher(
 ) -> tuple[StateProvider | None, ChatFormat]:
     """Return what stands in for the target's layers, if anything does, and the format of the rows."""
     files = list_sources(options)
-    folders = [Path(item).expanduser() for item in options.train_dataset + options.eval_dataset]
-    dumps = [folder for folder in folders if (folder / MANIFEST).exists()]
-    is_frozen = (folders[0] / frozen.MANIFEST).exists()
+    dumps = list_dumps(options.train_dataset + options.eval_dataset)
+    is_frozen = (Path(options.train_dataset[0]).expanduser() / frozen.MANIFEST).exists()
     has_policies = not is_frozen and is_sparse(files[0], options, password)
     if options.teacher_dir and options.teacher_url:
         raise UserError("--teacher_dir and --teacher_url are two sources of the same states. Drop one of them.")
-    for flag in (f"--{name}" for name in ("teacher_dir", "teacher_url") if getattr(options, name)):
+    if options.teacher_dir or options.teacher_url:
+        flag = "--teacher_dir" if options.teacher_dir else "--teacher_url"
         if dumps or has_policies:
             raise UserError(f"{flag} asks producers for what the data already holds. Drop it.")
         if any(file.protected for file in files):
@@ -49,7 +48,7 @@ def choose_teacher(
     elif has_policies:
         if options.streaming:
             raise UserError("A sparse teacher's rows are held in memory, so they cannot be streamed. Drop --streaming.")
-        size = load_config(locate_base(options)).get_text_config().vocab_size
+        size = load_config(options.for_base()).get_text_config().vocab_size
         fields = (chat_format.tokenizer, chat_format.text, chat_format.added_token_ids, chat_format.template)
         chat_format = SparseFormat(*fields, size)
         provider = rows = SparseRows(files, chat_format, options, password)

@@ -1,4 +1,4 @@
-"""Write and read a dump: a frozen dataset, plus dump.json and shards of the target model's outputs for its samples.
+"""Write and read the dumps of `infer.py dump`: a frozen dataset, plus dump.json and shards of the target's outputs.
 
 A shard holds `keys` (each sample's hash), `ends` (where its tokens end), and either hidden states (`final`, and `tap_N`
 for each layer N that the draft reads) or the top-k next-token distribution (`top_ids` and `top_probabilities`).
@@ -6,6 +6,8 @@ Beside states it may hold `top`, each position's likeliest next token, which spa
 """
 
 import json
+import shlex
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,18 +18,37 @@ from safetensors import safe_open
 from safetensors.torch import save
 from tqdm import tqdm
 
+from shardtune.data import frozen
+from shardtune.data.commands import write_splits
+from shardtune.data.load import list_sources, load_datasets, settle_for_data
 from shardtune.data.sample import Sample
+from shardtune.data.store import split_by_size
 from shardtune.drafts.loss import Mix
-from shardtune.drafts.rows import hash_sample
-from shardtune.drafts.target import States, Target
+from shardtune.drafts.methods import METHODS
+from shardtune.drafts.options import DumpOptions, ProducerOptions, choose_dump_options
+from shardtune.drafts.rows import hash_sample, list_samples
+from shardtune.drafts.settings import DraftSettings
+from shardtune.drafts.target import States, Target, check_taps, load_served_target, load_target_format
 from shardtune.drafts.teachers.provider import StateProvider, StateReader, hash_target, require_same_target
+from shardtune.drafts.teachers.served import produce
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.files.atomic import write_atomically
-from shardtune.run.published import explain_write_failure
+from shardtune.files.sources import hash_source
+from shardtune.model.files import fits
+from shardtune.options.config_file import name_program
+from shardtune.options.data import describe_selection
+from shardtune.options.parse import parse_command
+from shardtune.run.published import explain_write_failure, require_space
+from shardtune.world import World, announce
 
 FORMAT_VERSION = 2  # in version 1, `target_hash` is only the sample of a fingerprint
 MANIFEST = "dump.json"
 _AGAIN = "Run the same dump command again."
+
+
+def list_dumps(datasets: Iterable[str]) -> list[Path]:
+    folders = [Path(item).expanduser() for item in datasets]
+    return [folder for folder in folders if (folder / MANIFEST).exists()]
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -44,16 +65,81 @@ def name_shard(folder: Path, number: int) -> Path:
     return folder / f"shard_{number:06d}.safetensors"
 
 
-def write_shards(folder: Path, shards: dict[int, list[Sample]], reader: StateReader, manifest: dict[str, Any]) -> None:
+def run_dump(argv: Sequence[str]) -> None:
+    if choose_dump_options(argv) is ProducerOptions:
+        served = parse_command(ProducerOptions, argv)
+        shared = Path(served.teacher_dir or "").expanduser()
+        count = produce(shared, lambda: StateReader(load_served_target(served), served))
+        print(f"The run has finished. This process answered {count:,} micro-batches.", file=sys.stderr)
+    else:
+        _write_dump(parse_command(DumpOptions, argv))
+
+
+def _write_dump(options: DumpOptions) -> None:
+    folder, sources, world = options.folder, list_sources(options), World()
+    if not (folder / frozen.MANIFEST).exists():  # else the dump goes on
+        frozen.check_destination(folder)
+    if any(source.protected for source in sources):
+        raise UserError("A dump would show protected data in the clear: its states give the tokens away. Train online.")
+    chat_format = load_target_format(options)
+    options = settle_for_data(options, chat_format)
+    train_set, eval_sets = load_datasets(options, chat_format, None, world)
+    all_samples = (sample for rows in (train_set, *eval_sets.values()) for sample in list_samples(rows))
+    shards = list(split_by_size(all_samples, len, options.shard_tokens))
+    target = load_served_target(options)
+    policy = None
+    if options.top_k:
+        policy = {"top_k": options.top_k, "top_p": options.top_p, "temperature": options.temperature}
+    manifest: dict[str, Any] = {
+        "format_version": FORMAT_VERSION, "target": options.model_name_or_path, "target_hash": hash_target(target),
+        "encoding": frozen.describe_encoding(options, chat_format), "max_length": options.max_length,
+        "data": describe_selection(options) | {"files": [hash_source(source) for source in sources]},
+        "taps": _choose_taps(options.taps, options.method, target), "final_is_normed": True, "policy": policy,
+        "dtype": str(target.head.dtype), "shard_tokens": options.shard_tokens, "num_shards": len(shards),
+    }  # fmt: skip
+    if (folder / MANIFEST).exists():
+        begun: dict[str, Any] = read_manifest(folder) | {"format_version": FORMAT_VERSION}
+        if fits(begun["target_hash"], manifest["target_hash"]):
+            begun |= {"target": manifest["target"], "target_hash": manifest["target_hash"]}  # it may have moved
+        if key := next((key for key, value in begun.items() if manifest.get(key) != value), None):
+            raise UserError(
+                f"{folder} was begun with another {key}. Repeat that command, or choose another --output_dir."
+            )
+    missing = {number: samples for number, samples in enumerate(shards) if not name_shard(folder, number).exists()}
+    token_bytes = 8 * options.top_k if options.top_k else target.head[0].nbytes * (len(manifest["taps"]) + 1) + 4
+    num_bytes = token_bytes * sum(len(sample) for samples in missing.values() for sample in samples)
+    announce(f"{len(missing):,} of {len(shards):,} shards are to write: {num_bytes / 2**20:,.1f} MiB.")
+    require_space(folder, num_bytes, "the dump", "Free some, dump fewer rows, or stream the states with --teacher_dir.")
+    if options.dry_run:
+        return
+    if not (folder / frozen.MANIFEST).exists():
+        write_splits(options, chat_format, (train_set, eval_sets), None)
+    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
+    _write_shards(folder, missing, StateReader(target, options), manifest)
+    quoted = shlex.quote(options.output_dir)
+    announce(f"Dumped. Train with: {name_program('draft')} --train_dataset {quoted} ...")
+
+
+def _choose_taps(given: tuple[str, ...], method_names: Sequence[str], target: Target) -> list[int]:
+    taps = set(DraftSettings(taps=given).tap_numbers)
+    check_taps(sorted(taps), target, is_default=False)
+    for method in (METHODS[name] for name in method_names if "taps" in METHODS[name].defaults):
+        with torch.device("meta"):
+            taps.update(method.build(method.make_default_settings(), target).taps)
+    return sorted(taps)
+
+
+def _write_shards(folder: Path, shards: dict[int, list[Sample]], reader: StateReader, manifest: dict[str, Any]) -> None:
     taps, policy = manifest["taps"], manifest["policy"]
     for leftover in folder.glob(".*.partial"):  # the shard that a killed dump was writing
         leftover.unlink()
     for number, samples in tqdm(shards.items(), unit=" shards", mininterval=5):
+        tensors = reader.read(samples, taps)
         if policy:
-            tensors = reader.read_policy(samples, Mix({}, policy["top_k"], policy["top_p"]), policy["temperature"])
+            mix = Mix({}, policy["top_k"], policy["top_p"])
+            tensors = reader.read_policy(samples, tensors["final"], mix, policy["temperature"])
         else:
-            tensors = reader.read(samples, taps)
-            tensors["top"] = reader.read_policy(samples, Mix({}, top_k=1), 1.0, tensors["final"])["top_ids"]
+            tensors["top"] = reader.read_policy(samples, tensors["final"], Mix({}, top_k=1), 1.0)["top_ids"]
             parts = zip(taps, tensors.pop("taps").chunk(len(taps) or 1, dim=1), strict=False)
             tensors |= {f"tap_{tap}": part.contiguous() for tap, part in parts}
         tensors["keys"] = torch.tensor([hash_sample(sample) for sample in samples])

@@ -129,7 +129,8 @@ class Extractor(StateProvider):
     def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """Try again while the server is starting or restarting."""
         headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+        if key := os.environ.get("VLLM_API_KEY"):
+            headers["Authorization"] = f"Bearer {key}"
         request = urllib.request.Request(f"{self.url}/v1/{route}", json.dumps(body).encode() if body else None, headers)
         deadline = time.monotonic() + self.timeout_seconds
         while True:

@@ -11,6 +11,7 @@ from shardtune.data.batching.dealing import assign
 from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.drafts.loss import Mix, count_rows
+from shardtune.drafts.options import ProducerOptions
 from shardtune.drafts.rows import trace_samples
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
@@ -63,7 +64,7 @@ class _Headless(TokenLosses):
 class StateReader:
     """Runs a target alone, on one device and by the fast path, for its hidden states."""
 
-    def __init__(self, target: Target, options: Any) -> None:
+    def __init__(self, target: Target, options: ProducerOptions) -> None:
         self.target, self.device = target, target.head.device
         world, budget = World(device=self.device), options.micro_batch_tokens or (8192 if target.head.is_cuda else 1024)
         self.objective = _Headless(target.model, None, target.head.dtype, world)
@@ -84,14 +85,9 @@ class StateReader:
         return {name: torch.cat([found[index][name] for index in range(len(samples))]) for name in ("taps", "final")}
 
     @torch.no_grad()
-    def read_policy(
-        self, samples: Sequence[Sample], mix: Mix, temperature: float, final: Tensor | None = None
-    ) -> States:
+    def read_policy(self, samples: Sequence[Sample], final: Tensor, mix: Mix, temperature: float) -> States:
         """Return the filtered distribution of each supervised token, at the token before it."""
-        final, head = (
-            self.read(samples, ())["final"] if final is None else final,
-            self.target.model.get_output_embeddings(),
-        )
+        head = self.target.model.get_output_embeddings()
         shape = (len(final), min(mix.top_k, len(self.target.head)))
         ids, probabilities = torch.zeros(shape, dtype=torch.int32), torch.zeros(shape)
         before = torch.cat([torch.from_numpy(sample.trained) for sample in samples]).nonzero()[:, 0] - 1

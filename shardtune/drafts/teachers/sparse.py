@@ -59,10 +59,14 @@ class _SparseEncoder(Encoder):
                 raise BadRow("each list of topk_tok needs the target's token ids, and one with a probability above 0.")
         tokens = [prompt[0] | START, *prompt[1:], *(token | LABEL | REPLY for token in reply)]
         if len(tokens) > self.options.max_length:
-            fate = "overlong" if self.options.overlong == "drop" else "truncated"
-            counts[fate := "cut_away" if len(prompt) >= self.options.max_length else fate] += 1
-            return [tokens[: self.options.max_length]] if fate == "truncated" else []
-        return [tokens]
+            if len(prompt) >= self.options.max_length:
+                counts["cut_away"] += 1
+                return []
+            if self.options.overlong == "drop":
+                counts["overlong"] += 1
+                return []
+            counts["truncated"] += 1
+        return [tokens[: self.options.max_length]]
 
     def _are_ids(self, values: Any) -> bool:
         return isinstance(values, list) and bool(values) and all(type(v) is int and 0 <= v < self.size for v in values)
