@@ -101,7 +101,7 @@ class Branching:
 
 @dataclasses.dataclass(frozen=True)
 class DecisionFormat(RowFormat):
-    options: DecisionOptions
+    options: DecisionOptions  # their --max_length may not be settled yet, so an encoder takes its caller's
     branching: Branching
     given_labels: Labels  # from --labels_file
     labels: dict[tuple[str, ...], Labels]  # of each entry that is a table, by its files
@@ -130,7 +130,7 @@ class DecisionFormat(RowFormat):
 
     def make_encoder(self, options: DataOptions, sources: Sequence[Source]) -> "GroupEncoder":
         labels = self.given_labels or self.labels.get(tuple(source.path for source in sources), Labels())
-        return GroupEncoder(self, labels, labels.protected or any(source.protected for source in sources))
+        return GroupEncoder(self, options, labels, labels.protected or any(source.protected for source in sources))
 
     def find_labels(self, training: list[Entry], evaluation: list[Entry], password: str | None) -> None:
         if self.given_labels:
@@ -170,8 +170,8 @@ def load_decision_format(
 class GroupEncoder(Encoder):
     options: DecisionOptions
 
-    def __init__(self, row_format: DecisionFormat, labels: Labels, protected: bool) -> None:
-        super().__init__(row_format.options, protected)
+    def __init__(self, row_format: DecisionFormat, options: DataOptions, labels: Labels, protected: bool) -> None:
+        super().__init__(options, protected)
         self.text, self.branching, self.labels = row_format.text, row_format.branching, labels
         self.key, self._places = hash_json(labels.names), {name: place for place, name in enumerate(labels.names)}
         self._special = compile_tokens(self.text.special)

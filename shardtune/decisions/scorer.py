@@ -78,7 +78,7 @@ class Scorer:
         return Choice(int(scores.argmax()), np.exp(log_softmax(scores / self.temperature)).tolist())
 
     def score(self, rows: Iterable[Row], labels: Labels, protected: bool) -> Iterator[tuple[Group, Floats]]:
-        encoder, tally = GroupEncoder(self.row_format, labels, protected), Tally()
+        encoder, tally = GroupEncoder(self.row_format, self.options, labels, protected), Tally()
         groups = (_encode(row, encoder, tally) for row in rows)
         while chunk := list(itertools.islice(groups, _ROWS_AT_A_TIME)):
             branching = self.row_format.branching
