@@ -9,7 +9,8 @@ import peft
 import torch
 import transformers
 
-from shardtune.decisions import batches, metrics
+from shardtune.decisions import batches
+from shardtune.decisions import model as scoring
 from shardtune.decisions.encode import Group
 from shardtune.decisions.model import BranchScores
 from shardtune.model import lockstep
@@ -72,7 +73,7 @@ def keep_order(world, run):
 def note_groups(world, run):
     """Note the options of each group that is dealt, in training and in evaluation."""
     stack = contextlib.ExitStack()
-    for name, module in (("training", batches), ("evaluation", metrics)):
+    for name, module in (("training", batches), ("evaluation", scoring)):
 
         def note(groups, *_, name=name):
             described = [

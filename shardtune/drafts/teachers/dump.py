@@ -69,7 +69,7 @@ def run_dump(argv: Sequence[str]) -> None:
     if choose_dump_options(argv) is ProducerOptions:
         served = parse_command(ProducerOptions, argv)
         shared = Path(served.teacher_dir or "").expanduser()
-        count = produce(shared, lambda: StateReader(load_served_target(served), served))
+        count = produce(shared, lambda: StateReader(load_served_target(served), served.micro_batch_tokens))
         print(f"The run has finished. This process answered {count:,} micro-batches.", file=sys.stderr)
     else:
         _write_dump(parse_command(DumpOptions, argv))
@@ -115,7 +115,7 @@ def _write_dump(options: DumpOptions) -> None:
     if not (folder / frozen.MANIFEST).exists():
         write_splits(options, chat_format, (train_set, eval_sets), None)
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
-    _write_shards(folder, missing, StateReader(target, options), manifest)
+    _write_shards(folder, missing, StateReader(target, options.micro_batch_tokens), manifest)
     quoted = shlex.quote(options.output_dir)
     announce(f"Dumped. Train with: {name_program('draft')} --train_dataset {quoted} ...")
 

@@ -11,7 +11,6 @@ from shardtune.data.batching.dealing import assign
 from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.drafts.loss import Mix, count_rows
-from shardtune.drafts.options import ProducerOptions
 from shardtune.drafts.rows import trace_samples
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError
@@ -64,9 +63,9 @@ class _Headless(TokenLosses):
 class StateReader:
     """Runs a target alone, on one device and by the fast path, for its hidden states."""
 
-    def __init__(self, target: Target, options: ProducerOptions) -> None:
+    def __init__(self, target: Target, micro_batch_tokens: int | None) -> None:
         self.target, self.device = target, target.head.device
-        world, budget = World(device=self.device), options.micro_batch_tokens or (8192 if target.head.is_cuda else 1024)
+        world, budget = World(device=self.device), micro_batch_tokens or (8192 if target.head.is_cuda else 1024)
         self.objective = _Headless(target.model, None, target.head.dtype, world)
         self.packing = prove_for_inference(self.objective, budget)
 
