@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from shardtune.decisions.scorer import load_scorer, run_score
 from shardtune.drafts.evaluate import run_speculate
 from shardtune.drafts.teachers.dump import run_dump
-from shardtune.inference.chat import run_chat
+from shardtune.inference.chat import run_chat as chat
 from shardtune.inference.evaluate import run_evaluate
 from shardtune.inference.load import run_merge
 from shardtune.inference.regenerate import run_regenerate
@@ -30,7 +30,7 @@ __all__ = ["load_scorer", "main"]
 
 
 COMMANDS = {
-    "chat": run_chat,
+    "chat": chat,
     "evaluate": run_evaluate,
     "merge": run_merge,
     "score": run_score,
