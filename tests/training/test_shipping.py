@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import plain, tiny
+from support import groups, pairs, plain, tiny
 from support.runs import read_weights
 
 import infer
@@ -112,6 +112,22 @@ def test_a_merged_model_keeps_the_gain_and_its_card_has_its_own_loss(train, sett
     assert float(shown) == pytest.approx(merged, abs=6e-5) and f"eval_train_loss {shown}" in run.output
     infer.main(["merge", f"--model_name_or_path={run.folder / 'final'}", f"--output_dir={tmp_path / 'merged'}"])
     plain.assert_close(read_weights(tmp_path / "merged"), run.weights("merged"), tolerance=0)
+
+
+@pytest.mark.parametrize("script", ["dpo", "distill", "decide", "draft"])
+def test_every_scripts_export_keeps_small_updates(train, models, settings, tmp_path, script):
+    source = settings["model_name_or_path"]
+    own = {
+        "dpo": {"train_dataset": tiny.write_rows(tmp_path / "pairs.jsonl", pairs.make_rows(10))},
+        "distill": {"teacher_model_name_or_path": models("qwen2")},
+        "decide": {"train_dataset": tiny.write_rows(tmp_path / "groups.jsonl", groups.make_rows([3] * 10))},
+        "draft": {"method": "standalone", "draft_model_path": source, "model_name_or_path": models(), "lora_r": None},
+    }[script]
+    settings = settings | {"script": script, "eval_dataset": None, "lora_dropout": None} | own
+    exact, rounded = (train(save_dtype=dtype, **settings).weights() for dtype in ("fp32", "bf16"))
+    base = {name: weight.float() for name, weight in read_weights(source).items() if ".layers." in name}
+    wanted, kept = (torch.cat([(each[name] - base[name]).flatten() for name in base]) for each in (exact, rounded))
+    assert kept @ wanted / (wanted @ wanted) == pytest.approx(1, abs=0.05)
 
 
 def test_evaluation_in_16_bits_sees_an_adapters_small_change(train, settings):
