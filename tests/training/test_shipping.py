@@ -118,7 +118,7 @@ def test_a_merged_model_keeps_the_gain_and_its_card_has_its_own_loss(train, sett
 def test_every_scripts_export_keeps_small_updates(train, models, settings, tmp_path, script):
     source = settings["model_name_or_path"]
     own = {
-        "dpo": {"train_dataset": tiny.write_rows(tmp_path / "pairs.jsonl", pairs.make_rows(10))},
+        "dpo": {"train_dataset": tiny.write_rows(tmp_path / "pairs.jsonl", pairs.make_pairs(10))},
         "distill": {"teacher_model_name_or_path": models("qwen2")},
         "decide": {"train_dataset": tiny.write_rows(tmp_path / "groups.jsonl", groups.make_rows([3] * 10))},
         "draft": {"method": "standalone", "draft_model_path": source, "model_name_or_path": models(), "lora_r": None},
