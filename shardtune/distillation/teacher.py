@@ -22,7 +22,6 @@ from shardtune.inference.load import load_served_tokenizer
 from shardtune.inference.options import ServingOptions
 from shardtune.model.footprint import MemoryPlan
 from shardtune.model.kernels.liger import Liger
-from shardtune.model.kernels.matmul import multiply
 from shardtune.model.load import load_config
 from shardtune.model.lockstep import abandon_pass
 from shardtune.model.token_losses import TokenLosses
@@ -112,10 +111,6 @@ class Teacher(TokenLosses):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
-    def study_model(self, batch: Batch) -> None:
-        super().study_model(batch)
-        self.target.squash = self.squash
-
     def plan_recomputing(self, memory: MemoryPlan, may_grow: bool) -> dict[nn.Module, Callable[..., Any]]:
         return {}
 
@@ -134,7 +129,3 @@ class Teacher(TokenLosses):
             row[places] = states["final"].to(head.dtype)
         own = row.chunk(self.world.context_size)[self.world.context_rank]
         return send(own, self.world.device)[batch.prediction_positions]
-
-    @torch.no_grad()
-    def compute_logits(self, states: Tensor) -> Tensor:
-        return self.target.finish_logits(multiply(states, self.target.head.T).float())
