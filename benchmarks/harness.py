@@ -51,4 +51,6 @@ def run_apart(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def print_row(*cells: object, is_header: bool = False) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |" + ("\n" + "|---" * len(cells) + "|") * is_header, flush=True)
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if is_header:
+        print("|---" * len(cells) + "|", flush=True)

@@ -131,9 +131,10 @@ def main() -> None:
                     f"{seconds:.1f} | {seconds / num_rows * 1e6:.0f} | {cached} | {result['heap_bytes'] / 1e6:.0f}"
                 )
                 print(f"| {num_rows:,} | {name} | {figures} |", flush=True)
-    for name in PROGRAMS if sizes[-1] > sizes[0] else ():
-        growth = (heap_bytes[name, sizes[-1]] - heap_bytes[name, sizes[0]]) / (sizes[-1] - sizes[0])
-        print(f"\n{name}: the peak heap grows by {growth:.0f} bytes a row")
+    if sizes[-1] > sizes[0]:
+        for name in PROGRAMS:
+            growth = (heap_bytes[name, sizes[-1]] - heap_bytes[name, sizes[0]]) / (sizes[-1] - sizes[0])
+            print(f"\n{name}: the peak heap grows by {growth:.0f} bytes a row")
 
 
 if __name__ == "__main__":

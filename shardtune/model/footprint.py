@@ -61,7 +61,7 @@ def _count_attention_copies(attention: nn.Module, device_type: str) -> int:
     """Return what the hungriest of our kernels keeps besides one copy each of q, k, v and the output."""
     num_outputs = getattr(getattr(attention, "o_proj", None), "in_features", 0)
     group_size = getattr(attention, "num_key_value_groups", 1)
-    repeats = 2 * (num_outputs - num_outputs // group_size) * (device_type == "cuda")  # k and v, a copy for each head
+    repeats = 2 * (num_outputs - num_outputs // group_size) if device_type == "cuda" else 0  # k and v, for each head
     by_flash = 0 if FLASH_GROUPS_HEADS else repeats
     # FlexAttention and the blockwise kernels give their output in another order than o_proj reads.
     return max(by_flash, num_outputs + (repeats if group_size & (group_size - 1) else 0))

@@ -298,7 +298,9 @@ def note_frozen(world, run):
 @contextlib.contextmanager
 def kill_wandb(world, run, step):
     def kill(now):
-        for child in psutil.Process().children() if now.number == step else ():
+        if now.number != step:
+            return
+        for child in psutil.Process().children():
             if "wandb" in child.name():
                 child.kill()
                 child.wait()

@@ -78,7 +78,9 @@ def run_script(world, settings, script="sft", faults=(), record_gradients=False,
     with contextlib.ExitStack() as stack:
         output = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         stack.enter_context(mock.patch.object(log, "draw_curves", lambda _: b""))  # half of a tiny run's time
-        for fault, *arguments in [*[(note_gradients,)] * record_gradients, *faults]:
+        if record_gradients:
+            stack.enter_context(note_gradients(world, run))
+        for fault, *arguments in faults:
             stack.enter_context(fault(world, run, *arguments))
         try:
             options = parse_options(kind, spell_options(settings))

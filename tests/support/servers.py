@@ -67,7 +67,7 @@ class Hub(Server):
             return 200, {}
         if headers.get("Authorization") != f"Bearer {TOKEN}":
             return 401, {"error": "Invalid credentials"}
-        for status in (status for part, status in self.failures.items() if part in path):
+        if status := next((status for part, status in self.failures.items() if part in path), None):
             return status, {"error": "Not now"}
         if path in ("/api/whoami-v2", "/api/validate-yaml"):
             return 200, {"name": "me"}

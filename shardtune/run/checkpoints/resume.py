@@ -183,7 +183,8 @@ def find_resume(
     if world.is_main:
         folder.data = describe_datasets((plan.rows, eval_sets), reads_protected(options))
     state = RunState.fresh(options, plan, fingerprint, choose_metric(options, metric_names), world)
-    checkpoint, options = _find_checkpoint(options, folder, world)
+    checkpoint, overwrites = _find_checkpoint(options.resume, options.overwrite_output_dir, folder, world)
+    options = options.replace(overwrite_output_dir=overwrites)
     if checkpoint:
         if changes := _list_changes(checkpoint.state, state, options):
             raise checkpoint.refuse(changes)
@@ -194,13 +195,13 @@ def find_resume(
 
 
 def _find_checkpoint(
-    options: TrainingOptions, folder: OutputFolder, world: World
-) -> tuple[Checkpoint | None, TrainingOptions]:
-    """Return the checkpoint, and the options without an overwriting that a requeued job has done already."""
-    if options.resume is False:
-        return None, options
+    resume: bool | str, overwrites: bool, folder: OutputFolder, world: World
+) -> tuple[Checkpoint | None, bool]:
+    """Return the checkpoint, and whether to overwrite the folder, which a requeued job has done already."""
+    if resume is False:
+        return None, overwrites
     in_folder = list(disk.list_checkpoints(folder.path).values())
-    if options.resume is True:
+    if resume is True:
         checkpoint = disk.locate(in_folder, world)
         require_newest(folder.path, checkpoint.state if checkpoint else None, world)
         if checkpoint is None and any(world.gather(folder.holds_result())):
@@ -210,21 +211,21 @@ def _find_checkpoint(
             )
         if checkpoint is None:
             announce(f"{folder.path} holds no checkpoint, so the run starts from the beginning.")
-        return checkpoint, options
-    checkpoint = disk.locate([Path(options.resume).expanduser()], world)
-    hint = suggest_path(os.path.expanduser(options.resume)) or " Name a step_N folder of a run."
+        return checkpoint, overwrites
+    checkpoint = disk.locate([Path(resume).expanduser()], world)
+    hint = suggest_path(os.path.expanduser(resume)) or " Name a step_N folder of a run."
     if int(os.environ.get("SLURM_RESTART_COUNT") or 0):  # a requeued job repeats its command
         own = disk.locate(in_folder, world)
         if own and (checkpoint is None or own.state.run_id == checkpoint.state.run_id):
-            checkpoint, options = own, options.replace(overwrite_output_dir=False)
+            checkpoint, overwrites = own, False
         if checkpoint and (own is None or own is checkpoint):  # else the folder is still another run's
             require_newest(folder.path, checkpoint.state, world)
     if checkpoint is None:
-        raise UserError(f"--resume {options.resume} is not a complete checkpoint.{hint}")
+        raise UserError(f"--resume {resume} is not a complete checkpoint.{hint}")
     is_other_run = world.broadcast(folder.read_run_id()) not in (None, checkpoint.state.run_id)
-    if is_other_run and not options.overwrite_output_dir:
+    if is_other_run and not overwrites:
         raise UserError(f"{folder.path} holds another run. Add --overwrite_output_dir, or choose another folder.")
-    return checkpoint, options
+    return checkpoint, overwrites
 
 
 def _carry_over(saved: RunState, fresh: RunState, metric_names: Sequence[str], is_extended: bool) -> RunState:

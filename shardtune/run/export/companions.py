@@ -55,7 +55,7 @@ class Companions:
         files = _choose_files(source, options.revision, tokenizer, trust) if source else {}
         if origin and origin != source:
             files |= _choose_files(origin, tokenizer_revision, tokenizer, trust, is_model=False)
-        inputs = _find_inputs(options)
+        inputs = _find_inputs(vars(options))
         files = {name: file for name, file in files.items() if not any(map(file.samefile, inputs))}
         self._files = {name: file.read_bytes() for name, file in files.items()}  # the source may go while the run lasts
         if source:
@@ -156,10 +156,10 @@ def _list_code(path: str, revision: str | None, present: list[str]) -> list[str]
     return names
 
 
-def _find_inputs(options: LoadOptions) -> list[Path]:
+def _find_inputs(values: dict[str, Any]) -> list[Path]:
     """Return the files that are the run's and no model's. To merge an adapter, those of the run that trained it."""
-    trained = read_json_or_empty(Path(options.model_name_or_path).parent / "run_config.json").get("options", {})
-    return list(filter(Path.exists, find_data_files(vars(options)) | find_data_files(trained)))
+    trained = read_json_or_empty(Path(values["model_name_or_path"]).parent / "run_config.json").get("options", {})
+    return list(filter(Path.exists, find_data_files(values) | find_data_files(trained)))
 
 
 def _tell_left_behind(source: str, revision: str | None, copied: set[str]) -> None:

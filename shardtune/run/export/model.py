@@ -3,7 +3,7 @@
 transformers renames and fuses some tensors as it loads them, and leaves out those for which the class has no place,
 such as a vision tower or a multi-token-prediction layer. The first are put back, and the second are copied.
 
-Its config.json is the source's own, with only what the run changed. transformers would write it in its present
+The config.json is the source's own, with only what the run changed. transformers would write it in its present
 spelling, of which older versions and converters ignore parts in silence.
 """
 

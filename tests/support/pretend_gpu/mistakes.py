@@ -50,8 +50,9 @@ def swap_norms_after_check(world, job):
 
 def inflate_fast_gradients(world, job, factor):
     def inflate(number, root):
-        for weight in root.parameters() if root.fast_path.batching == "packed" else ():
-            weight.grad.mul_(factor)
+        if root.fast_path.batching == "packed":
+            for weight in root.parameters():
+                weight.grad.mul_(factor)
 
     return before_each_clip(inflate)
 
