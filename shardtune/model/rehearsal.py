@@ -44,7 +44,7 @@ def prove_fast_path(model: Objective, options: ModelOptions, world: World, saved
 def rehearse(objective: Objective, packing: Packing, options: ModelOptions, world: World) -> Packing:
     """Shrink the model's memory plan on all ranks until the fullest micro-batch runs on each. Return the packing.
 
-    Weights, gradients and random state are left as they were. Every rank must call this, after the self-check.
+    Gradients and random state are left as they were. Every rank must call this, after the self-check.
     """
     footprint, memory, recomputing = objective.footprint, objective.memory, options.activation_checkpointing
     hoped_bytes = footprint.count_peak_bytes(memory)
@@ -64,6 +64,8 @@ def rehearse(objective: Objective, packing: Packing, options: ModelOptions, worl
         memory = shrink_plan(memory, footprint, recomputing, least_bytes + _KEPT * spare_bytes)
         announce(f"{failure}, so the plan is now: {memory.describe()}.")
     footprint.is_rehearsed = True
+    if shipped := getattr(objective.model, "shipped_weights", None):  # now, before a script can copy the weights
+        shipped.match_dither(was_dithered=False)
     return dataclasses.replace(packing, micro_batch_tokens=memory.micro_batch_tokens * world.context_size)
 
 

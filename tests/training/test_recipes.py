@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import commands, faults, plain, tiny
+from support import commands, faults, plain, servers, tiny
 from support.ranks import ROOT
 from support.runs import read_metrics, read_weights
 
@@ -357,6 +357,22 @@ def test_a_layer_that_is_frozen_in_the_course_of_a_run_keeps_what_it_learnt(trai
 )
 def test_an_edit_that_cannot_work_fails_at_once_with_its_cause(train, edit, diff, options, message):
     train(2, script=edit(diff), fails=message, **RUN | {"save_steps": 0} | options)
+
+
+def test_an_average_of_the_weights_keeps_small_updates_in_16_bits(train, edit, models):
+    source, script = models("llama", torch.bfloat16, hidden_size=128), edit(RECIPES["An EMA of the weights"])
+    settings = RUN | {"model_name_or_path": source, "learning_rate": 5e-5, "save_steps": 0, "script": script}
+    exact, rounded = train(save_dtype="fp32", **settings).weights(), train(dtype="bf16", **settings).weights()
+    base = {name: weight.float() for name, weight in read_weights(source).items() if ".layers." in name}
+    wanted, kept = (torch.cat([(each[name] - base[name]).flatten() for name in base]) for each in (exact, rounded))
+    assert kept @ wanted / (wanted @ wanted) == pytest.approx(1, abs=0.05)
+
+
+def test_a_script_that_forgets_the_upload_says_so(train, edit):
+    script = edit("-    share_model(exporter, options, folder)\n")
+    with servers.Hub() as hub:
+        run = train(script=script, push_to_hub=True, faults=[(servers.use_hub, hub.url)], fails="did not upload", **RUN)
+    assert run.weights() and not any(hub.files.values())
 
 
 def test_a_resume_refuses_an_edit_that_makes_it_another_run(train, edit):

@@ -114,8 +114,9 @@ def test_a_merged_model_keeps_the_gain_and_its_card_has_its_own_loss(train, sett
     plain.assert_close(read_weights(tmp_path / "merged"), run.weights("merged"), tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("script", ["dpo", "distill", "decide", "draft"])
-def test_every_scripts_export_keeps_small_updates(train, models, settings, tmp_path, script):
+def test_every_scripts_export_keeps_small_updates(train, models, settings, tmp_path, script, dtype):
     source = settings["model_name_or_path"]
     own = {
         "dpo": {"train_dataset": tiny.write_rows(tmp_path / "pairs.jsonl", pairs.make_pairs(10))},
@@ -123,7 +124,7 @@ def test_every_scripts_export_keeps_small_updates(train, models, settings, tmp_p
         "decide": {"train_dataset": tiny.write_rows(tmp_path / "groups.jsonl", groups.make_rows([3] * 10))},
         "draft": {"method": "standalone", "draft_model_path": source, "model_name_or_path": models(), "lora_r": None},
     }[script]
-    settings = settings | {"script": script, "eval_dataset": None, "lora_dropout": None} | own
+    settings = settings | {"script": script, "eval_dataset": None, "lora_dropout": None, "dtype": dtype} | own
     exact, rounded = (train(save_dtype=dtype, **settings).weights() for dtype in ("fp32", "bf16"))
     base = {name: weight.float() for name, weight in read_weights(source).items() if ".layers." in name}
     wanted, kept = (torch.cat([(each[name] - base[name]).flatten() for name in base]) for each in (exact, rounded))

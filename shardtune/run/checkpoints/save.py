@@ -99,10 +99,10 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def _begin(self, resume: Resume) -> None:
         if checkpoint := resume.checkpoint:
             self._tensors.load(checkpoint)
+            self._exporter.shipped.match_dither(checkpoint.state.is_dithered)
             if self._options.dry_run:
                 raise ReadyToResume(f"All is ready to resume from {checkpoint.path}. Nothing was written.")
             self._earlier_best = checkpoint.state.best if self._options.keep_best else None
-        self._exporter.shipped.match_dither(bool(checkpoint and checkpoint.state.is_dithered))
         self.state.is_dithered = self._exporter.shipped.is_dithered
         resume.begin(
             {
