@@ -84,9 +84,10 @@ def run(command, folders, prompts, count):
         if options.is_embedding:
             answers.append({"score": score(requests, runner)})
             continue
-        for adapter in runner.lora_manager.lora_refs if options.lora_paths else ():
-            requests[0].lora_id = adapter
-            runner.lora_manager.fetch_new_loras({adapter})
+        if options.lora_paths:
+            for adapter in runner.lora_manager.lora_refs:
+                requests[0].lora_id = adapter
+                runner.lora_manager.fetch_new_loras({adapter})
         token, logits, batch = bench.extend(requests)
         steps = [(token.item(), logits.log_softmax(-1).max().item())]
         while len(steps) < count:

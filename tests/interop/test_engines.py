@@ -108,8 +108,10 @@ def test_an_export_decodes_as_in_transformers(engines, export, engine, name):
     base, run = export(name)
     folder = run.folder / ("merged" if "save_merged" in EXPORTS[name][1] else "final")
     is_adapter = (folder / "adapter_config.json").exists()
-    flags = " --no-enable-prefix-caching" * (name == "vision")  # which expects some linear attention in this family
-    result = engines[engine].run(read_commands(run)[engine] + flags, [folder, *[base] * is_adapter], PROMPTS, COUNT)
+    command = read_commands(run)[engine]
+    if name == "vision":
+        command += " --no-enable-prefix-caching"  # which expects some linear attention in this family
+    result = engines[engine].run(command, [folder, base] if is_adapter else [folder], PROMPTS, COUNT)
     for prompt, answer in zip(PROMPTS, result["answers"], strict=True):
         tokens, logprobs = decode(plain.load(folder), prompt)
         assert answer["tokens"] == tokens and answer["logprobs"] == pytest.approx(logprobs, abs=1e-4)

@@ -23,7 +23,8 @@ def calls_package(node):
 
 def list_blocks(tree):
     functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name in FUNCTIONS]
-    return [node.body for function in functions for node in ast.walk(function) if hasattr(node, "body")]
+    bodies = [getattr(node, "body", None) for function in functions for node in ast.walk(function)]
+    return [body for body in bodies if isinstance(body, list)]
 
 
 def list_names(node, kind):
@@ -54,7 +55,7 @@ def list_mutants():
         return ast.unparse(mutant)
 
     for number, block in enumerate(list_blocks(tree)):
-        for place, node in enumerate(block) if isinstance(block, list) else ():
+        for place, node in enumerate(block):
             if not calls_package(node):
                 continue
             name = ast.unparse(node).splitlines()[0][:60]

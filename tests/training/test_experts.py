@@ -80,10 +80,11 @@ def test_experts_equal_pefts_without_building_a_stack(build, kind, in_4bit):
     reference = copy.deepcopy(model)
     stacks = [sorted(getattr(*place).shape) for place in list_stacks(model)]
     fused = FusedLinears(find_layers(model), CPU, torch.float32)
-    for layer, rounded in zip(find_layers(model), find_layers(reference), strict=True) if in_4bit else ():
-        quantize_layer(layer, CPU)
-        quantize_experts(layer, CPU, torch.float32)
-        round_weights(rounded, CPU, with_experts=True)
+    if in_4bit:
+        for layer, rounded in zip(find_layers(model), find_layers(reference), strict=True):
+            quantize_layer(layer, CPU)
+            quantize_experts(layer, CPU, torch.float32)
+            round_weights(rounded, CPU, with_experts=True)
     assert stacks and bool(list_stacks(model)) != in_4bit
     for is_fused, num_tokens in ((False, 9), (True, 9), (True, 2)):  # the last leaves experts idle
         fused.switch(is_fused)

@@ -74,10 +74,11 @@ def test_dora_and_a_whole_layer_on_4_bits_are_pefts_on_the_rounded_base(train, m
     if is_packed:
         folder, twin = quantized.save_bitsandbytes("qwen2", tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = plain.load(twin if is_packed else (folder := models("qwen2")))
-    for layer in () if is_packed else base.model.layers:
-        whole = layer.self_attn.o_proj.weight.clone()
-        round_weights(layer, torch.device("cpu"), True)
-        layer.self_attn.o_proj.weight.data = whole.detach()
+    if not is_packed:
+        for layer in base.model.layers:
+            whole = layer.self_attn.o_proj.weight.clone()
+            round_weights(layer, torch.device("cpu"), True)
+            layer.self_attn.o_proj.weight.data = whole.detach()
     settings = {"model_name_or_path": folder, "eval_dataset": data / "val.jsonl", "eval_on_start": True, "lora": True}
     settings |= {
         "load_in_4bit": True,
