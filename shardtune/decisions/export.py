@@ -119,7 +119,7 @@ class ScorerExporter(ModelExporter):
 
     def _load_merged(self, adapter: Path) -> Any:
         loading = ServingOptions(model_name_or_path=str(adapter), trust_remote_code=self.options.trust_remote_code)
-        return load_scoring_model(loading, self.dtype, self.world.device, merges=True)
+        return load_scoring_model(loading, self.dtype, self.world.device)
 
     def _write_merged(self, merged: Any, folder: Path) -> Contents:
         self._companions.write(folder)
@@ -141,7 +141,7 @@ def _name_as_classifier(model: Any) -> dict[str, Tensor]:
     return {SCORE if weight is head else name: weight for name, weight in model.state_dict(keep_vars=True).items()}
 
 
-def load_scoring_model(options: ServingOptions, dtype: torch.dtype, device: torch.device, merges: bool) -> Any:
+def load_scoring_model(options: ServingOptions, dtype: torch.dtype, device: torch.device) -> Any:
     """Return an export as a model whose head is the scalar one, on the CPU."""
     path, base = options.model_name_or_path, options.find_base()
     settings = Settings.read(path, options.revision)
@@ -160,9 +160,4 @@ def load_scoring_model(options: ServingOptions, dtype: torch.dtype, device: torc
     saved_whole = [
         name for name in read_adapter(path, is_text_class(model))[0].modules_to_save or () if name != "score"
     ]
-    adapted = apply_adapter(model, Path(path), task_type=None, modules_to_save=saved_whole or None)
-    if merges:
-        return merge_adapter(adapted)
-    for weight in adapted.parameters():  # peft keeps an adapter in fp32
-        weight.data = weight.data.to(dtype)
-    return adapted.get_base_model()
+    return merge_adapter(apply_adapter(model, Path(path), task_type=None, modules_to_save=saved_whole or None))

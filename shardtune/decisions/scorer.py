@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from shardtune.data import commands
 from shardtune.data.dataset import SupervisedDataset
@@ -56,7 +55,7 @@ class Scorer:
         self._world = World(device=choose_device())
         device = self._world.device
         dtype = options.compute_dtype(device)
-        model = load_scoring_model(options, dtype, device, merges=dtype == torch.float32)
+        model = load_scoring_model(options, dtype, device)
         length = options.max_length if "max_length" in options.given else settings.max_length
         length = min(length, count_positions(model) or length)
         self.options = options = options.replace(no_option_list=settings.no_option_list, max_length=length)

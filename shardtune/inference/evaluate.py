@@ -29,7 +29,7 @@ from shardtune.inference.calls import choose_reader
 from shardtune.inference.comparison import MATCHES, Result, average, compare_all, find_most_worse, match, tabulate
 from shardtune.inference.decoding import generate_replies, list_exchanges
 from shardtune.inference.held_out import Rows, Selection
-from shardtune.inference.load import choose_device, load_on_cpu, load_served_config, load_served_tokenizer
+from shardtune.inference.load import choose_device, load_served_config, load_served_tokenizer, load_trained
 from shardtune.inference.options import EvaluateOptions, ServingOptions
 from shardtune.inference.regenerate import check_output
 from shardtune.model.fast_path import prove_for_inference
@@ -153,7 +153,7 @@ def _fit_rows(rows: Rows, other: ServingOptions, password: str | None) -> Rows:
 
 def _load(options: ServingOptions, chat_format: ChatFormat, world: World) -> TokenLosses:
     name, dtype = options.model_name_or_path, options.compute_dtype(world.device)
-    model = load_on_cpu(options, dtype)
+    model = load_trained(options)
     if isinstance(model, peft.PeftModel):
         config = model.active_peft_config
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
@@ -162,7 +162,7 @@ def _load(options: ServingOptions, chat_format: ChatFormat, world: World) -> Tok
     if (num_new := len(chat_format.tokenizer) - count_vocabulary(model)) > 0:
         announce(f"{name} lacks {num_new} of the chat format's tokens, which get untrained rows.")
         resize_vocabulary(model, len(chat_format.tokenizer))
-    return TokenLosses(model.requires_grad_(False).to(world.device), None, dtype, world)
+    return TokenLosses(model.requires_grad_(False), None, dtype, world)
 
 
 def _measure(loading: ServingOptions, rows: Rows, numbers: Indices, options: EvaluateOptions, world: World) -> Result:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 
@@ -71,8 +72,14 @@ def load_on_cpu(options: ServingOptions, dtype: torch.dtype | str) -> Any:
 
 
 def load_trained(options: ServingOptions) -> Any:
-    device = choose_device()
-    return load_on_cpu(options, options.compute_dtype(device)).to(device).eval()
+    """Return a model on the device. In 16 bits a LoRA is merged: added to rounded outputs, it would partly vanish."""
+    dtype = options.compute_dtype(device := choose_device())
+    model = load_on_cpu(options, dtype).to(device).eval()
+    if isinstance(model, peft.PeftModel) and dtype != torch.float32:
+        config: Any = model.active_peft_config
+        if config.peft_type == "LORA" and not (config.alora_invocation_tokens or config.lora_bias):
+            return merge_adapter(model)
+    return model
 
 
 def run_merge(argv: Sequence[str]) -> None:

@@ -84,7 +84,7 @@ def _initialise_rows(model: Any, token_ids: list[int], num_old_rows: int) -> Non
     generator = torch.Generator().manual_seed(0)
     for table in _list_tables(model):
         old = _sample_rows(table, num_old_rows)
-        noise = torch.randn(len(token_ids), table.size(1), generator=generator)
+        noise = torch.randn(len(token_ids), table.size(1), generator=generator).to(table.device)
         table[token_ids] = (old.mean(0) + 0.1 * old.std(0) * noise).to(table.dtype)
 
 

@@ -1,10 +1,12 @@
 """What a run reports is true of the 16-bit files that it ships, and those keep what it learnt."""
 
+import contextlib
 import json
 import re
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -12,6 +14,8 @@ from support import groups, pairs, plain, tiny
 from support.runs import read_weights
 
 import infer
+from shardtune.inference.load import load_trained
+from shardtune.inference.options import ServingOptions
 from shardtune.model.rounding import dither, round_stochastically
 from shardtune.options.model import read_adapter_record
 
@@ -137,6 +141,19 @@ def test_evaluation_in_16_bits_sees_an_adapters_small_change(train, settings):
     gain = measure(settings["model_name_or_path"], rows) - measure(run.folder / "final", rows)
     first, *_, last = run.column("eval_train_loss")
     assert first - last == pytest.approx(gain, rel=0.25)
+
+
+@pytest.mark.parametrize("changes", [{}, {"use_dora": True, "lora_init": "standard", "learning_rate": 1e-4}])
+def test_an_adapter_keeps_its_gain_when_it_is_run_in_16_bits_or_as_its_card_says(train, settings, changes):
+    run = train(lora=True, lora_r=16, eval_on_start=True, **settings | {"learning_rate": 3e-6} | changes)
+    final, (first, *_, last) = run.folder / "final", run.column("eval_train_loss")
+    rows, tokenizer = tiny.make_rows(10), tiny.make_tokenizer()
+    with torch.no_grad(), contextlib.chdir(final):
+        exec(re.findall(r"(?s)```python\n(.*?)```", (final / "README.md").read_text())[0], loaded := {})
+        assert plain.compute_loss(loaded["model"], tokenizer, rows).item() == pytest.approx(last, rel=1e-5)
+        served = load_trained(ServingOptions(model_name_or_path=str(final), dtype="bf16"))
+        assert not isinstance(served, peft.PeftModel) and served.dtype == torch.bfloat16
+        assert first - plain.compute_loss(served.float(), tokenizer, rows) == pytest.approx(first - last, rel=0.25)
 
 
 def test_frozen_weights_are_exported_as_they_were_whatever_the_compute_type(train, models):

@@ -22,7 +22,7 @@ from shardtune.model.files import find_file
 from shardtune.options.model import MODEL_PATHS, ModelOptions
 from shardtune.options.parse import declared_fields, repeat_options
 from shardtune.options.training import TrainingOptions
-from shardtune.run.export.engines import LOADING_OPTIONS, spell_serve_commands
+from shardtune.run.export.engines import LOADING_OPTIONS, MERGE_ADVICE, spell_serve_commands
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import add_file
 from shardtune.world import announce
@@ -44,7 +44,7 @@ _LOADING = {
     + 'model = AutoModelForCausalLM.from_pretrained("."{trust})',
     "LoRA adapter": "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
     + _TOKENIZER
-    + 'model = AutoPeftModelForCausalLM.from_pretrained("."{trust})',
+    + 'model = AutoPeftModelForCausalLM.from_pretrained(".", dtype="float32"{trust})',
     "scorer": 'from infer import load_scorer  # of shardtune\n\nscorer = load_scorer("."{trust})',
 }
 
@@ -177,7 +177,7 @@ def _describe_use(export: Path, kind: str, options: TrainingOptions, is_protecte
     for engine, command in spell_serve_commands(export, shown_as=".").items():
         yield f"With {engine}{base}:\n\n{spell_block(command, 'bash')}"
     if kind == "LoRA adapter":
-        yield "Any engine that serves the base, listed here or not, serves the adapter once it is merged:"
+        yield f"{MERGE_ADVICE} Any engine that serves the base then serves the result:"
         yield spell_command("merge", "--model_name_or_path", ".", "--output_dir", "../merged")
     if options.template_kwargs:
         yield "Give the chat template the `template_kwargs` that it was trained with."

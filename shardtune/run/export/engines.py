@@ -17,6 +17,7 @@ from shardtune.run.folder import OutputFolder
 from shardtune.world import announce
 
 LOADING_OPTIONS = ("trust_remote_code", "config_overrides")  # a run's, which its base needs too
+MERGE_ADVICE = "To serve in 16 bits, merge it: an engine adds an adapter to rounded outputs, which loses small changes."
 _ENGINES = ("vLLM", "SGLang")
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts, from its default up
 _FACTOR = re.compile(r"\.lora_[AB]\.weight$")
@@ -88,18 +89,19 @@ def _find_obstacles(config: dict[str, Any], names: list[str]) -> dict[str, str]:
 
 
 def say_how_to_serve(run: OutputFolder, has_merged: bool) -> None:
-    """Print the commands for a run's export, or for its merged/, and what to do if an engine cannot load it."""
+    """Print the commands for a run's export, or for its merged/, and how to merge an adapter."""
     folder = run.path / "merged" if has_merged else run.final
     for engine, command in spell_serve_commands(folder).items():
         announce(f"{engine}: {command}")
-    if (folder / "adapter_config.json").exists() and (obstacles := _find_obstacles(*_read_adapter(folder))):
-        fix = f"Merge it, and serve that: {spell_command('merge', folder)} --output_dir MERGED"
-        if (folder / "scorer.json").exists():
-            words = f"--init_adapter {shlex.quote(str(folder))} --dry_run --save_merged"
-            fix = f"To merge it, repeat this run's command with a new --output_dir and {words}."
-        for reason in dict.fromkeys(obstacles.values()):
-            names = " and ".join(engine for engine in obstacles if obstacles[engine] == reason)
-            announce(f"{names} cannot load an adapter with {reason}. {fix}")
+    if not (folder / "adapter_config.json").exists():
+        return
+    for engine, reason in _find_obstacles(*_read_adapter(folder)).items():
+        announce(f"{engine} cannot load an adapter with {reason}, unless it is merged.")
+    how = f"{spell_command('merge', folder)} --output_dir MERGED"
+    if (folder / "scorer.json").exists():
+        words = f"--init_adapter {shlex.quote(str(folder))} --dry_run --save_merged"
+        how = f"Repeat this run's command with a new --output_dir and {words}."
+    announce(f"{MERGE_ADVICE} {how}")
 
 
 def spell_comparison(options: TrainingOptions, folder: OutputFolder, has_eval_sets: bool) -> str:
