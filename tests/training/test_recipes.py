@@ -353,6 +353,7 @@ def test_a_layer_that_is_frozen_in_the_course_of_a_run_keeps_what_it_learnt(trai
         (RECIPES["A penalty for leaving the base"], {}, "Add --lora"),
         (RECIPES["A curriculum"].replace("epoch: by_length", "epoch: by_length[1:]"), {}, "each of the numbers"),
         (RECIPES["An EMA of the weights"].replace("=ema)", '={"rank": world.rank})'), {}, "differs between ranks"),
+        (RECIPES["An EMA of the weights"].replace("=ema)", '={"seen": {1: 2}})'), {}, "JSON would change seen"),
     ],
 )
 def test_an_edit_that_cannot_work_fails_at_once_with_its_cause(train, edit, diff, options, message):
@@ -366,6 +367,20 @@ def test_an_average_of_the_weights_keeps_small_updates_in_16_bits(train, edit, m
     base = {name: weight.float() for name, weight in read_weights(source).items() if ".layers." in name}
     wanted, kept = (torch.cat([(each[name] - base[name]).flatten() for name in base]) for each in (exact, rounded))
     assert kept @ wanted / (wanted @ wanted) == pytest.approx(1, abs=0.05)
+
+
+def test_a_resume_fills_in_the_scripts_own_lists_and_numbers(train, edit):
+    script = edit(
+        RECIPES["An EMA of the weights"].partition("\n")[0] + "\n"
+        '+    own = {"steps": (steps := []), "count": 0}\n'
+        "+    checkpoints = st.Checkpoints(model, exporter, [optimizer], [scheduler], resume, own_state=own)\n@@\n"
+        "             model.zero_grad()\n"
+        "+            steps.append(step.number)\n"
+        '+            own["count"] += 1\n'
+        '+            metrics["own"] = [*steps, own["count"]]\n'
+    )
+    resumed = train(script=script, resume=train(2, script=script, **RUN).folder / "step_2", **RUN)
+    assert resumed.metrics[-1]["own"] == [1, 2, 3, 3]
 
 
 def test_a_script_that_forgets_the_upload_says_so(train, edit):

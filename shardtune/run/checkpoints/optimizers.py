@@ -80,6 +80,10 @@ class TrainingTensors:
         if problem := next(filter(None, self.world.gather(problem)), None):
             raise UserError(problem)
         self.collect(state)
+        if changed := [name for name, value in state.own_state.items() if value != self._own_state.get(name)]:
+            raise UserError(
+                f"JSON would change {changed[0]} of own_state. Use lists, and text for a dictionary's keys."
+            )
 
     def collect(self, state: RunState) -> dict[str, Tensor]:
         """Return the tensors to save, and describe the optimizers, the schedulers and the script's own in `state`."""
@@ -161,7 +165,15 @@ class TrainingTensors:
             raise checkpoint.refuse([f"only one of its own_state and the script's has the tensor {min(differing)}"])
         if own:
             checkpoint.read_tensors({f"own.{name}": value for name, value in own.items()})
-        self._own_state.update(state.own_state)
+        for name, value in state.own_state.items():
+            held = self._own_state.get(name)  # a list or a dictionary is filled in place, as the script may hold it too
+            if isinstance(held, list):
+                held[:] = value
+            elif isinstance(held, dict):
+                held.clear()
+                held.update(value)
+            else:
+                self._own_state[name] = value
 
     def _load_optimizer(self, number: int, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
         optimizer, num_shards = self.optimizers[number], checkpoint.state.choices["memory"]["shard_size"]

@@ -62,10 +62,9 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         optimizers: Sequence[torch.optim.Optimizer],
         schedulers: Sequence[Any],
         resume: Resume,
-        constants: dict[str, Tensor] | None = None,
         own_state: dict[str, Any] | None = None,
     ) -> None:
-        """`constants` are for `resume.read_constants`. `own_state` is saved as it then is, and filled in on a resume.
+        """`own_state` is saved as it then is, and filled in on a resume.
 
         Its values are whatever JSON holds, and tensors: either sharded like weights, or the same on all ranks.
         """
@@ -77,7 +76,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         exporter.require_trained_weights()
         if adapter := exporter.trained_adapter:
             resume.require_same("the adapter", adapter.fingerprint())
-        self.state, self._constants = resume.state, exporter.name_constants() | (constants or {})
+        self.state, self._constants = resume.state, exporter.name_constants()
         self._model, self._exporter, self._options, self._world = model, exporter, options, world
         self._folder, self._early_stopping = resume.folder, EarlyStopping.from_options(self.state.best, options)
         self._tensors = TrainingTensors(model, exporter.model, optimizers, schedulers, own_state, world)
