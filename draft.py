@@ -8,7 +8,6 @@ It shares the functions of sft.py.
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -83,13 +82,7 @@ def train_with(
     if provider:
         with world.together():
             provider.connect(target, draft.taps)
-    if resume.checkpoint:
-        draft.restore_constants(resume.read_constants())  # a reduced vocabulary is never chosen again
-    elif not options.draft_model_path:
-        samples = functools.partial(drafts.list_samples, train_set)
-        census = drafts.Census(samples, chat_format.template_token_ids, st.reads_protected(options))
-        if note := draft.start_from(census):
-            st.announce(note)
+    drafts.start_draft(draft, chat_format, resume, options)  # such as its reduced vocabulary
     adapter, liger = sft.adapt(target.model, [], chat_format.tokenizer, None, options, world)
 
     # FSDP shards each of the target's layers. The draft goes with the root.

@@ -113,6 +113,10 @@ class World:
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.host_group)
         return largest.numpy()
 
+    def fork_rng(self) -> contextlib.AbstractContextManager[Any]:
+        """Put the random state of the host and of this rank's GPU back after the block."""
+        return torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else [])
+
     def require_every_rank(self, call: str) -> None:
         """Wait for the other ranks to reach the same `call`, and explain the mistake if they do not come."""
         if self.store is None or self.size == 1:

@@ -15,6 +15,7 @@ from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
 from shardtune.decisions.encode import Branching, Group, Tokens
+from shardtune.errors import UserError
 from shardtune.world import World
 
 _Branches = dict[int, Sample]  # by slot: the group's number times the most options of any group, plus the option's
@@ -27,9 +28,12 @@ class GroupBatch(Batch):
 
     scores: Tensor  # [the step's groups, options]: -inf beyond a group's options, else 0 or an earlier pass's score
     answers: Tensor  # [the step's groups]
+    is_previewed: bool = False
 
     def tabulate(self, scores: Tensor) -> Tensor:
         """Return the step's table of scores, with this micro-batch's own in their slots."""
+        if not self.is_previewed:
+            raise UserError("A split group would get a wrong loss. Pass the step through preview_split_groups.")
         return self.scores.flatten().index_put((self.targets,), scores).view_as(self.scores)
 
     def sum_own(self, group_losses: Tensor) -> Tensor:

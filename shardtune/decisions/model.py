@@ -97,9 +97,10 @@ def preview_split_groups(objective: BranchScores, step: Step, world: World) -> S
     Such a group costs one more forward pass, with the same dropout, and gets the gradient that it would get whole.
     """
     assert isinstance(step, GroupStep)
-    if not step.num_previews:
-        return step
-    with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
-        scores = collect_scores(objective, step.micro_batches[: step.num_previews], world, world.context_group)
-    batches = [dataclasses.replace(batch, scores=scores) for batch in step.micro_batches]  # type: ignore[call-arg]
+    changes: dict[str, Any] = {"is_previewed": True}
+    if step.num_previews:
+        with world.fork_rng():
+            split = step.micro_batches[: step.num_previews]
+            changes["scores"] = collect_scores(objective, split, world, world.context_group)
+    batches = [dataclasses.replace(batch, **changes) for batch in step.micro_batches]
     return dataclasses.replace(step, micro_batches=batches)

@@ -36,6 +36,8 @@ class DraftExporter(Exporter):
     def __init__(
         self, objective: DraftLoss, adapter: Adapter | None, row_format: RowFormat, options: DraftOptions, world: World
     ) -> None:
+        if not objective.draft.is_started:
+            raise UserError("The draft lacks what it takes from the target and the data. Call start_draft first.")
         self.draft, self.method, self.is_co_trained = objective.draft, options.method, objective.is_co_training
         dtype = DTYPES.get(options.save_dtype, objective.model.get_input_embeddings().weight.dtype)
         name: Any = {value: name for name, value in DTYPES.items()}[dtype]

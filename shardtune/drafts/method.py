@@ -64,6 +64,7 @@ class Method(nn.Module):
     num_positions = 1  # that are trained
     most_proposals: int | None = None  # in a round
     rows_per_token = num_heads = 1  # for the memory plan: the most rows that it runs, and its heads
+    is_started = False  # by `start_draft`
     # The objective sets these, for each of `list_models`.
     runners: Sequence[Objective] = ()
     squashes: Sequence[Squash] = ()

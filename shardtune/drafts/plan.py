@@ -1,6 +1,7 @@
 """Plan a draft's run: steps that count its guesses, and the memory and arithmetic that they take."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from shardtune.data.batching.dealing import Packing, Step, deal
 from shardtune.data.batching.packing import Batch, pack
 from shardtune.data.batching.plan import StepPlan
 from shardtune.data.dataset import SupervisedDataset
-from shardtune.data.load import load_datasets
+from shardtune.data.load import load_datasets, reads_protected
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
+from shardtune.data.tokenizer import ChatFormat
 from shardtune.drafts.loss import count_rows
 from shardtune.drafts.method import Method
 from shardtune.drafts.options import DraftOptions
-from shardtune.drafts.rows import DraftBatch, list_samples
+from shardtune.drafts.rows import Census, DraftBatch, list_samples
 from shardtune.drafts.target import load_target_format, locate_base, make_target
 from shardtune.drafts.teachers.provider import StateProvider
 from shardtune.errors import UserError
@@ -23,8 +25,9 @@ from shardtune.inference.load import load_served_tokenizer
 from shardtune.model.footprint import Footprint, Unit, count_saved_bytes
 from shardtune.model.parts import find_layers
 from shardtune.options.model import ModelOptions
+from shardtune.run.checkpoints.resume import Resume
 from shardtune.run.estimate import build_weightless
-from shardtune.world import World
+from shardtune.world import World, announce
 
 _LOGIT_COPIES = 6  # in fp32: the teacher's logits and probabilities, and the draft's with their gradients
 
@@ -122,6 +125,17 @@ class DraftFootprint(Footprint):
 
     def count_flops(self, num_tokens: int, num_labels: int) -> float:
         return num_tokens * self.token_flops + num_labels * self._guess_flops
+
+
+def start_draft(draft: Method, chat_format: ChatFormat, resume: Resume, options: DraftOptions) -> None:
+    """Give a new draft what it takes from the target's weights and the data, and a resumed one what it took then."""
+    draft.is_started = True
+    if resume.checkpoint:
+        draft.restore_constants(resume.read_constants())
+    elif not options.draft_model_path:
+        samples = functools.partial(list_samples, resume.plan.rows)
+        if note := draft.start_from(Census(samples, chat_format.template_token_ids, reads_protected(options))):
+            announce(note)
 
 
 def build_weightless_draft(options: DraftOptions) -> Method:

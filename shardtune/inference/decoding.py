@@ -27,12 +27,11 @@ from shardtune.model.parts import (
     has_experts,
     list_end_ids,
 )
+from shardtune.model.selfcheck import FLOOR, NOISE_FACTOR, nudge
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.data import DataOptions
 
 Processor = Callable[[Tensor, Tensor], Tensor]  # takes the tokens so far and the logits, and returns logits
-_NOISE_FACTOR = 4
-_FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
 
 
 def encode_prompt(
@@ -152,18 +151,12 @@ def can_batch(model: Any, stop_ids: list[int]) -> bool:
         return torch.stack(seen).nan_to_num(neginf=0)
 
     alone, batched = read_logits(short), read_logits(long, short)
-    with inner.get_input_embeddings().register_forward_hook(_nudge):
+    with inner.get_input_embeddings().register_forward_hook(nudge):
         noise = (read_logits(short) - alone).norm()
-    allowed = _NOISE_FACTOR * noise + _FLOOR * alone.norm()
+    allowed = NOISE_FACTOR * noise + FLOOR * alone.norm()
     # Other padding keeps the shapes, and so the rounding unless it shares experts. That shows a small leak in 16 bits.
     leak = (read_logits(long, short, pad=other_pad) - batched).norm()
     return bool((batched - alone).norm() <= allowed and leak <= (allowed if has_experts(inner) else 0.1 * noise))
-
-
-def _nudge(_: Any, __: Any, embeddings: Tensor) -> Tensor:
-    """Move the input by a rounding error. Every later rounding then falls differently."""
-    noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings.device)
-    return (embeddings * (1 + torch.finfo(embeddings.dtype).eps * noise)).to(embeddings.dtype)
 
 
 class Reply(NamedTuple):

@@ -48,7 +48,7 @@ def choose_fast_path(
     register_fsdp_forward_method(objective, "run_gathered")
     guard_collectives(objective)
     objective.eval()
-    with torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else []):
+    with world.fork_rng():
         try:
             check = SelfCheck(objective, objective.dtype, world)
         except Mismatch as mismatch:

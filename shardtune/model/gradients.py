@@ -1,4 +1,4 @@
-"""Accumulate a step's gradients: the loss scale of fp16, and the check that keeps non-finite ones from the weights."""
+"""A training step: the order of its calls, its gradients, fp16's loss scale, and the check that they are finite."""
 
 import dataclasses
 import math
@@ -10,13 +10,30 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardtune.data.batching.dealing import Step
-from shardtune.data.batching.plan import note_call
 from shardtune.errors import UserError
 from shardtune.model.sharding import iterate_micro_batches, local_part
 from shardtune.world import announce
 
 _FIRST_FP16_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 2000
+# What a training loop must call in each step, in this order, and what would go wrong without it.
+_CALLS = {
+    "st.accumulate": "the gradients would not be whole",
+    "loss_scale.accepts": "a gradient that is not finite would reach the weights",
+    "log.should_evaluate": "the evaluations would be missing, or of other weights",
+    "log.write": "the step would not be logged",
+    "checkpoints.save_if_due": "nothing would be saved, even on a signal",
+}
+
+
+def note_call(step: Step, call: str) -> None:
+    """Refuse a loop that has left out a call which must come before this one. Any other name needs them all."""
+    for earlier, harm in _CALLS.items():
+        if earlier == call:
+            break
+        if earlier not in step.calls:
+            raise UserError(f"The loop must call {earlier} before {call}, or {harm}. See `train` in sft.py.")
+    step.calls.append(call)
 
 
 class Diverged(UserError):

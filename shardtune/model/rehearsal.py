@@ -70,10 +70,10 @@ def rehearse(objective: Objective, packing: Packing, options: ModelOptions, worl
 
 
 def _fits(objective: Objective, footprint: Footprint, memory: MemoryPlan, world: World) -> bool:
-    on_gpu, objective.memory = world.device.type == "cuda", memory
+    objective.memory = memory
     _release_memory(world)
     try:
-        with in_lockstep(objective, world), torch.random.fork_rng([world.device] if on_gpu else []):
+        with in_lockstep(objective, world), world.fork_rng():
             _run_step(objective, footprint, memory, world)
     except Mismatch as mismatch:
         if str(mismatch) != _NO_ROOM:

@@ -1,6 +1,7 @@
 """Compare a fast path with the model's plain forward, on the real device, the real kernels and the sharded model."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from shardtune.model.parts import name_parameters
 from shardtune.model.sharding import local_part, reshard
 from shardtune.world import World
 
-_NOISE_FACTOR = 4
-_FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
+NOISE_FACTOR = 4
+FLOOR = 2e-5  # the order of a sum moves an fp32 result by more than the nudge that measures the noise
 _CEILING = 0.5  # however noisy the model
 
 
@@ -48,7 +49,8 @@ class SelfCheck:
                 objective.take_path(FastPath())
                 objective.study_model(batch)
             self.losses, self.gradients = self._run(batch, plain=True)
-            with objective.model.get_input_embeddings().register_forward_hook(self._nudge):
+            hook = functools.partial(nudge, dtype=self.dtype)
+            with objective.model.get_input_embeddings().register_forward_hook(hook):
                 self.noise = self._measure(*self._run(batch, plain=True))
         if not np.isfinite([self.noise.losses, self.noise.gradient]).all():
             raise Mismatch("its loss or gradient is not finite")
@@ -68,12 +70,12 @@ class SelfCheck:
             distance = self._measure(*self._run(self._pack(samples, batching)))
             for name in ("losses", "gradient"):
                 found = getattr(distance, name)
-                allowed = min(_NOISE_FACTOR * getattr(self.noise, name) + _FLOOR, _CEILING)
+                allowed = min(NOISE_FACTOR * getattr(self.noise, name) + FLOOR, _CEILING)
                 if not found <= allowed:
                     raise Mismatch(f"{name} off by {found:.1e} of the plain forward's; rounding explains {allowed:.1e}")
             # A small tensor's lost gradient would hide in the total.
             for name, found, noise in zip(self.weights, distance.per_weight, self.noise.per_weight, strict=True):
-                if not found <= _CEILING + 4 * _NOISE_FACTOR * noise:
+                if not found <= _CEILING + 4 * NOISE_FACTOR * noise:
                     raise Mismatch(f"the gradient of {name} is off by {found:.1e} of the plain forward's")
 
     def _draw(self, count: int) -> np.ndarray:
@@ -100,18 +102,13 @@ class SelfCheck:
             )
         moved = float((after - before).norm() / before.norm())
         # The shapes are the same, so the neighbours' rounding is too, unless they share experts with the change.
-        allowed = _NOISE_FACTOR * self.noise.losses + _FLOOR if self.objective.has_experts else 0.1 * self.noise.losses
+        allowed = NOISE_FACTOR * self.noise.losses + FLOOR if self.objective.has_experts else 0.1 * self.noise.losses
         if any(self.world.gather(not moved <= allowed)):
             raise Mismatch("one sample changes its neighbours' loss, as with recurrent or convolutional layers")
 
     def _pack(self, samples: list[Sample], batching: Batching) -> Batch:
         batch = split_tokens(pack(samples, batching), self.world.context_rank, self.world.context_size)
         return batch.to(self.world.device)
-
-    def _nudge(self, _: Any, __: Any, embeddings: Tensor) -> Tensor:
-        """Move the input by a rounding error. Every later rounding then falls differently."""
-        noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings.device)
-        return (embeddings * (1 + torch.finfo(self.dtype).eps * noise)).to(embeddings.dtype)
 
     def _run(self, batch: Batch, plain: bool = False) -> tuple[Tensor, list[Tensor | None]]:
         """Return each label's loss, in the samples' order, and this rank's gradients, which leave the model."""
@@ -137,5 +134,11 @@ class SelfCheck:
         errors, sizes = np.sqrt(sum(report[1] for report in reports)).T
         total = float(np.linalg.norm(sizes)) or 1.0
         # Some true gradients are zero, such as a key bias's, and what is left of those is all rounding.
-        per_weight = errors / (sizes + torch.finfo(self.dtype).eps * total + _FLOOR * total)
+        per_weight = errors / (sizes + torch.finfo(self.dtype).eps * total + FLOOR * total)
         return _Distance(float(np.max([report[0] for report in reports])), np.linalg.norm(errors) / total, per_weight)
+
+
+def nudge(_: Any, __: Any, embeddings: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A hook that moves the input by a rounding error. Every later rounding then falls differently."""
+    noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings.device)
+    return (embeddings * (1 + torch.finfo(dtype or embeddings.dtype).eps * noise)).to(embeddings.dtype)

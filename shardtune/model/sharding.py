@@ -47,12 +47,12 @@ def take_local_rows(whole: Tensor, like: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def gather_to_main(tensor: Tensor, world: World, dtype: torch.dtype | None = None) -> Tensor | None:
+def gather_to_main(tensor: Tensor, world: World) -> Tensor | None:
     """Return a copy of the whole tensor in rank 0's host memory, and None elsewhere. Every rank must call this."""
     is_gathered = count_shards(tensor) > 1  # and so is a copy already
     if isinstance(tensor, DTensor):
-        tensor = tensor.detach().to(world.device, dtype).full_tensor()  # type: ignore[attr-defined]
-    return tensor.detach().to("cpu", dtype, copy=not is_gathered) if world.is_main else None
+        tensor = tensor.detach().to(world.device).full_tensor()  # type: ignore[attr-defined]
+    return tensor.detach().to("cpu", copy=not is_gathered) if world.is_main else None
 
 
 def iterate_micro_batches(root: Any, micro_batches: Sequence[B], reshard: bool, device: torch.device) -> Iterator[B]:

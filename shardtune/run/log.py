@@ -23,8 +23,9 @@ from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
 from shardtune.data.batching.dealing import Packing, Step
-from shardtune.data.batching.plan import StepPlan, note_call
+from shardtune.data.batching.plan import StepPlan
 from shardtune.errors import Stopped, UserError, summarise
+from shardtune.model.gradients import note_call
 from shardtune.model.kernels.matmul import measure_flops_per_second
 from shardtune.model.objective import Objective
 from shardtune.options.training import WARM_UP_STEPS, TrainingOptions
@@ -67,6 +68,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         """`init_wandb(options, state, folder, mode)` returns a wandb run. Each evaluation writes `generations`."""
         if not folder.has_begun:
             raise UserError("Create Checkpoints before RunLog: they load the run's state, and take over its folder.")
+        if options.eval_generations and generations is None:
+            raise UserError("--eval_generations would write nothing. Give RunLog the Generations, as sft.py does.")
         self._model, self._plan, self._state, self._generations = model, plan, state, generations
         self._init_wandb, self._options, self._folder, self._world = init_wandb, options, folder, model.world
         self._timed: list[dict[str, float]] = []
@@ -126,6 +129,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
                     torch.manual_seed(step.seed)  # the same dropout after any resume
                     yield step
                 note_call(step, "the step's end")
+                state.is_reporting = False
                 if step.is_last or state.best.stop_reason:
                     break
         self._plan.report_stream()
@@ -135,6 +139,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if step.number != self._state.step:
             raise UserError("The run's state has not moved on to this step. Take the steps from log.take_steps.")
         note_call(step, "log.should_evaluate")
+        self._state.is_reporting = True
         self._seconds, strategy = time.monotonic() - self._started, self._options.eval_strategy
         is_due = step.finished_epoch if strategy == "epoch" else step.number % self._state.choices["eval_steps"] == 0
         self._is_evaluating = strategy != "no" and bool(is_due or step.is_last)
@@ -228,6 +233,13 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             missing = [path for path in folder.exports if path not in folder.list_results()]
             if missing and self._world.is_main and not options.timed_steps:
                 raise UserError(f"The script has not written {missing[0]}. Export as sft.py does, and use --resume.")
+        if (
+            options.keep_best
+            and best.step not in (None, step)
+            and not self._state.has_ended
+            and not options.timed_steps
+        ):
+            raise UserError("The export is not the best step. Take it from checkpoints.full_state_dict, and --resume.")
         status = "dry_run" if options.dry_run else "finished"
         folder.report(status=status, step=step, eta_seconds=0, best_step=best.step, stop_reason=best.stop_reason)
         if best.stop_reason:
@@ -275,9 +287,11 @@ class Signals:
 def defer_signals() -> Iterator[Signals]:
     """Note signals instead of dying of them. Repeats change nothing: schedulers and torchrun both send."""
     signals = Signals()
-    numbers: tuple[signal.Signals, ...] = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    numbers = tuple(n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)  # under nohup
-    previous = {number: signal.signal(number, lambda got, _: setattr(signals, "received", got)) for number in numbers}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+                previous[number] = signal.signal(number, lambda got, _: setattr(signals, "received", got))
     try:
         yield signals
     finally:

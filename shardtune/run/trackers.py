@@ -190,7 +190,7 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
             "tensorboard": lambda: TensorBoard(state, folder.path / "tensorboard"),
             "mlflow": lambda: MLflow(options.run_name, state, folder.path / "mlflow"),
         }
-        for name in (name for name in openers if name in names):
+        for name in sorted(openers.keys() & names):
             try:
                 self._feeds.append(_Feed(name, openers[name]()))
             except Exception as error:

@@ -193,7 +193,7 @@ PLAINLY = {
     "The exact KL to the base": Plainly(change_losses=add_exact_kl, lora={}, options={"reshard": "on"}),
     "An auxiliary head": Plainly(change_losses=add_end_loss, has_head=True),
     "A curriculum": Plainly(list_samples=take_shortest_first, options={"global_batch_size": 4, "num_train_epochs": 1}),
-    "NEFTune": Plainly(add_noise=add_neftune, options={"batching": "packed"}),
+    "NEFTune": Plainly(add_noise=add_neftune),
     "Samples made in the loop": Plainly(list_samples=generate_samples, lora={}),
     "An EMA of the weights": Plainly(ema_share=0.25),
     "SGD": Plainly(optimizers=lambda weights: [torch.optim.SGD(weights.values(), RATE, momentum=0.9)], tolerance=0.01),
@@ -235,7 +235,7 @@ def test_a_recipe_or_an_option_equals_plain_pytorch_and_resumes(train, edit, mod
     settings = RUN | plainly.options | {"script": script, "train_dataset": rows, "lora": plainly.lora is not None}
     run = train(2, record_gradients=True, faults=[(faults.save_only_at, 2)], **settings)
     model, metrics, gradients = plainly.train(models())
-    assert (FAST | {"batching": settings.get("batching", "tree")}).items() <= run.path.items()
+    assert (FAST | {"batching": "packed" if name == "NEFTune" else "tree"}).items() <= run.path.items()
     assert "Turned off" not in run.output
     plain.assert_close(run.gradients[0], gradients[0])
     for found, expected in zip([row for row in run.metrics if "loss" in row], metrics, strict=True):
@@ -354,6 +354,20 @@ def test_a_layer_that_is_frozen_in_the_course_of_a_run_keeps_what_it_learnt(trai
         (RECIPES["A curriculum"].replace("epoch: by_length", "epoch: by_length[1:]"), {}, "each of the numbers"),
         (RECIPES["An EMA of the weights"].replace("=ema)", '={"rank": world.rank})'), {}, "differs between ranks"),
         (RECIPES["An EMA of the weights"].replace("=ema)", '={"seen": {1: 2}})'), {}, "JSON would change seen"),
+        (RECIPES["An EMA of the weights"].replace("=ema)", '={"m": torch.eye(2)[world.rank]})'), {}, "between ranks"),
+        (RECIPES["An EMA of the weights"].replace(".lerp_(", " = 0 * weight.sum().detach(); ("), {}, "final type"),
+        (RECIPES["An EMA of the weights"].replace("[scheduler], resume, own", "[], resume, own"), {}, "its scheduler"),
+        (RECIPES["A curriculum"].replace("epoch: by_length", "epoch: torch.randperm(10)"), {}, "from call to call"),
+        (
+            "+    model.head = torch.nn.Linear(2, 2)\n     optimizer = build_optimizer(model, options)\n",
+            {},
+            "before that",
+        ),
+        (
+            "             if log.should_evaluate(step):\n+                optimizer.step()\n",
+            {"max_steps": 1},
+            "would miss",
+        ),
     ],
 )
 def test_an_edit_that_cannot_work_fails_at_once_with_its_cause(train, edit, diff, options, message):
@@ -395,6 +409,8 @@ def test_a_resume_refuses_an_edit_that_makes_it_another_run(train, edit):
     settings["resume"] = train(**settings).folder / "step_2"
     train(script=edit(RECIPES["SGD"]), fails="the optimizer was AdamW and is now SGD", **settings)
     train(script=edit(RECIPES["An EMA of the weights"]), fails="its own_state and the script's", **settings)
+    train(script=edit(RECIPES["Squared"]), fails="its script did not name my loss", **settings)
+    train(fails="named my loss", **RUN | {"resume": train(script=edit(RECIPES["Squared"]), **RUN).folder / "step_2"})
     train(script=edit(RECIPES["A curriculum"]), fails="the order of rows changed", **settings)
     train(script=edit(configure('alpha_pattern={"down_proj": 12}')), fails="the adapter changed", **settings)
     frozen = edit(before_sharding("model.model.layers[0].requires_grad_(False)"))

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import mutants
+from support import groups, mutants, tiny
 from support.ranks import ROOT
 
 MUTANTS = dict(mutants.list_mutants())
@@ -48,6 +48,25 @@ def test_a_mutant_does_the_same_or_fails_by_step_1_with_its_cause(attempt, expec
             assert num_steps_begun <= 1 or name.startswith(AFTER_THE_LOOP), error  # those can only fail at the end
             return
         assert outcome == expected[resumes]
+
+
+@pytest.mark.parametrize(
+    ("script", "old", "new", "message"),
+    [
+        ("draft", "drafts.start_draft(", "print(", "Call start_draft"),
+        ("decide", "decisions.preview_split_groups(model, step, world)", "step", "through preview_split_groups"),
+        ("sft", "checkpoints.full_state_dict()", "exporter.full_state_dict()", "not the best step"),
+        ("sft", "options, folder, generations)", "options, folder)", "Give RunLog the Generations"),
+    ],
+)
+def test_a_call_that_is_left_out_of_an_expression_is_missed(train, data, tmp_path, script, old, new, message):
+    (copy := tmp_path / "copy.py").write_text((ROOT / f"{script}.py").read_text().replace(old, new))
+    settings = {
+        "draft": {"method": "medusa", "lora_r": None, "lora_dropout": None},
+        "decide": {"train_dataset": tiny.write_rows(tmp_path / "groups.jsonl", groups.make_rows([3] * 4))},
+        "sft": {"eval_dataset": data / "val.jsonl", "eval_steps": 1, "keep_best": True, "eval_generations": 1},
+    }[script]
+    train(script=copy, fails=message, learning_rate=0, max_steps=2, **settings)
 
 
 def test_the_mutants_cover_the_script():

@@ -20,6 +20,7 @@ from shardtune.errors import UserError
 from shardtune.world import World, announce
 
 T = TypeVar("T")
+_EVAL_ROWS_PER_RANK = 256  # dealt at a time
 
 
 class DataFailed(UserError):
@@ -39,30 +40,6 @@ def receive_step(coming: Future[T], rows: SupervisedDataset | RowStream, world: 
     if world.agree(message is not None)[0]:
         raise DataFailed(next(filter(None, world.gather(message))))
     return coming.result()
-
-
-_EVAL_ROWS_PER_RANK = 256  # dealt at a time
-
-
-# What a training loop must call in each step, in this order, and what would go wrong without it.
-_CALLS = {
-    "st.accumulate": "the gradients would not be whole",
-    "loss_scale.accepts": "a gradient that is not finite would reach the weights",
-    "log.should_evaluate": "the evaluations would be missing, or of other weights",
-    "log.write": "the step would not be logged",
-    "checkpoints.save_if_due": "nothing would be saved, even on a signal",
-    "the step's end": "",
-}
-
-
-def note_call(step: Step, call: str) -> None:
-    """Refuse a loop that has left out a call which must come before this one."""
-    for earlier, harm in _CALLS.items():
-        if earlier == call:
-            break
-        if earlier not in step.calls:
-            raise UserError(f"The loop must call {earlier} before {call}, or {harm}. See `train` in sft.py.")
-    step.calls.append(call)
 
 
 class Lengths(NamedTuple):
@@ -101,6 +78,8 @@ class StepPlan:
         order = np.asarray(self.order(epoch), dtype=np.int64)
         if not np.array_equal(np.sort(order), np.arange(len(self.rows))):
             raise UserError(f"The plan's order must hold each of the numbers from 0 to {len(self.rows) - 1:,} once.")
+        if not np.array_equal(order, self.order(epoch)):
+            raise UserError("The plan's order differs from call to call, so ranks would too. Seed it by the epoch.")
         return order
 
     def measure_lengths(self, eval_sets: dict[str, SupervisedDataset], max_length: int) -> Lengths:

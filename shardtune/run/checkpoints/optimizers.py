@@ -11,6 +11,7 @@ out weights that have had no gradient. state.json describes each entry, so loadi
 
 import itertools
 import json
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,7 +58,7 @@ class TrainingTensors:
         self._trained = {name for name, weight in self._weights.items() if weight.requires_grad}
         self._first_groups = [[dict(group) for group in optimizer.param_groups] for optimizer in optimizers]
         held = {weight for optimizer in optimizers for weight in _list_weights(optimizer)}
-        if held - self._names.keys():
+        if held - self._names.keys() or not all(isinstance(self._weights[name], DTensor) for name in self._trained):
             raise UserError(
                 "An optimizer holds a tensor that is none of the sharded model's weights. "
                 "Build it after fully_shard, and add any weight of your own to the model before that."
@@ -67,6 +68,16 @@ class TrainingTensors:
                 f"{min(unheld)} requires a gradient, but no optimizer that Checkpoints was given holds it. "
                 "Give it every optimizer, or freeze the weight with requires_grad_(False)."
             )
+        for optimizer in optimizers:  # a scheduler wraps its optimizer's `step`
+            if "step" in vars(optimizer) and not any(scheduler.optimizer is optimizer for scheduler in schedulers):
+                raise UserError("A resume would start an optimizer's schedule again. Give Checkpoints its scheduler.")
+        self._first_layouts = self._describe_own_tensors()
+
+    def _list_own_tensors(self) -> dict[str, Tensor]:
+        return {f"own.{name}": value.detach() for name, value in self._own_state.items() if torch.is_tensor(value)}
+
+    def _describe_own_tensors(self) -> dict[str, str]:
+        return {name: f"{value.dtype} {list(value.shape)}" for name, value in self._list_own_tensors().items()}
 
     def check_step(self, state: RunState) -> None:
         """Refuse a step that ends in a state which cannot be saved, or which a resume would not bring back."""
@@ -80,6 +91,8 @@ class TrainingTensors:
         if problem := next(filter(None, self.world.gather(problem)), None):
             raise UserError(problem)
         self.collect(state)
+        if changed := list_differences(self._first_layouts, state.own_tensors):
+            raise UserError(f"A resume could not fill {changed[0]}. Put it in own_state in its final type and shape.")
         if changed := [name for name, value in state.own_state.items() if value != self._own_state.get(name)]:
             raise UserError(
                 f"JSON would change {changed[0]} of own_state. Use lists, and text for a dictionary's keys."
@@ -92,26 +105,29 @@ class TrainingTensors:
         described = []
         for number, optimizer in enumerate(self.optimizers):
             entries: dict[str, dict[str, Any]] = {}
-            for weight in (weight for weight in _list_weights(optimizer) if self._names[weight] in self._trained):
+            for weight in _list_weights(optimizer):
                 name, kept = self._names[weight], optimizer.state.get(weight, {})
+                if name not in self._trained:
+                    continue
                 if kept and isinstance(optimizer, AdamW8bit):
                     kept = optimizer.export_state(weight, self.world.device)
                 entries[name] = {}
                 for key, value in kept.items():
                     entries[name][key], tensor = _describe(key, value, weight)
-                    tensors |= {} if tensor is None else {_name_tensor(number, key, name): tensor}
+                    if tensor is not None:
+                        tensors[_name_tensor(number, key, name)] = tensor
             described.append(
                 {"class": type(optimizer).__name__, "groups": self._list_changes(number), "state": entries}
             )
-        own = {name: value.detach() for name, value in self._own_state.items() if torch.is_tensor(value)}
-        tensors |= {f"own.{name}": value for name, value in own.items()}
+        tensors |= self._list_own_tensors()
+        values = {name: value for name, value in self._own_state.items() if not torch.is_tensor(value)}
         with explain_errors("own_state cannot be saved", "Keep tensors and what JSON holds in it, under names."):
-            values = json.loads(json.dumps({key: each for key, each in self._own_state.items() if key not in own}))
-        sums = {name: repr(value.sum().item()) for name, value in tensors.items() if not isinstance(value, DTensor)}
+            values = json.loads(json.dumps(values))
+        sums = {name: _compute_checksum(value) for name, value in tensors.items() if not isinstance(value, DTensor)}
         sums |= {f"own.{name}": repr(value) for name, value in values.items()}
         if differing := [name for theirs in self.world.gather(sums) for name in list_differences(sums, theirs)]:
             raise UserError(f"{differing[0]} differs between ranks, so it cannot be saved. Keep it in a DTensor.")
-        state.optimizers, state.own_state, state.own_tensors = described, values, sorted(own)
+        state.optimizers, state.own_state, state.own_tensors = described, values, self._describe_own_tensors()
         state.schedulers = [each.state_dict() if follows_metric(each) else {} for each in self.schedulers]
         return tensors
 
@@ -160,11 +176,11 @@ class TrainingTensors:
         for number, saved in enumerate(state.optimizers):
             self._load_optimizer(number, saved, checkpoint)
         self.load_weights(checkpoint)
-        own = {name: value.detach() for name, value in self._own_state.items() if torch.is_tensor(value)}
-        if differing := own.keys() ^ set(state.own_tensors):
-            raise checkpoint.refuse([f"only one of its own_state and the script's has the tensor {min(differing)}"])
-        if own:
-            checkpoint.read_tensors({f"own.{name}": value for name, value in own.items()})
+        if differing := list_differences(state.own_tensors, self._first_layouts):
+            saved_layout = state.own_tensors.get(name := differing[0], "missing")
+            raise checkpoint.refuse([f"its own_state and the script's differ in {name}, which was {saved_layout}"])
+        if own := self._list_own_tensors():
+            checkpoint.read_tensors(own)
         for name, value in state.own_state.items():
             held = self._own_state.get(name)  # a list or a dictionary is filled in place, as the script may hold it too
             if isinstance(held, list):
@@ -181,7 +197,9 @@ class TrainingTensors:
         if lacking := saved["state"].keys() - places.keys():
             raise checkpoint.refuse([f"{saved['class']} trained {min(lacking)}, and now does not"])
         states, tensors = {}, dict[str, Tensor]()
-        for name, entries in filter(lambda pair: pair[1], saved["state"].items()):
+        for name, entries in saved["state"].items():
+            if not entries:
+                continue
             weight = self._weights[name]
             if isinstance(optimizer, AdamW8bit):
                 states[name] = optimizer.expect_state(weight, entries["step"]["value"], num_shards)
@@ -197,15 +215,20 @@ class TrainingTensors:
                 optimizer.import_state(self._weights[name], state, num_shards)
             return
         for name, state in states.items():
-            for key in (key for key, entry in saved["state"][name].items() if entry.get("on_mesh")):
-                mesh = self._weights[name].device_mesh  # type: ignore[attr-defined]
-                state[key] = DTensor.from_local(state[key], mesh, [Replicate()] * mesh.ndim)
+            for key, entry in saved["state"][name].items():
+                if entry.get("on_mesh"):
+                    mesh = self._weights[name].device_mesh  # type: ignore[attr-defined]
+                    state[key] = DTensor.from_local(state[key], mesh, [Replicate()] * mesh.ndim)
         # This puts each tensor on the device where this kind of optimizer keeps it.
         optimizer.load_state_dict(optimizer.state_dict() | {"state": {places[name]: states[name] for name in states}})
 
 
 def _list_weights(optimizer: Optimizer) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _compute_checksum(tensor: Tensor) -> str:
+    return str(zlib.crc32(tensor.flatten().contiguous().view(torch.uint8).cpu().numpy().data))
 
 
 def _name_tensor(optimizer_number: int, key: str, weight_name: str) -> str:

@@ -68,8 +68,19 @@ class Resume:
         """Refuse a fingerprint that differs between nodes, or from the checkpoint's. Every rank must call this."""
         self.world.require_same({name: value})
         self.state.required[name] = value = str(value)
-        if self.checkpoint and not fits(self.checkpoint.state.required.get(name, value), value):
-            raise self.checkpoint.refuse([f"{name} changed"])
+        if self.checkpoint:
+            saved = self.checkpoint.state
+            if name not in saved.required and saved.stored_version >= 3:
+                raise self.checkpoint.refuse([f"its script did not name {name}"])
+            if not fits(saved.required.get(name, value), value):
+                raise self.checkpoint.refuse([f"{name} changed"])
+
+    def require_all_names(self) -> None:
+        """Refuse a script that has not given `require_same` all that the checkpoint's gave it."""
+        if self.checkpoint is None or self.checkpoint.state.stored_version < 3:
+            return
+        if names := self.checkpoint.state.required.keys() - self.state.required.keys():
+            raise self.checkpoint.refuse([f"its script named {min(names)}, and this one does not"])
 
     def require_same_model(self, model: Any) -> None:
         """Refuse other weights than the other nodes' or the checkpoint's. Every rank must call this."""
@@ -244,7 +255,7 @@ def _carry_over(saved: RunState, fresh: RunState, metric_names: Sequence[str], i
         options=fresh.options | {name: saved.options[name] for name in _BATCH_OPTIONS},
         hardware=fresh.hardware,
         fingerprint=fresh.fingerprint,
-        required=dict(saved.required),
+        required={},
         loss_scale=saved.loss_scale if saved.loss_scale.is_dynamic == fresh.loss_scale.is_dynamic else fresh.loss_scale,
         best=best,
         choices={},

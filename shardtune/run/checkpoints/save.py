@@ -19,10 +19,10 @@ from safetensors.torch import save, save_file
 from torch import Tensor
 
 from shardtune.data.batching.dealing import Step
-from shardtune.data.batching.plan import DataFailed, note_call
+from shardtune.data.batching.plan import DataFailed
 from shardtune.errors import Stopped, UserError
 from shardtune.files.atomic import begin_folder, name_partial
-from shardtune.model.gradients import Diverged
+from shardtune.model.gradients import Diverged, note_call
 from shardtune.model.memory import measure_free_host_bytes
 from shardtune.model.objective import Objective
 from shardtune.model.sharding import local_part
@@ -62,9 +62,10 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         optimizers: Sequence[torch.optim.Optimizer],
         schedulers: Sequence[Any],
         resume: Resume,
+        constants: dict[str, Tensor] | None = None,
         own_state: dict[str, Any] | None = None,
     ) -> None:
-        """`own_state` is saved as it then is, and filled in on a resume.
+        """`constants` are for `resume.read_constants`. `own_state` is saved as it then is, and filled in on a resume.
 
         Its values are whatever JSON holds, and tensors: either sharded like weights, or the same on all ranks.
         """
@@ -76,11 +77,11 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         exporter.require_trained_weights()
         if adapter := exporter.trained_adapter:
             resume.require_same("the adapter", adapter.fingerprint())
-        self.state, self._constants = resume.state, exporter.name_constants()
+        self.state, self._constants = resume.state, exporter.name_constants() | (constants or {})
         self._model, self._exporter, self._options, self._world = model, exporter, options, world
         self._folder, self._early_stopping = resume.folder, EarlyStopping.from_options(self.state.best, options)
         self._tensors = TrainingTensors(model, exporter.model, optimizers, schedulers, own_state, world)
-        self._writer = ThreadPoolExecutor(max_workers=1)
+        self._resume, self._writer = resume, ThreadPoolExecutor(max_workers=1)
         self._pending: Future[None] | None = None
         self._saved: Path | None = None
         self._earlier_best: Best | None = None  # of the checkpoint that was loaded
@@ -93,7 +94,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 require_room(self._num_bytes, exporter, resume.plan, self.state.step, options, self._folder)
         self._begin(resume)
         for optimizer in optimizers:
-            optimizer.register_step_pre_hook(functools.partial(_refuse_early_schedule, schedulers, self.state))
+            optimizer.register_step_pre_hook(functools.partial(_refuse_late_update, schedulers, self.state))
 
     def _begin(self, resume: Resume) -> None:
         if checkpoint := resume.checkpoint:
@@ -160,6 +161,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         """What a checkpoint could not restore must fail after the first step, not at the first save or resume."""
         if not self._is_open:
             raise UserError("Run the loop within `with checkpoints`, which waits for the last one to be written.")
+        self._resume.require_all_names()
         self._tensors.check_step(self.state)
         self._has_checked_loop = True
 
@@ -293,7 +295,9 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                     remove_folder(path)
 
 
-def _refuse_early_schedule(schedulers: Sequence[Any], state: RunState, optimizer: Any, *_: Any) -> None:
+def _refuse_late_update(schedulers: Sequence[Any], state: RunState, optimizer: Any, *_: Any) -> None:
+    if state.is_reporting:
+        raise UserError("The step's evaluation would miss this update. Call optimizer.step() before should_evaluate.")
     for scheduler in schedulers:
         if scheduler.optimizer is optimizer and scheduler.last_epoch == state.step and not follows_metric(scheduler):
             raise UserError("This update would take the next one's learning rate. Call scheduler.step() after it.")

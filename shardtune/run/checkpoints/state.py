@@ -42,7 +42,8 @@ class RunState:
     schedulers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     fitted: dict[str, float] = dataclasses.field(default_factory=dict)  # by the latest evaluation, for the export
     own_state: dict[str, Any] = dataclasses.field(default_factory=dict)  # the script's; its tensors are stored apart
-    own_tensors: list[str] = dataclasses.field(default_factory=list)
+    own_tensors: dict[str, str] = dataclasses.field(default_factory=dict)  # the type and shape of each
+    is_reporting = False  # from `log.should_evaluate` to the step's end; not stored
     has_ended = False  # the optimizers are emptied, for the export; not stored
     is_measured = True  # the logged evaluation of this step is true of what the run would export; not stored
     stored_version = FORMAT_VERSION  # of the checkpoint that it was read from; not a dataclass field, so not stored

@@ -211,6 +211,8 @@ class ModelExporter(Exporter):
         Rounding to 16 bits moves the result a little. So the live model becomes the merged one, if it can, and is
         evaluated for that one's card.
         """
+        if not self.world.broadcast(folder.final in folder.list_results()):
+            raise UserError(f"save_merged reads the adapter in {folder.final}, so call save_pretrained before it.")
         weights = self.write_merged(folder.final, folder.path / "merged")
         is_evaluated = self.world.broadcast(b'"eval_' in folder.metrics)
         if is_evaluated and self.dtype != torch.float32 and replace_by_merged(self.model, weights, self.world):

@@ -8,7 +8,6 @@ spelling, of which older versions and converters ignore parts in silence.
 """
 
 import copy
-import dataclasses
 import json
 import re
 import tempfile
@@ -167,7 +166,7 @@ class ModelWriter:
 
         known, original = self._skeleton.state_dict(), config
         if source:
-            original = load_config(dataclasses.replace(options, config_overrides={}))
+            original = load_config(options.replace(config_overrides={}))
             if options.config_overrides:  # the layers that they removed are not wanted back
                 part = original if type(original) is type(config) else original.get_text_config()
                 known |= _build_skeleton(type(model), copy.deepcopy(part)).state_dict()
