@@ -233,12 +233,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             missing = [path for path in folder.exports if path not in folder.list_results()]
             if missing and self._world.is_main and not options.timed_steps:
                 raise UserError(f"The script has not written {missing[0]}. Export as sft.py does, and use --resume.")
-        if (
-            options.keep_best
-            and best.step not in (None, step)
-            and not self._state.has_ended
-            and not options.timed_steps
-        ):
+        is_best_earlier = options.keep_best and best.step not in (None, step)
+        if is_best_earlier and not self._state.has_ended and not options.timed_steps:
             raise UserError("The export is not the best step. Take it from checkpoints.full_state_dict, and --resume.")
         status = "dry_run" if options.dry_run else "finished"
         folder.report(status=status, step=step, eta_seconds=0, best_step=best.step, stop_reason=best.stop_reason)
