@@ -32,8 +32,8 @@ from shardtune.options.training import TrainingOptions
 from shardtune.world import World
 
 PREFIX = "base_model.model."
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # peft's others rewrite the base
 _WRONG_BASE = "Give the model that it was trained on"
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # peft's others are derived from the base's weights
 
 
 def read_adapter(folder: str | Path, for_text_class: bool = False) -> tuple[Any, dict[str, Tensor]]:
@@ -128,7 +128,7 @@ def read_lora_config(options: ModelOptions) -> Any:
     if config.peft_type != "LORA" or config.alora_invocation_tokens:
         kind = "an activated LoRA" if config.peft_type == "LORA" else f"of peft's type {config.peft_type.value}"
         raise UserError(f"--init_adapter {folder} is {kind}, which cannot be trained here. Start from a plain LoRA.")
-    if options.load_in_4bit and config.init_lora_weights not in _PLAIN_STARTS:
+    if options.load_in_4bit and config.init_lora_weights not in PLAIN_STARTS:
         raise UserError(
             f"--init_adapter {folder} belongs to a base changed by {config.init_lora_weights}, "
             "and a 4-bit base cannot change. Drop --load_in_4bit."

@@ -15,6 +15,7 @@ from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from shardtune.errors import UserError, explain_errors
+from shardtune.model.lora.load import PLAIN_STARTS
 from shardtune.model.lora.tables import unwrap_token_rows
 from shardtune.model.parts import declare_tying, name_parameters, says_tied
 from shardtune.model.rounding import round_stochastically
@@ -23,7 +24,6 @@ from shardtune.model.vocabulary import TokenRows
 from shardtune.world import World
 
 _ADAPTERS_OWN = re.compile(r"lora_|modules_to_save\.|token_rows\.")  # in a weight's name
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # peft's others rewrite the base
 
 
 def require_mergeable(model: nn.Module, fix: str) -> None:
@@ -117,7 +117,7 @@ def find_base_fault(model: Any) -> str | None:
     if not hasattr(model, "peft_config"):
         return "Full fine-tuning changes the base, so the run has none to compare with. Add --lora, or use distill.py."
     config, gone = model.peft_config["default"], "so there is none to compare with"
-    if (start := config.init_lora_weights) not in _PLAIN_STARTS:
+    if (start := config.init_lora_weights) not in PLAIN_STARTS:
         return (
             f"peft's init_lora_weights={start!r} rewrites the base, {gone}. "
             "Start a new adapter without it: --lora_init olora and pissa leave the base as it is."
