@@ -218,10 +218,10 @@ def test_a_scorers_adapter_applies_on_the_whole_classifier(train, qwen, tmp_path
     torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-4)
 
 
-KEPT = ["LICENSE", "NOTICE.txt", "preprocessor_config.json", "processing_mine.py", "code/tools.py", "mine.tiktoken"]
+KEPT = ["LICENSE", "NOTICE.txt", "preprocessor_config.json", "processing_mine.py", "code/tools.py"]
 DROPPED = ["README.md", "old.gguf", "original/params.json", "original/consolidated.pth", "rows.jsonl", ".git/HEAD",
            "trainer_state.json", "pw.txt", "train.json", "my_script.py", "code/secret.py", "license_key.txt",
-           "customers.model", "private/LICENSE"]  # fmt: skip
+           "customers.model", "private/LICENSE", "mine.tiktoken", "vocab.txt", "merges.txt"]  # fmt: skip
 
 
 @pytest.mark.parametrize("options", [{}, MARKERS | {"lora": True, "save_merged": True}])

@@ -34,13 +34,13 @@ _PROCESSORS = (
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 )  # fmt: skip
-_VOCABULARY = re.compile(
-    r"vocab\.(json|txt)|merges\.txt|(tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?)\.model(\.v\w+)?|[^/]+\.tiktoken"
-)
+_VOCABULARY = re.compile(r"(tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?)\.model(\.v\w+)?")
+_BYTE_PAIRS = {"vocab.json", "merges.txt"}  # either alone may be a user's own file
 _NOT_MISSED = re.compile(  # an export has its own, or they describe the old weights or the run that made them
     r"\..*|__pycache__/|README.*|(runs|wandb|state|onnx|original|additional_chat_templates)/|chat_template\.jinja"
     r"|((generation_|tokenizer_|adapter_)?config|tokenizer|params|scorer|draft|trainer_state|\w+_results)\.json"
-    r"|.*\.(safetensors|bin|pth?|gguf|onnx|h5|msgpack|ot|tflite)(\.index\.json)?"
+    r"|.*\.(safetensors|pth?|gguf|onnx|h5|msgpack|ot|tflite)(\.index\.json)?"
+    r"|(pytorch_model|adapter_model|training_args).*\.bin(\.index\.json)?"
 )
 _TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
 _TEMPLATE, _TEKKEN = "chat_template.json", "tekken.json"  # Mistral's holds both the tokens and the chat format
@@ -129,6 +129,8 @@ def _choose_files(
     """Return the files of a model or tokenizer that hold for an export with `tokenizer`, and fetch them."""
     present = list_files(path, revision)
     declared = set(tokenizer.vocab_files_names.values()) - {"tokenizer.json", "tokenizer_config.json"}
+    has_both = all(name in present and find_file(path, name, revision) for name in _BYTE_PAIRS)
+    declared = declared | _BYTE_PAIRS if has_both else declared - _BYTE_PAIRS
     names = [name for name in present if _is_tokenizers(name) or name in declared]
     if names:
         untrue = _list_untrue(names, path, revision, tokenizer, trust_remote_code)
@@ -165,7 +167,7 @@ def _find_inputs(values: dict[str, Any]) -> list[Path]:
 def _tell_left_behind(source: str, revision: str | None, copied: set[str]) -> None:
     names = [name for name in list_files(source, revision) if name not in copied]
     if not Path(source).is_dir():  # offline, the list has guesses
-        names = [name for name in names if not (_is_tokenizers(name) or _LEGAL.fullmatch(name))]
+        names = [name for name in names if not (_is_tokenizers(name) or name in _BYTE_PAIRS or _LEGAL.fullmatch(name))]
     entries = {"".join(name.partition("/")[:2]) for name in names}  # a subfolder counts once
     if left := sorted(entry for entry in entries if not _NOT_MISSED.fullmatch(entry)):
         more = f" and {len(left) - _NUM_NAMED:,} more" if len(left) > _NUM_NAMED else ""
