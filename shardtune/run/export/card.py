@@ -22,7 +22,7 @@ from shardtune.model.files import find_file
 from shardtune.options.model import MODEL_PATHS, ModelOptions
 from shardtune.options.parse import declared_fields, repeat_options
 from shardtune.options.training import TrainingOptions
-from shardtune.run.export.engines import LOADING_OPTIONS, MERGE_ADVICE, spell_serve_commands
+from shardtune.run.export.engines import LOADING_OPTIONS, MERGE_ADVICE, has_changed_base, spell_serve_commands
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import add_file
 from shardtune.world import announce
@@ -86,8 +86,8 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
     yield f"The base is {name}, {origin}. {terms} The data may have terms of its own."
     if options.lora and not is_adapter and kind != "draft model":
         yield "It was trained as a LoRA adapter, which is merged into these weights."
-    if is_adapter and (options.load_in_4bit or options.config_overrides):
-        yield "The adapter was trained on a changed base: see `load_in_4bit` and `config_overrides` below."
+    if is_adapter and has_changed_base(export):
+        yield "Its base was in 4 bits or had `config_overrides`. The commands below prepare it alike; peft does not."
     if _has_changed_template(export, base, options.revision, options.trust_remote_code):
         yield (
             "**The chat template is not the base's.** Use this folder's tokenizer and `chat_template.jinja`, "
@@ -167,7 +167,8 @@ def _describe_use(export: Path, kind: str, options: TrainingOptions, is_protecte
         yield spell_command("speculate", "--model_name_or_path", target, "--draft_model_path", ".", "--dataset", "FILE")
         return
     trust = ", trust_remote_code=True" if options.trust_remote_code else ""
-    yield spell_block(_LOADING[kind].format(trust=trust), "python")
+    if kind != "LoRA adapter" or not has_changed_base(export):
+        yield spell_block(_LOADING[kind].format(trust=trust), "python")
     words = ["score", "--dataset", "FILE"] if kind == "scorer" else ["chat"]
     if not is_protected:
         words += repeat_options(options, "template_kwargs")

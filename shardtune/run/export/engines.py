@@ -11,6 +11,7 @@ import safetensors
 from shardtune.model.files import ADAPTER_WEIGHTS
 from shardtune.options.config_file import spell_command
 from shardtune.options.data import describe_options
+from shardtune.options.model import read_adapter_record
 from shardtune.options.parse import repeat_options
 from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder
@@ -57,7 +58,7 @@ def spell_serve_commands(folder: Path, shown_as: str | None = None) -> dict[str,
         vllm += ["--max-lora-rank", str(rank)]
     is_plain = len(module) == 2 and "," not in path  # with a comma, vLLM reads the word as JSON
     vllm += ["--lora-modules", f"tuned={path}" if is_plain else json.dumps(module)]
-    commands, obstacles = {"vLLM": vllm, "SGLang": sglang}, _find_obstacles(config, names)
+    commands, obstacles = {"vLLM": vllm, "SGLang": sglang}, _find_obstacles(folder)
     return {engine: shlex.join(words) for engine, words in commands.items() if engine not in obstacles}
 
 
@@ -70,8 +71,15 @@ def _find_rank(config: dict[str, Any]) -> int:
     return max([config["r"], *(config.get("rank_pattern") or {}).values()])
 
 
-def _find_obstacles(config: dict[str, Any], names: list[str]) -> dict[str, str]:
+def has_changed_base(adapter: Path) -> bool:
+    return bool(read_adapter_record(adapter).keys() & {"load_in_4bit", "config_overrides"})
+
+
+def _find_obstacles(folder: Path) -> dict[str, str]:
     """Return, for each engine that would refuse the adapter or read it wrongly, what it cannot take."""
+    config, names = _read_adapter(folder)
+    if has_changed_base(folder):
+        return dict.fromkeys(_ENGINES, "a base in 4 bits or with --config_overrides")
     if any(not _FACTOR.search(name) or ".lm_head." in name for name in names):
         return dict.fromkeys(_ENGINES, "trained token rows, or other weights beside the layers' LoRA factors")
     if variant := next(filter(config.get, _VARIANTS), None):
@@ -95,7 +103,7 @@ def say_how_to_serve(run: OutputFolder, has_merged: bool) -> None:
         announce(f"{engine}: {command}")
     if not (folder / "adapter_config.json").exists():
         return
-    for engine, reason in _find_obstacles(*_read_adapter(folder)).items():
+    for engine, reason in _find_obstacles(folder).items():
         announce(f"{engine} cannot load an adapter with {reason}, unless it is merged.")
     how = f"{spell_command('merge', folder)} --output_dir MERGED"
     if (folder / "scorer.json").exists():
