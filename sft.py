@@ -269,7 +269,7 @@ def save_model(
 ) -> None:
     if options.timed_steps:
         return
-    state_dict = checkpoints.full_state_dict()  # on rank 0's CPU; under --keep_best, the best step's
+    state_dict = checkpoints.full_state_dict(evaluate)  # on rank 0's CPU; under --keep_best, the best step's
     exporter.save_pretrained(folder.final, state_dict)  # in transformers' or peft's format, with the tokenizer
     if exporter.writes_merged:
         exporter.save_merged(folder, evaluate)

@@ -48,6 +48,7 @@ def draw_curves(metrics_jsonl: bytes) -> bytes:
 
     logged = (json.loads(line).items() for line in metrics_jsonl.splitlines())
     rows = [{name: value for name, value in row if isinstance(value, int | float)} for row in logged]
+    rows.sort(key=lambda row: row["step"])  # the best step may have been evaluated again
     names = list(dict.fromkeys(name for row in rows for name in row))
     panels = {
         "loss": sorted((name for name in names if has_suffix(name, "loss") and name != "balancing_loss"), key=len),

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import json
 import math
 import resource
 import signal
@@ -33,6 +32,7 @@ from shardtune.run.checkpoints.state import RunState
 from shardtune.run.curves import describe_changes, draw_curves, pick_headline
 from shardtune.run.export.card import write_cards
 from shardtune.run.folder import OutputFolder
+from shardtune.run.log_files import encode_row
 from shardtune.run.published import explain_write_failure
 from shardtune.run.trackers import Tracker
 from shardtune.world import World, announce
@@ -185,8 +185,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         row = {"step": step, **{name: _to_python(value) for name, value in metrics.items()}}
         row["peak_memory_bytes"] = measure_peak_bytes(self._world)
         if self._world.is_main:
-            finite = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)  # JSON has no NaN
-            self._folder.add_metrics(json.dumps(finite).encode() + b"\n")
+            self._folder.add_metrics(encode_row(row))
         if headline := [f"{name} {value:.4f}" for name, value in pick_headline(row).items()]:
             if "loss" in row and not any("_loss " in part for part in headline):  # a draft that is only decoded
                 headline.insert(0, f"loss {row['loss']:.4f}")

@@ -12,6 +12,11 @@ from shardtune.files.atomic import write_atomically
 from shardtune.world import announce
 
 
+def encode_row(row: dict[str, Any]) -> bytes:
+    finite = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)  # JSON has no NaN
+    return json.dumps(finite).encode() + b"\n"
+
+
 class LogFiles:
     def __init__(self, path: Path) -> None:
         self.path = path

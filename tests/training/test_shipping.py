@@ -104,6 +104,17 @@ def test_a_resume_in_another_compute_type_ships_what_was_learnt(train, settings)
         assert torch.equal(again.weights()[table][unseen], run.weights()[table][unseen])
 
 
+def test_a_best_step_that_is_exported_anew_in_another_type_is_evaluated_again(train, settings, tmp_path):
+    settings = settings | {"keep_best": True, "best_metric": "eval_train_token_accuracy", "eval_steps": 1}
+    settings |= {"output_dir": tmp_path / "run", "resume": True, "save_steps": 1}
+    first = train(**settings)
+    before = first.metrics[0]["eval_train_loss"]
+    run = train(2, save_dtype="fp32", **settings)
+    after = measure(run.folder / "final", tiny.make_rows(10))
+    assert run.progress["best_step"] == 1 and f"{after:.4f} at step 1, which is exported" in run.output
+    assert run.metrics[-1]["eval_train_loss"] == pytest.approx(after, rel=1e-6) != before
+
+
 def test_a_merged_model_keeps_the_gain_and_its_card_has_its_own_loss(train, settings, tmp_path):
     rows = tiny.make_rows(10)
     run = train(2, lora=True, lora_r=16, save_merged=True, lora_modules_to_save="norm", **settings)
@@ -178,6 +189,8 @@ def test_an_adapter_brings_the_base_that_it_was_trained_on(train, data, tmp_path
     tokenizer = transformers.AutoTokenizer.from_pretrained(final)
     loss = plain.compute_loss(plain.load(tmp_path / "merged"), tokenizer, tiny.make_rows(3, seed=1))
     assert loss.item() == pytest.approx(reported, rel=1e-5)
+    card = (final / "README.md").read_text()
+    assert "from_pretrained" not in card and "vllm" not in card + run.output and "infer merge" in card
     again = train(init_adapter=final, lora_r=None, lora_dropout=None, eval_on_start=True, **settings)
     assert again.metrics[0]["eval_val_loss"] == pytest.approx(reported, rel=1e-5)
     assert json.loads((again.folder / "final/adapter_config.json").read_text())["lora_dropout"] == 0.25

@@ -55,7 +55,7 @@ def test_a_mutant_does_the_same_or_fails_by_step_1_with_its_cause(attempt, expec
     [
         ("draft", "drafts.start_draft(", "print(", "Call start_draft"),
         ("decide", "decisions.preview_split_groups(model, step, world)", "step", "through preview_split_groups"),
-        ("sft", "checkpoints.full_state_dict()", "exporter.full_state_dict()", "not the best step"),
+        ("sft", "checkpoints.full_state_dict(evaluate)", "exporter.full_state_dict()", "not the best step"),
         ("sft", "options, folder, generations)", "options, folder)", "Give RunLog the Generations"),
     ],
 )

@@ -200,7 +200,7 @@ def find_resume(
         if changes := _list_changes(checkpoint.state, state, options):
             raise checkpoint.refuse(changes)
         state = _carry_over(checkpoint.state, state, metric_names, options.extend)
-    if world.is_main:
+    elif world.is_main:
         warn_of_settings(options, plan)
     return Resume(state, checkpoint, plan, options, folder, world)
 

@@ -6,7 +6,7 @@ import functools
 import json
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -36,6 +36,7 @@ from shardtune.run.checkpoints.state import RunState
 from shardtune.run.checkpoints.verify import is_resumable
 from shardtune.run.evaluation import Best, EarlyStopping
 from shardtune.run.export.exporter import Exporter
+from shardtune.run.log_files import encode_row
 from shardtune.run.published import (
     explain_write_failure,
     publish,
@@ -113,9 +114,12 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 "eval_steps": self._options.count_eval_steps(resume.plan.num_steps),
             }
         )
-        if checkpoint:  # an earlier release, or another type, measured other values than this run would export
-            is_same = all(checkpoint.state.choices[key] == self.state.choices[key] for key in ("dtype", "save_dtype"))
-            self.state.is_measured = is_same and checkpoint.state.stored_version >= 3
+        self.state.is_measured = checkpoint is None or self._is_measured(checkpoint.state)
+
+    def _is_measured(self, saved: RunState) -> bool:
+        """An earlier release, or another type, evaluated other values than this run would export."""
+        is_same = all(saved.choices[key] == self.state.choices[key] for key in ("dtype", "save_dtype"))
+        return is_same and saved.stored_version >= 3
 
     @functools.cached_property
     def _group(self) -> Any:
@@ -177,8 +181,11 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             return is_last or time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES
         return every > 0 and (is_last or step.number % every == 0)
 
-    def full_state_dict(self) -> dict[str, Tensor]:
-        """End training, and return the exporter's weights: under --keep_best, those of the best step."""
+    def full_state_dict(self, evaluate: Callable[[], dict[str, float]]) -> dict[str, Tensor]:
+        """End training, and return the exporter's weights: under --keep_best, those of the best step.
+
+        That step is evaluated again, if its logged figures are not true of this export.
+        """
         self.state.has_ended = True
         self.wait()
         with self._world.together(), explain_write_failure(self._folder.path):
@@ -187,7 +194,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         for optimizer in self._tensors.optimizers:  # which makes room for an export
             optimizer.state.clear()
         if self._options.keep_best:
-            self._load_best()
+            self._load_best(evaluate)
         return self._exporter.full_state_dict()
 
     def _spare_better_export(self, best: Best) -> None:
@@ -199,7 +206,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             if self._world.is_main and (best.cost is None or best.cost > earlier.cost) and self._folder.is_own(final):
                 announce(f"{final} may be better than what follows, so it is now {set_aside(final, 'earlier')}.")
 
-    def _load_best(self) -> None:
+    def _load_best(self, evaluate: Callable[[], dict[str, float]]) -> None:
         state = self.state
         self._spare_better_export(state.best)
         if (best := state.best).step is None or best.cost is None:
@@ -214,6 +221,10 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             self._tensors.load_weights(checkpoint)
             self._exporter.shipped.match_dither(checkpoint.state.is_dithered)
             state.fitted = checkpoint.state.fitted
+            if not self._is_measured(checkpoint.state):
+                row = {"step": best.step} | evaluate()
+                if self._world.is_main:
+                    self._folder.add_metrics(encode_row(row))
 
     def save(self) -> Path:
         """Start writing the checkpoint, and return where it will be. Leaving the `with` block waits for it."""
