@@ -9,6 +9,7 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import Client, Listener
+from pathlib import Path
 
 from support.forks import ROOT, Fork
 
@@ -78,6 +79,10 @@ def serve(folder):
 
     import sft
 
+    # The launcher's store looks up each caller's name, and a rank forked meanwhile would inherit the resolver's lock.
+    Path(folder, f"forked_{os.environ['RANK']}").touch()
+    while len(list(Path(folder).glob("forked_*"))) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.01)
     with (
         sft.init_distributed() as world,
         Listener(f"{folder}/{world.rank}") as listener,
