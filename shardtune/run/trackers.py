@@ -190,9 +190,11 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
             "tensorboard": lambda: TensorBoard(state, folder.path / "tensorboard"),
             "mlflow": lambda: MLflow(options.run_name, state, folder.path / "mlflow"),
         }
-        for name in sorted(openers.keys() & names):
+        for name, open_board in openers.items():
+            if name not in names:
+                continue
             try:
-                self._feeds.append(_Feed(name, openers[name]()))
+                self._feeds.append(_Feed(name, open_board()))
             except Exception as error:
                 announce(f"{name} cannot start ({summarise(error)}). metrics.jsonl still gets every step.")
 

@@ -58,7 +58,8 @@ class TrainingTensors:
         self._trained = {name for name, weight in self._weights.items() if weight.requires_grad}
         self._first_groups = [[dict(group) for group in optimizer.param_groups] for optimizer in optimizers]
         held = {weight for optimizer in optimizers for weight in _list_weights(optimizer)}
-        if held - self._names.keys() or not all(isinstance(self._weights[name], DTensor) for name in self._trained):
+        is_unsharded = any(weight.ndim and not isinstance(weight, DTensor) for weight in held - inner)
+        if held - self._names.keys() or is_unsharded:
             raise UserError(
                 "An optimizer holds a tensor that is none of the sharded model's weights. "
                 "Build it after fully_shard, and add any weight of your own to the model before that."
