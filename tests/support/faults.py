@@ -5,7 +5,6 @@ import errno
 import os
 import resource
 import shutil
-import sys
 import threading
 from datetime import timedelta
 from unittest import mock
@@ -307,8 +306,6 @@ def kill_wandb(world, run, step):
 
     with before_each_step(kill):
         yield
-    with contextlib.suppress(Exception):
-        sys.modules["wandb"].teardown()  # or the next run in this process would find the dead connection
 
 
 def call_alone(world):

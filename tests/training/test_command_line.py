@@ -78,8 +78,9 @@ def test_wandb_records_offline_and_a_resumed_run_is_the_same_run(defaults, data,
     assert len(metrics) == 4 and (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_training_outlives_wandbs_process(train):
+def test_training_outlives_wandbs_process(train, ranks):
     run = train(report_to="wandb", num_train_epochs=3, faults=[(faults.kill_wandb, 2)])
+    ranks[1].close()  # wandb would keep its dead run, and refuse the next login in that process
     assert run.output.count("wandb has stopped") == 1 and len(run.metrics) == 6 and run.weights()
 
 

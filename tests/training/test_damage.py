@@ -74,7 +74,7 @@ def test_a_damaged_best_checkpoint_is_no_reason_to_start_again(tmp_path):
     checkpoints = SimpleNamespace(_world=World(), _folder=SimpleNamespace(path=tmp_path), _spare_better_export=print)
     checkpoints.state = SimpleNamespace(step=2, best=Best("eval_loss", 1, 1.0))
     with pytest.raises(UserError, match=r"damaged\. Use --resume to export the last step"):
-        Checkpoints._load_best(checkpoints)
+        Checkpoints._load_best(checkpoints, dict)
 
 
 def test_each_rank_reads_only_its_share(unbroken, monkeypatch):
