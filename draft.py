@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(drafts.DraftOptions, argv, __doc__)
         if options.estimate:
-            return st.print_estimate(options, build_weightless, drafts.plan_draft_steps, drafts.DraftFootprint)
+            return st.print_estimate(options, build_weightless, load_data_to_estimate, drafts.DraftFootprint)
         with (
             sft.init_distributed() as world,
             st.start_run(options, build_weightless, world, drafts.DraftFootprint) as (options, folder),
@@ -37,6 +37,20 @@ def build_weightless(options: drafts.DraftOptions) -> Any:
     with torch.device("meta"):
         sft.add_lora(draft.target.model, options)
     return draft
+
+
+def load_data(options: drafts.DraftOptions, chat_format: Any, password: str | None, world: st.World) -> tuple[Any, Any]:
+    """Return the plan of the training steps, and the evaluation sets by name."""
+    train_set, eval_sets = st.load_datasets(options, chat_format, password, world)
+    plan = st.StepPlan(train_set, options.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
+    return plan, eval_sets
+
+
+def load_data_to_estimate(options: drafts.DraftOptions, password: str | None, world: st.World) -> tuple[Any, Any, Any]:
+    """An estimate asks no teacher for states."""
+    chat_format = drafts.load_target_format(options)
+    plan, eval_sets = load_data(options, chat_format, password, world)
+    return drafts.DraftPlan(**vars(plan), draft=build_weightless(options), provider=None), eval_sets, chat_format
 
 
 def train(options: drafts.DraftOptions, world: st.World, folder: st.OutputFolder) -> None:
@@ -57,13 +71,13 @@ def train_with(
     world: st.World,
     folder: st.OutputFolder,
 ) -> None:
-    train_set, eval_sets = st.load_datasets(options, chat_format, password, world)
+    plan, eval_sets = load_data(options, chat_format, password, world)
+    train_set = plan.rows
     evaluation = drafts.Evaluation(eval_sets, train_set, chat_format.stop_token_ids, provider is None, options, world)
     if provider:
         for name, rows in {"--train_dataset": train_set, **eval_sets}.items():
             provider.check_samples(drafts.list_samples(rows), name)
 
-    plan = st.StepPlan(train_set, options.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
     resume = st.find_resume(options, plan, eval_sets, folder, world, evaluation.list_metrics())
     loss_scale = resume.state.loss_scale
 

@@ -10,7 +10,7 @@ from shardtune.data.batching.dealing import Packing, Step, deal
 from shardtune.data.batching.packing import Batch, pack
 from shardtune.data.batching.plan import StepPlan
 from shardtune.data.dataset import SupervisedDataset
-from shardtune.data.load import load_datasets, reads_protected
+from shardtune.data.load import reads_protected
 from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
 from shardtune.data.tokenizer import ChatFormat
@@ -18,7 +18,7 @@ from shardtune.drafts.loss import count_rows
 from shardtune.drafts.method import Method
 from shardtune.drafts.options import DraftOptions
 from shardtune.drafts.rows import Census, DraftBatch, list_samples
-from shardtune.drafts.target import load_target_format, locate_base, make_target
+from shardtune.drafts.target import locate_base, make_target
 from shardtune.drafts.teachers.provider import StateProvider
 from shardtune.errors import UserError
 from shardtune.inference.load import load_served_tokenizer
@@ -145,11 +145,3 @@ def build_weightless_draft(options: DraftOptions) -> Method:
     target = make_target(model, options, tokenizer)
     with torch.device("cpu" if options.draft_model_path else "meta"):
         return options.method_class.build(options, target)
-
-
-def plan_draft_steps(options: DraftOptions, password: str | None, world: World) -> tuple[DraftPlan, Any, Any]:
-    """Load the data for --estimate, which asks no teacher for states."""
-    chat_format = load_target_format(options)
-    train_set, eval_sets = load_datasets(options, chat_format, password, world)
-    steps = (train_set, options.global_batch_size, options.seed, options.num_train_epochs, options.max_steps)
-    return DraftPlan(*steps, build_weightless_draft(options), None), eval_sets, chat_format
