@@ -41,6 +41,7 @@ from shardtune.model.vocabulary import resize_vocabulary
 from shardtune.options.data import DataOptions
 from shardtune.options.model import read_adapter_record
 from shardtune.options.parse import parse_command
+from shardtune.run.log_files import make_finite
 from shardtune.world import World, announce
 
 _NUM_WORSE_ROWS = 5
@@ -135,8 +136,7 @@ def _describe_other(options: EvaluateOptions, run: dict[str, Any] | None) -> Ser
 
 
 def _dump(value: dict[str, Any], is_printed: bool = False) -> str:
-    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)  # JSON has no NaN
-    return json.dumps(finite, ensure_ascii=is_printed)  # some control codes lie beyond ASCII
+    return json.dumps(make_finite(value), ensure_ascii=is_printed)  # some control codes lie beyond ASCII
 
 
 def _fit_rows(rows: Rows, other: ServingOptions, password: str | None) -> Rows:

@@ -135,11 +135,11 @@ def hash_tensors(tensors: dict[str, Tensor], source: str, world: World) -> str:
     by_size = sorted(range(len(pieces)), key=lambda number: pieces[number].nbytes)
     own = sorted(by_size[sharers.index(world.rank) :: len(sharers)])
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        shares = world.gather(dict(zip(own, pool.map(_hash_piece, [pieces[number] for number in own]), strict=True)))
+        shares = world.gather(dict(zip(own, pool.map(hash_values, [pieces[number] for number in own]), strict=True)))
     digests = collections.ChainMap(*(shares[rank] for rank in sharers))
     layout.update(b"".join(digests[number] for number in range(len(pieces))))
     return layout.hexdigest()[:32]
 
 
-def _hash_piece(piece: Tensor) -> bytes:
-    return hashlib.sha256(piece.contiguous().view(torch.uint8).numpy().data).digest()
+def hash_values(tensor: Tensor) -> bytes:
+    return hashlib.sha256(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data).digest()

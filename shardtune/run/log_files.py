@@ -12,9 +12,13 @@ from shardtune.files.atomic import write_atomically
 from shardtune.world import announce
 
 
+def make_finite(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values with None for each NaN or infinity, which JSON lacks."""
+    return json.loads(json.dumps(values, default=str), parse_constant=lambda _: None)
+
+
 def encode_row(row: dict[str, Any]) -> bytes:
-    finite = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)  # JSON has no NaN
-    return json.dumps(finite).encode() + b"\n"
+    return json.dumps(make_finite(row)).encode() + b"\n"
 
 
 class LogFiles:

@@ -13,7 +13,7 @@ from shardtune.model.parts import fingerprint_weights, sample_weights
 
 def read_share(world, paths):
     model = transformers.AutoModelForCausalLM.from_pretrained(paths[world.rank])
-    with mock.patch.object(fingerprint, "_hash_piece", side_effect=fingerprint._hash_piece) as spy:
+    with mock.patch.object(fingerprint, "hash_values", side_effect=fingerprint.hash_values) as spy:
         return fingerprint_weights(model), sum(call.args[0].nbytes for call in spy.call_args_list)
 
 

@@ -11,7 +11,6 @@ out weights that have had no gradient. state.json describes each entry, so loadi
 
 import itertools
 import json
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from shardtune.errors import UserError, explain_errors
+from shardtune.model.files import hash_values
 from shardtune.model.optimizers import AdamW8bit
 from shardtune.model.parts import name_parameters
 from shardtune.model.sharding import local_part, take_local_rows
@@ -124,7 +124,7 @@ class TrainingTensors:
         values = {name: value for name, value in self._own_state.items() if not torch.is_tensor(value)}
         with explain_errors("own_state cannot be saved", "Keep tensors and what JSON holds in it, under names."):
             values = json.loads(json.dumps(values))
-        sums = {name: _compute_checksum(value) for name, value in tensors.items() if not isinstance(value, DTensor)}
+        sums = {name: hash_values(value).hex() for name, value in tensors.items() if not isinstance(value, DTensor)}
         sums |= {f"own.{name}": repr(value) for name, value in values.items()}
         if differing := [name for theirs in self.world.gather(sums) for name in list_differences(sums, theirs)]:
             raise UserError(f"{differing[0]} differs between ranks, so it cannot be saved. Keep it in a DTensor.")
@@ -226,10 +226,6 @@ class TrainingTensors:
 
 def _list_weights(optimizer: Optimizer) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
-def _compute_checksum(tensor: Tensor) -> str:
-    return str(zlib.crc32(tensor.flatten().contiguous().view(torch.uint8).cpu().numpy().data))
 
 
 def _name_tensor(optimizer_number: int, key: str, weight_name: str) -> str:
