@@ -119,7 +119,7 @@ def _require_hashes(sources: list[Source], hashes: list[str]) -> None:
 def _hash_code() -> str:
     """Any change to the code that reads or labels rows makes a new cache entry."""
     package = Path(__file__).parent.parent
-    parts = ("data", "files", "decisions", "drafts", "drafts/teachers")
+    parts = ("data", "files", "decisions", "drafts", "drafts/teachers", "grpo")
     paths = sorted(path for part in parts for path in package.glob(f"{part}/*.py"))
     paths.append(package / "options/conditions.py")
     return hash_json([__version__, *(path.read_text(encoding="utf-8") for path in paths)])

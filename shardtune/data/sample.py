@@ -2,6 +2,7 @@
 
 A row is stored as its sequences end to end, as 32-bit token ids with flags in the top bits. An entry with only
 REPLY is no token: it holds the weight of the labels that follow in its sequence, as the top bits of a float32.
+Such entries after a row's last token hold its attachment instead, three bytes each.
 In place of a picture's tokens stand words of its digest, so that any hash of a row's tokens tells pictures apart.
 """
 
@@ -40,6 +41,7 @@ class Sample:
     is_rejected: bool = False
     source: int = -1  # which entry of --train_dataset it comes from, unless a script has made it
     pictures: tuple[Picture, ...] = ()  # in order; none of their tokens is a label
+    attachment: bytes = dataclasses.field(default=b"", repr=False)  # JSON that its row was stored with
 
     @classmethod
     def from_reply(cls, prompt_ids: Any, reply_ids: Any, weight: float = 1.0, row: int = 0) -> Self:
@@ -87,6 +89,12 @@ def write_weights(row: list[int], row_weight: float) -> list[int]:
     return stored
 
 
+def write_attachment(text: str) -> list[int]:
+    """Return the entries that store JSON after a row's last token."""
+    content = text.encode(errors="surrogatepass") + b"  "
+    return [REPLY | int.from_bytes(content[at : at + 3], "little") for at in range(0, len(content) - 2, 3)]
+
+
 def find_weights(tokens: FlaggedTokens) -> npt.NDArray[np.bool_]:
     return tokens & (START | LABEL | REPLY) == REPLY
 
@@ -116,8 +124,12 @@ def restore_pictures(sample: Sample, find_picture: FindPicture) -> Sample:
 
 def unpack(flagged: FlaggedTokens | Sequence[int], thin: bool, row: int = 0, source: int = -1) -> list[Sample]:
     """Return the sequences of the data's row number `row`, with `--mask_mode 1` applied if `thin`."""
-    tokens, weights = np.asarray(flagged, dtype=np.uint32), None
-    if (is_weight := find_weights(tokens)).any():
+    tokens, weights, attachment = np.asarray(flagged, dtype=np.uint32), None, b""
+    if (is_weight := find_weights(tokens))[-1]:
+        end = np.flatnonzero(~is_weight)[-1] + 1
+        attachment = tokens[end:].astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3].tobytes()
+        tokens, is_weight = tokens[:end], is_weight[:end]
+    if is_weight.any():
         values = np.where(is_weight, ((tokens & TOKEN) << 2).view(np.float32), np.float32(1))
         latest = np.maximum.accumulate(np.arange(len(tokens)) * (is_weight | (tokens >= START)))
         tokens, weights = tokens[~is_weight], values[latest][~is_weight]
@@ -131,6 +143,9 @@ def unpack(flagged: FlaggedTokens | Sequence[int], thin: bool, row: int = 0, sou
     starts = [*np.flatnonzero(tokens & START).tolist(), len(tokens)]
     parts = itertools.starmap(slice, itertools.pairwise(starts))
     return [
-        Sample(input_ids[own], trained[own], row, weights if weights is None else weights[own], bool(flag), source)
+        Sample(
+            input_ids[own], trained[own], row, weights if weights is None else weights[own], bool(flag), source,
+            attachment=attachment,
+        )
         for own, flag in zip(parts, tokens[starts[:-1]] & REPLY, strict=True)
-    ]
+    ]  # fmt: skip

@@ -16,8 +16,8 @@ def pick_headline(row: dict[str, Any]) -> dict[str, float]:
         for name, value in row.items()
         if name.startswith("eval_")
         and isinstance(value, float)
-        and not name.endswith("_chance_accuracy")
-        and has_suffix(name, "loss", "accuracy", "acceptance_length")
+        and not name.endswith(("_chance_accuracy", "_chosen_reward", "_rejected_reward"))
+        and has_suffix(name, "loss", "accuracy", "acceptance_length", "reward")
     }
 
 
@@ -51,6 +51,7 @@ def draw_curves(metrics_jsonl: bytes) -> bytes:
     rows.sort(key=lambda row: row["step"])  # the best step may have been evaluated again
     names = list(dict.fromkeys(name for row in rows for name in row))
     panels = {
+        "reward": [name for name in names if "reward" in names and has_suffix(name, "reward")],
         "loss": sorted((name for name in names if has_suffix(name, "loss") and name != "balancing_loss"), key=len),
         "accuracy": sorted((name for name in names if has_suffix(name, "accuracy")), key=len),  # so the colours agree
         "acceptance": [name for name in names if has_suffix(name, "acceptance", "acceptance_length")],

@@ -267,11 +267,11 @@ def _describe_steps(
     met = np.concatenate(depths)
     attention = num_computed * sum(_count_attention_flops(each, met, recomputed) for each in footprint.models.values())
     attending = timedelta(seconds=round(attention / (gpu_tflops * 1e12 * world.size)))
+    untimed = "generating, evaluating and saving" if steps.generates else "evaluating and saving"
     judged = f", judging by the first {num_dealt:,} steps" if scale > 1 else ""
     return {
         "Steps": f"{round(scale * len(counts)):,} of {steps.global_batch_size:,} rows",
         "Tokens": f"{num_tokens:,} in the rows, and {num_computed:,} computed after sharing and padding{judged}",
         **images,
-        "Time": f"{timedelta(seconds=seconds) + attending} (attention {attending}) at {rate}, without evaluating and "
-        "saving",
+        "Time": f"{timedelta(seconds=seconds) + attending} (attention {attending}) at {rate}, without {untimed}",
     }

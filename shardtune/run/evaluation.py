@@ -45,8 +45,8 @@ def evaluate(
 
 
 def has_suffix(metric: str, *suffixes: str) -> bool:
-    """Return whether the metric's name ends so. After `_accuracy/` comes the user's own word, which does not count."""
-    return metric.endswith(suffixes) and "_accuracy/" not in metric
+    """Return whether the metric's name ends so. After a slash comes the user's own word, which does not count."""
+    return metric.endswith(suffixes) and "_accuracy/" not in metric and "reward/" not in metric
 
 
 @dataclasses.dataclass

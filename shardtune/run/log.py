@@ -77,6 +77,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._model, self._plan, self._state, self._generations = model, plan, state, generations
         self._init_wandb, self._options, self._folder, self._world = init_wandb, options, folder, model.world
         self._source_losses = SourceLosses(plan.rows.source_names, model.world)
+        self._shown = "reward" if plan.generates else "loss"  # in the terminal
         self._timed: list[dict[str, float]] = []
         self._times = collections.deque([time.monotonic()], maxlen=_ETA_WINDOW_STEPS + 1)
         self._last_curves = self._started = time.monotonic()
@@ -168,7 +169,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         is_evaluated = any(name.startswith("eval_") for name in metrics)
         if step.number % self._options.logging_steps == 0 or is_evaluated or step.is_last:
             self._write_row(metrics | measured)
-        self._show_progress(step.number, metrics.get("loss", math.nan))
+        self._show_progress(step.number, self._shown, metrics.get(self._shown, math.nan))
 
     def write_evaluation(self, metrics: dict[str, Any]) -> None:
         """Log an evaluation of the model as it stands, before or after the loop."""
@@ -201,12 +202,12 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if self._world.is_main:
             self._folder.add_metrics(encode_row(row))
         if headline := [f"{name} {value:.4f}" for name, value in pick_headline(row).items()]:
-            if "loss" in row and not any("_loss " in part for part in headline):  # a draft that is only decoded
-                headline.insert(0, f"loss {row['loss']:.4f}")
+            if self._shown in row and not any("_loss " in part for part in headline):  # as for a decoded draft
+                headline.insert(0, f"{self._shown} {row[self._shown]:.4f}")
             announce(f"step {step}: {', '.join(headline)}")
         self.tracker.log(row)
 
-    def _show_progress(self, step: int, loss: float) -> None:
+    def _show_progress(self, step: int, name: str, value: float) -> None:
         """Move the bar and progress.json on."""
         if not self._world.is_main:
             return
@@ -215,7 +216,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._progress = {"step": step, "eta_seconds": round(eta_seconds, 1)}
         if self._times[-1] - self._last_report > _SECONDS_BETWEEN_REPORTS:
             self._report_progress()
-        self._bar.set_postfix_str(f"{tqdm.format_interval(eta_seconds)} left, loss {loss:.4f}", refresh=False)
+        self._bar.set_postfix_str(f"{tqdm.format_interval(eta_seconds)} left, {name} {value:.4f}", refresh=False)
         with contextlib.suppress(OSError):  # the output may go to a file on a full disk
             self._bar.update()
         if time.monotonic() - self._last_curves > _SECONDS_BETWEEN_CURVES:

@@ -24,7 +24,9 @@ EVAL_ROWS_PER_RANK = 256  # dealt at a time
 
 
 class DataFailed(UserError):
-    """The next step's rows cannot be read. Every rank raises it after the same step, so they can still save."""
+    """A step's rows cannot be read or scored. Every rank raises it at the same point, so they can still save."""
+
+    resumes = "on the data as it was"
 
 
 def receive_step(coming: Future[T], rows: SupervisedDataset | RowStream, world: World) -> T:
@@ -64,6 +66,7 @@ class StepPlan:
 
     deals_in_groups: ClassVar[bool] = True  # or `deal_step` is given the whole step and the whole world
     unit: ClassVar[str] = "row"
+    generates: ClassVar[bool] = False  # if so, a step's micro-batches only stand in for replies that are yet to come
 
     rows: SupervisedDataset | RowStream
     global_batch_size: int

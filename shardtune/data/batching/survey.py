@@ -67,7 +67,7 @@ def survey_steps(plan: StepPlan, packing: Packing, world: World) -> StepTokens:
     prefix = int(shared.sum() // max(1, followers.sum()))
     if isinstance(plan.rows, RowStream):
         return StepTokens(prefix=prefix)
-    if num_steps < plan.num_steps:
+    if num_steps < plan.num_steps or plan.generates:
         return StepTokens(math.ceil(SLACK * tokens.max()), prefix=prefix)
     return StepTokens(int(tokens.max()), prefix=prefix, most_labels=int(labels.max()) * world.context_size)
 

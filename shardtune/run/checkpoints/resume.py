@@ -78,6 +78,13 @@ class Resume:
             if not fits(saved.required.get(name, value), value):
                 raise self.checkpoint.refuse([f"{name} changed"])
 
+    def warn_if_changed(self, name: str, value: str) -> None:
+        """Like `require_same`, for what a user may have had to mend before the run could go on."""
+        self.world.require_same({name: value})
+        self.state.required[name] = value
+        if self.checkpoint and self.checkpoint.state.required.get(name) != value:
+            announce(f"warning: {name} has changed since {self.checkpoint.path}. The run goes on with the new one.")
+
     def require_all_names(self) -> None:
         """Refuse a script that has not given `require_same` all that the checkpoint's gave it."""
         if self.checkpoint is None or self.checkpoint.state.stored_version < 3:

@@ -52,8 +52,8 @@ _SECONDS_BETWEEN_SAVES = 30 * 60
 class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     """Loads the checkpoint to resume from, takes over the output folder, and then writes step_N/.
 
-    Every rank must create it, and make every call. If the data fails between two steps, leaving the `with` block saves
-    the steps since the last checkpoint.
+    Every rank must create it, and make every call. If the data or a reward fails, leaving the `with` block saves the
+    steps since the last checkpoint.
     """
 
     def __init__(
@@ -94,6 +94,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             if world.is_main and not options.timed_steps:
                 require_room(self._num_bytes, exporter, resume.plan, self.state.step, options, self._folder)
         self._begin(resume)
+        self._finished = self.state.step, self.state.stream
         for optimizer in optimizers:
             optimizer.register_step_pre_hook(functools.partial(_refuse_late_update, schedulers, self.state))
 
@@ -131,13 +132,16 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         return self
 
     def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
-        if isinstance(error, DataFailed) and self._has_unsaved_steps:
-            self.save()
+        if isinstance(error, DataFailed):
+            if not self.state.is_reporting:  # a step may have begun, but it has changed no weight
+                self.state.step, self.state.stream = self._finished
+            if self._has_unsaved_steps or self.state.step > self._finished[0]:
+                self.save()
         if error is None or isinstance(error, Diverged | Stopped | DataFailed):  # only then are all ranks surely here
             self.wait()
         self._writer.shutdown(wait=False)
         if isinstance(error, DataFailed) and self._saved:
-            raise UserError(f"{error} Saved {self._saved}, which --resume continues on the data as it was.") from None
+            raise UserError(f"{error} Saved {self._saved}, which --resume continues {error.resumes}.") from None
 
     def save_if_due(self, step: Step, metrics: dict[str, Any], signal: int) -> None:
         """End a step: follow any evaluation in `metrics`, and save by the options. On a `signal`, raise Stopped.
@@ -154,6 +158,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         if self._options.save_epochs and step.finished_epoch:
             snapshot = self._folder.path / f"epoch_{step.finished_epoch}"
             self._exporter.save_pretrained(snapshot, self._exporter.full_state_dict())
+        self._finished = step.number, step.stream_state
         self._has_unsaved_steps, is_last = True, step.is_last or self._early_stopping.should_stop
         is_due, signal = self._world.agree(self._is_due(step, is_last), signal)  # the ranks' clocks differ
         if is_due or signal:
