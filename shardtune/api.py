@@ -8,6 +8,7 @@ from shardtune.data.sample import Sample
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError, exit_on_user_error
 from shardtune.inference.generations import Generations
+from shardtune.inference.sampler import Prompt, Sampler
 from shardtune.model.footprint import MemoryPlan
 from shardtune.model.gradients import accumulate, read_scalars
 from shardtune.model.kernels.liger import Liger, record_liger

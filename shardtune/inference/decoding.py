@@ -2,16 +2,19 @@
 
 import contextlib
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from tqdm import tqdm
 
+from shardtune.data.batching.packing import send
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.pictures import Picture
 from shardtune.data.template import Message, TemplateFailure, Tools
@@ -75,6 +78,8 @@ def generate(
     max_new_tokens = min(max_new_tokens, (count_positions(inner) or sys.maxsize) - width)
     config = transformers.GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=pad)
     forget_rope_length(inner, width)
+    if isinstance(model, TokenLosses):
+        inputs["as_shipped"] = False  # the caller may have put those weights in place
     with _blanked(inner.generation_config):
         return model.generate(
             input_ids=input_ids,
@@ -102,20 +107,32 @@ def _blanked(config: transformers.GenerationConfig) -> Iterator[None]:
         vars(config).update(settings)
 
 
-def make_sampler(temperature: float, top_p: float, randoms: list[np.random.Generator]) -> list[Processor]:
-    """Return the processors that make `generate` sample, each reply with its own random numbers."""
+def draw_tokens(logits: Tensor, temperature: float, top_p: float, randoms: Sequence[np.random.Generator]) -> Tensor:
+    """Return a token for each row of logits, drawn with that row's own random numbers.
+
+    The largest logit after Gumbel noise is an exact sample, which rounding seldom changes. Drawing a block of the
+    vocabulary so, and then a token in it, needs only 2 sqrt(vocabulary) numbers.
+    """
     if not temperature:
-        return []
+        return logits.argmax(1)
+    logits = logits.float() / temperature
+    if top_p < 1:
+        logits = transformers.TopPLogitsWarper(top_p)(None, logits)  # type: ignore[arg-type]
+    width = math.isqrt(logits.size(1) - 1) + 1
+    blocks = F.pad(logits, (0, width**2 - logits.size(1)), value=-torch.inf).view(-1, width, width)
+    noise = send(np.array([random.gumbel(size=(2, width)) for random in randoms], np.float32), logits.device)
+    block = (blocks.logsumexp(2) + noise[:, 0]).argmax(1)
+    within = blocks.take_along_dim(block[:, None, None], 1)[:, 0]
+    return block * width + (within + noise[:, 1]).argmax(1)
+
+
+def make_sampler(temperature: float, top_p: float, randoms: list[np.random.Generator]) -> list[Processor]:
+    """Return the processors that make `generate` take what `draw_tokens` does."""
 
     def draw(_: Tensor, logits: Tensor) -> Tensor:
-        totals = logits.double().softmax(1).cumsum(1)
-        points = totals.new_tensor([[random.random()] for random in randoms]) * totals[:, -1:]
-        return torch.zeros_like(logits).scatter_(1, torch.searchsorted(totals, points, right=True), 1)
+        return torch.zeros_like(logits).scatter_(1, draw_tokens(logits, temperature, top_p, randoms)[:, None], 1)
 
-    warpers: list[Any] = [transformers.TemperatureLogitsWarper(float(temperature))]
-    if top_p < 1:
-        warpers.append(transformers.TopPLogitsWarper(top_p))
-    return [*warpers, draw]
+    return [draw] if temperature else []
 
 
 def group_prompts(model: Any, lengths: list[int], max_new_tokens: int, batch_size: int) -> list[list[int]]:
@@ -167,6 +184,7 @@ def can_batch(model: Any, stop_ids: list[int]) -> bool:
 class Reply(NamedTuple):
     text: str  # without what ends the turn
     is_whole: bool  # whether it came to that end
+    token_ids: Sequence[int] = ()  # with what ends the turn
 
 
 class Exchange(NamedTuple):
@@ -190,7 +208,7 @@ def decode_reply(token_ids: list[int], stop_ids: list[int], chat_format: ChatFor
     text = whole = chat_format.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
     for stop in set(chat_format.template.stops) - chat_format.text.added.keys():  # one that is trained as text
         text = text.partition(stop)[0]
-    return Reply(text, len(kept) < len(token_ids) or text != whole)
+    return Reply(text, len(kept) < len(token_ids) or text != whole, token_ids[: len(kept) + 1])
 
 
 def generate_replies(

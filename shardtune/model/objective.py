@@ -5,7 +5,7 @@ It is the root, and not the model itself, so that the head's weight is still gat
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from shardtune.data.batching.packing import Batch, Batching
 from shardtune.data.batching.plan import StepPlan
+from shardtune.data.pictures import Picture
 from shardtune.errors import UserError
 from shardtune.model.copies import ComputeCopies
 from shardtune.model.footprint import Footprint, MemoryPlan
@@ -266,17 +267,22 @@ class Objective(nn.Module):
             layout = Layout(batch.tree, self.world.device, attention)
         forget_rope_length(self.model, int(batch.tree.depths.max()) + 1)
         self.num_tokens = batch.num_tokens
-        if self.tower:
-            inputs |= self.tower.name_inputs(batch.pictures, batch.input_ids, batch.fetched)
-            if self.tower.needs_mask and batch.pictures and inputs.get("attention_mask") is None:
-                inputs["attention_mask"] = torch.ones_like(batch.input_ids)
-        elif batch.pictures:
-            raise UserError(NEEDS_TOWER)
+        inputs |= self.name_images(batch.pictures, batch.input_ids, batch.fetched)
+        if self.tower and self.tower.needs_mask and batch.pictures and inputs.get("attention_mask") is None:
+            inputs["attention_mask"] = torch.ones_like(batch.input_ids)
         with follow(layout), self.tower.reach_every_weight() if self.tower else contextlib.nullcontext():
             output = self.model(**inputs)
         if self.balancing_weight and torch.is_tensor(getattr(output, "aux_loss", None)):
             results.balancing_loss = output.aux_loss.float() * batch.share_of_step
         return output
+
+    def name_images(self, pictures: Sequence[Picture], input_ids: Tensor, fetched: Any = None) -> dict[str, Any]:
+        """Return the model's inputs for the pictures that fill the slots of `input_ids`, in order."""
+        if not pictures:
+            return {}
+        if not self.tower:
+            raise UserError(NEEDS_TOWER)
+        return self.tower.name_inputs(pictures, input_ids, fetched)
 
     def run_to_head(self, batch: Batch, runs_head: bool = False) -> tuple[Tensor | None, Any]:
         """Return the head's input for each prediction, if the model calls its head, and the model's output."""

@@ -11,7 +11,7 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from shardtune.model.activations import NUM_TILES, find_tiled
-from shardtune.model.kernels.layout import CURRENT, Layout, follow
+from shardtune.model.kernels.layout import CURRENT, follow
 from shardtune.model.memory_plan import MemoryPlan
 
 
@@ -39,7 +39,7 @@ def list_recomputers(
     return {layers[index]: functools.partial(run, index) for index in indices}
 
 
-def _call_layer(layout: Layout | None, tiles: bool, layer: nn.Module, kwargs: dict[str, Any], *args: Any) -> Any:
+def _call_layer(layout: Any, tiles: bool, layer: nn.Module, kwargs: dict[str, Any], *args: Any) -> Any:
     with follow(layout), _tile_mlps(layer) if tiles else contextlib.nullcontext():
         return layer(*args, **kwargs)
 

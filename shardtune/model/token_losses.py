@@ -122,19 +122,20 @@ class TokenLosses(Objective):
         hits = hidden.new_empty(len(hidden), dtype=torch.float32)
         return fused_cross_entropy(hidden, targets, fused, self.fast_path.loss == "liger", hits), hits
 
-    def generate(self, *args: Any, pictures: Sequence[Picture] = (), **kwargs: Any) -> Any:
+    def generate(self, *args: Any, pictures: Sequence[Picture] = (), as_shipped: bool = True, **kwargs: Any) -> Any:
         """Call the model's own `generate` on the sharded weights, without dropout. Every rank must call this.
 
-        The `pictures` fill the slots of `input_ids=`, in order.
+        The `pictures` fill the slots of `input_ids=`, in order. `as_shipped` is that of `evaluating`.
         """
 
         def run() -> Any:
-            images = self.tower.name_inputs(pictures, kwargs["input_ids"]) if self.tower and pictures else {}
+            images = self.name_images(pictures, kwargs["input_ids"]) if pictures else {}
             return self.model.generate(*args, **kwargs, **images)
 
         self.world.require_every_rank("model.generate")
         kwargs.setdefault("synced_gpus", self.world.size > 1)  # a rank that has finished must still lend its shards
-        with self.evaluating(FastPath()), torch.compiler.set_stance("force_eager"):  # a cache needs its own attention
+        plain = FastPath()  # the model's cache needs its own attention
+        with self.evaluating(plain, as_shipped), torch.compiler.set_stance("force_eager"):
             return self.run_gathered(run)
 
     def run_plainly(self, batch: Batch) -> Tensor:

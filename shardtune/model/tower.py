@@ -130,19 +130,21 @@ class Tower:
         """Return the `position_ids` of a tree. Under M-RoPE, three more follow the depth: [4, rows, tokens]."""
         if self._rope is None or not batch.pictures:
             return batch.position_ids
-        tree, arguments = batch.tree, _list_arguments(self._rope)
-        positions = torch.from_numpy(tree.depths).repeat(4, 1)
+        positions = torch.from_numpy(batch.tree.depths).repeat(4, 1)
         for sample, last in zip(batch.samples, batch.last_positions, strict=True):
-            if sample.pictures:
-                ids, path = (
-                    torch.from_numpy(sample.input_ids).long()[None],
-                    np.flatnonzero(tree.ends[: last + 1] > last),
-                )
-                inputs = self._describe(sample.pictures, ids, arguments)
-                if self.needs_mask:
-                    inputs["attention_mask"] = torch.ones_like(ids)
-                positions[1:, path] = self._rope(ids, **inputs)[0][:, 0].long()
+            if (own := self.find_rope_positions(sample.input_ids, sample.pictures)) is not None:
+                positions[1:, np.flatnonzero(batch.tree.ends[: last + 1] > last)] = own
         return send(positions, self.device).view(4, *batch.input_ids.shape)
+
+    def find_rope_positions(self, token_ids: np.ndarray, pictures: Sequence[Picture]) -> Tensor | None:
+        """Return one sequence's three positions under M-RoPE, [3, tokens], unless they are just its depths."""
+        if self._rope is None or not pictures:
+            return None
+        ids = torch.from_numpy(token_ids).long()[None]
+        inputs = self._describe(pictures, ids, _list_arguments(self._rope))
+        if self.needs_mask:
+            inputs["attention_mask"] = torch.ones_like(ids)
+        return self._rope(ids, **inputs)[0][:, 0].long()
 
     def run_plainly(self, sample: Sample) -> Tensor:
         """Return the logits of a sample's labels, by the model's own forward on the pixels of its one picture."""

@@ -96,24 +96,27 @@ def send(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tenso
 
 def sort_by_prefix(samples: Sequence[Sample]) -> tuple[list[int], Integers]:
     """Return a depth-first order, and how many tokens each sample in it shares with the one before."""
-    keys = _tell_pictures_apart(samples)
+    numbers = dict[str, int]()
+    keys = [tell_pictures_apart(sample.input_ids, sample.pictures, numbers) for sample in samples]
     order = sorted(range(len(samples)), key=lambda index: keys[index].tobytes())
     shared = np.zeros(len(samples), dtype=np.int64)
     for place in range(1, len(order)):
-        first, second = keys[order[place - 1]], keys[order[place]]
-        length = min(len(first), len(second))
-        differences = np.flatnonzero(first[:length] != second[:length])
-        shared[place] = differences[0] if len(differences) else length
+        shared[place] = count_shared(keys[order[place - 1]], keys[order[place]])
     return order, shared
 
 
-def _tell_pictures_apart(samples: Sequence[Sample]) -> list[npt.NDArray[np.int32]]:
-    """Return the samples' ids, with a picture's own number for its first token. Only equal pictures then merge."""
-    keys, numbers = [], dict[str, int]()
-    for sample in samples:
-        keys.append(sample.input_ids.copy() if sample.pictures else sample.input_ids)
-        for picture in sample.pictures:
-            keys[-1][picture.start] = -1 - numbers.setdefault(picture.digest, len(numbers))
+def count_shared(first: np.ndarray, second: np.ndarray) -> int:
+    """Return the length of the prefix that both have."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def tell_pictures_apart(token_ids: np.ndarray, pictures: Sequence[Picture], numbers: dict[str, int]) -> np.ndarray:
+    """Return the ids, with a picture's own number for its first token. Only equal pictures then merge."""
+    keys = token_ids.copy() if pictures else token_ids
+    for picture in pictures:
+        keys[picture.start] = -1 - numbers.setdefault(picture.digest, len(numbers))
     return keys
 
 
@@ -166,12 +169,12 @@ def pack(samples: Sequence[Sample], batching: Batching, pad_token_id: int = 0) -
         weights=torch.from_numpy(np.concatenate([sample.token_weights[sample.trained] for sample in samples])),
         last_positions=last_positions,
         samples=samples,
-        tree=Tree(depths, ends, np.unique(starts), _find_last_slots(input_ids, depths, pictures)),
+        tree=Tree(depths, ends, np.unique(starts), find_last_slots(input_ids, depths, pictures)),
         pictures=pictures,
     )
 
 
-def _find_last_slots(input_ids: Integers, depths: Integers, pictures: Sequence[Picture]) -> Integers | None:
+def find_last_slots(input_ids: Integers, depths: Integers, pictures: Sequence[Picture]) -> Integers | None:
     if not pictures:
         return None
     is_slot = input_ids == pictures[0].slot_id

@@ -5,7 +5,6 @@ to flash attention and cuDNN, or to FlexAttention where that costs less or flash
 matrix products, for soft-capping and sinks) takes blocks of queries with only the keys that they can see.
 """
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -16,15 +15,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from shardtune.errors import UserError
 from shardtune.model.kernels.branches import AttendByBranches
+from shardtune.model.kernels.cached import CachedPass
 from shardtune.model.kernels.exchange import trade_heads_for_tokens, trade_tokens_for_heads
 from shardtune.model.kernels.layout import CURRENT
 from shardtune.model.kernels.masks import FLEX_BLOCK, Reach, TreeAttention
+from shardtune.model.kernels.scores import Scores, run_eager, run_sdpa, runs_flash_3
 from shardtune.world import announce, has_modern_gpu
 
 NAME = "shardtune_tree"
@@ -37,7 +37,7 @@ def register_tree_attention() -> None:
 
 def _describe_mask(config: Any, local_size: int | None = None, **mask: Any) -> Reach:
     """Take the reach from the mask that the model asks for: not every model tells its attention function."""
-    if (layout := CURRENT.get()) and layout.tree.last_slots is not None:
+    if (layout := CURRENT.get()) and layout.has_pictures:
         reach = _probe_mask(mask["mask_function"], mask["batch_size"], mask["q_length"], layout.device)
         if reach:
             return reach
@@ -72,10 +72,7 @@ def attend(
     s_aux: Tensor | None = None,  # [heads]: a sink's logit, which takes probability but adds no value
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if tree_attention is None and (layout := CURRENT.get()):  # some models pass no arguments on to their attention
-        tree_attention = layout.attention
-    if tree_attention is None:
-        raise NotImplementedError("the model does not pass its arguments on to its attention")
+    layout = CURRENT.get()
     if callable(tree_attention):
         by_token = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         return tree_attention(*by_token, scaling)[None], None
@@ -85,13 +82,21 @@ def attend(
     if not isinstance(attention_mask, Reach):
         raise TypeError("the model builds an attention mask of its own")
     num_rows, num_heads, num_tokens, head_size = query.shape
+    scores = Scores(head_size**-0.5 if scaling is None else scaling, dropout, softcap, s_aux)
+    if isinstance(layout, CachedPass):
+        if attention_mask.both_ways:  # a pass may be too short for its mask to show the window
+            attention_mask = dataclasses.replace(attention_mask, window=others.get("sliding_window"))
+        return layout.attend(query, key, value, attention_mask, scores), None
+    if tree_attention is None and layout:  # some models pass no arguments on to their attention
+        tree_attention = layout.attention
+    if tree_attention is None:
+        raise NotImplementedError("the model does not pass its arguments on to its attention")
     if num_rows > 1:
         query, key, value = (states.transpose(0, 1).flatten(1, 2)[None] for states in (query, key, value))
     world = tree_attention.world
     if world.context_size > 1:
         query, key, value, s_aux = trade_tokens_for_heads(query, key, value, s_aux, world)
-    scale = head_size**-0.5 if scaling is None else scaling
-    scores = _Scores(scale, dropout, softcap, s_aux)
+        scores = dataclasses.replace(scores, sinks=s_aux)
     kind = (attention_mask, query.shape, query.dtype, value.size(-1), dropout, scores.is_reshaped)  # of layer
     if (kernel := tree_attention.chosen.get(kind)) is None:
         kernel = tree_attention.chosen[kind] = _choose_kernel(tree_attention, attention_mask, scores, query, value)
@@ -101,20 +106,8 @@ def attend(
     return output.reshape(num_rows, num_tokens, num_heads, -1), None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Scores:
-    scale: float
-    dropout: float
-    softcap: float | None
-    sinks: Tensor | None
-
-    @property
-    def is_reshaped(self) -> bool:
-        return self.softcap is not None or self.sinks is not None
-
-
 def _choose_kernel(
-    attention: TreeAttention, reach: Reach, scores: _Scores, query: Tensor, value: Tensor
+    attention: TreeAttention, reach: Reach, scores: Scores, query: Tensor, value: Tensor
 ) -> Callable[..., Tensor]:
     num_heads, head_size = query.size(1), query.size(-1)
     flash_obstacles = {
@@ -128,8 +121,8 @@ def _choose_kernel(
     kernels: dict[str, tuple[Callable[..., Tensor], dict[str, bool]]] = {
         "flash_attention_2": (_attend_by_branches, flash_obstacles),
         "flex_attention": (_attend_by_flex, {"attention dropout": scores.dropout > 0}),
-        "sdpa": (functools.partial(_attend_by_blocks, _run_sdpa), {"soft-capping or sinks": scores.is_reshaped}),
-        "eager": (functools.partial(_attend_by_blocks, _run_eager), {}),
+        "sdpa": (functools.partial(_attend_by_blocks, run_sdpa), {"soft-capping or sinks": scores.is_reshaped}),
+        "eager": (functools.partial(_attend_by_blocks, run_eager), {}),
     }
     names = [attention.kernel] if attention.kernel in kernels else list(kernels)
     if attention.kernel == "blocks":
@@ -145,7 +138,7 @@ def _choose_kernel(
 
 
 def _attend_by_branches(
-    query: Tensor, key: Tensor, value: Tensor, attention: TreeAttention, reach: Reach, scores: _Scores
+    query: Tensor, key: Tensor, value: Tensor, attention: TreeAttention, reach: Reach, scores: Scores
 ) -> Tensor:
     calls = attention.calls(reach, query.size(1), query.size(-1))
     return AttendByBranches.apply(query, key, value, calls, scores.scale)
@@ -159,15 +152,11 @@ def has_flash_3(device: torch.device) -> bool:
 
 def switch_flash_3(on: bool) -> None:
     """Put it in the place of PyTorch's flash kernels, or take it out. That holds for the whole process."""
-    if on and not _runs_flash_3():
+    if on and not runs_flash_3():
         with warnings.catch_warnings(action="ignore"):  # that it overrides a kernel
             nn.attention.activate_flash_attention_impl("FA3")
-    elif _runs_flash_3() and not on:
+    elif runs_flash_3() and not on:
         nn.attention.restore_flash_attention_impl()
-
-
-def _runs_flash_3() -> bool:
-    return nn.attention.current_flash_attention_impl() == "FA3"
 
 
 def allow_recompiling() -> None:
@@ -184,7 +173,7 @@ def _compile_flex(has_gradients: bool) -> Callable[..., Any]:
 
 
 def _attend_by_flex(
-    query: Tensor, key: Tensor, value: Tensor, attention: TreeAttention, reach: Reach, scores: _Scores
+    query: Tensor, key: Tensor, value: Tensor, attention: TreeAttention, reach: Reach, scores: Scores
 ) -> Tensor:
     softcap, sinks = scores.softcap, scores.sinks
     score_mod = None if softcap is None else lambda score, *_: softcap * torch.tanh(score / softcap)
@@ -233,7 +222,7 @@ def _attend_by_blocks(
     value: Tensor,
     attention: TreeAttention,
     reach: Reach,
-    scores: _Scores,
+    scores: Scores,
 ) -> Tensor:
     blocks = attention.blocks(reach, query.dtype)
     if len(blocks.masks) == 1 and blocks.keys is None:
@@ -247,27 +236,3 @@ def _attend_by_blocks(
         for *piece, mask in zip(*pieces, blocks.masks, strict=True)
     ]
     return torch.cat(outputs, dim=1)
-
-
-def _run_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scores: _Scores) -> Tensor:
-    if query.is_cuda:  # the GPU kernel that takes a mask takes no grouped heads, so each group is a row of the batch
-        query = query.view(key.size(1), -1, *query.shape[2:])
-        key, value = (states.transpose(0, 1).expand(-1, query.size(1), -1, -1) for states in (key, value))
-    avoids_flash = scores.dropout > 0 and _runs_flash_3()  # which has no dropout
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if avoids_flash else contextlib.nullcontext():
-        output = F.scaled_dot_product_attention(
-            query, key, value, mask, scores.dropout, mask is None, scale=scores.scale, enable_gqa=not query.is_cuda
-        )
-    return output.flatten(0, 1)[None] if query.is_cuda else output
-
-
-def _run_eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scores: _Scores) -> Tensor:
-    by_head, by_group = (*query.shape[:3], -1), (*key.shape[:2], query.size(1) // key.size(1) * query.size(2), -1)
-    logits = (query.reshape(by_group) @ key.mT).view(by_head) * scores.scale
-    if scores.softcap is not None:
-        logits = scores.softcap * torch.tanh(logits / scores.softcap)
-    logits = logits + (logits.new_full(logits.shape[2:], -torch.inf).triu(1) if mask is None else mask)
-    if scores.sinks is not None:
-        logits = torch.cat([logits, scores.sinks.view(1, -1, 1, 1).expand(*logits.shape[:3], 1)], dim=-1)
-    weights = logits.softmax(-1, dtype=torch.float32)[..., : key.size(2)].to(query.dtype)
-    return (F.dropout(weights, scores.dropout).reshape(by_group) @ value).view(by_head)

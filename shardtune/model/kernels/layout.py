@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardtune.data.batching.packing import Batch, Integers, Tree, pack, send
+from shardtune.model.kernels.cached import CachedPass
 from shardtune.model.kernels.masks import TreeAttention
 
 LEAST_HANDED_TOKENS = 32  # a shorter shared run is scanned again by each branch, which costs less than a state does
@@ -56,7 +57,7 @@ class Layout:
 
     def __init__(self, tree: Tree, device: torch.device, attention: TreeAttention | None = None) -> None:
         self.tree, self.device, self.attention = tree, device, attention
-        self.num_tokens = len(tree.depths)
+        self.num_tokens, self.has_pictures = len(tree.depths), tree.last_slots is not None
         self._histories: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self._scans: dict[bool, Scans] = {}
 
@@ -161,11 +162,11 @@ class FoldedRows(Layout):
         return self._send(np.unique(tokens, return_index=True)[1]), self._send(tokens)
 
 
-CURRENT: ContextVar[Layout | None] = ContextVar("layout", default=None)
+CURRENT: ContextVar[Layout | CachedPass | None] = ContextVar("layout", default=None)
 
 
 @contextlib.contextmanager
-def follow(layout: Layout | None) -> Iterator[None]:
+def follow(layout: Layout | CachedPass | None) -> Iterator[None]:
     """Make `layout` the current one. A layer that is recomputed must follow the layout of its own forward pass."""
     earlier = CURRENT.set(layout)
     try:

@@ -3,7 +3,7 @@
 transformers' modelling files reach these layers' kernels through a few functions, which have the same names in every
 family. We wrap those. A branch then gets its ancestors' last inputs before a convolution, and starts a scan from the
 state that its prefix ended in. The wrapped function still does all the arithmetic, by whichever kernel is installed,
-and autograd sums the branches' gradients into the prefix.
+and autograd sums the branches' gradients into the prefix. The sampler's passes go on from cached states in that way.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from shardtune.model.kernels.cached import CachedPass
 from shardtune.model.kernels.layout import CURRENT, Layout, Run
 
 Function = Callable[..., Any]
@@ -30,12 +31,15 @@ class _Scan:
     first_state: str
     wants_last_state: str
     is_fla: bool  # flash-linear-attention's kernels take rows of any lengths, end to end
+    by_token: str = ""  # the function that takes the same arguments, and is faster on one token a row
 
 
 _CONVOLUTION = "causal_conv1d_fn"
 _SCANS = {
-    "torch_chunk_gated_delta_rule": _Scan("initial_state", "output_final_state", is_fla=True),
-    "chunk_kimi_delta_attention": _Scan("initial_state", "output_final_state", is_fla=True),
+    "torch_chunk_gated_delta_rule": _Scan(
+        "initial_state", "output_final_state", True, "torch_recurrent_gated_delta_rule"
+    ),
+    "chunk_kimi_delta_attention": _Scan("initial_state", "output_final_state", True, "recurrent_kimi_delta_attention"),
     "mamba2_chunk_scan": _Scan("initial_states", "return_final_states", is_fla=False),
 }
 _SKIPPED = (  # these may return None
@@ -68,14 +72,14 @@ class Mixers:
         for file in map(_get_file_globals, filter(_is_known, self.modules)):
             for name in (_CONVOLUTION, *_SCANS, *_SKIPPED):
                 if name in file and not hasattr(file[name], "follows_trees"):
-                    file[name] = _wrap(name, file[name])
+                    file[name] = _wrap(name, file[name], file)
 
     def drop_fla(self) -> None:
         """Make the scans take transformers' PyTorch forms in place of flash-linear-attention, for the whole process."""
         for file in map(_get_file_globals, self.scanning):
             for name, scan in _SCANS.items():
                 if scan.is_fla and name in file:
-                    file[name] = _wrap(name, inspect.unwrap(file[name]), may_use_fla=False)
+                    file[name] = _wrap(name, inspect.unwrap(file[name]), file, may_use_fla=False)
 
 
 def has_fla(device: torch.device) -> bool:
@@ -123,12 +127,17 @@ def _is_known(module: nn.Module) -> bool:
     return is_known and (not _has_decay(module) or any(name in file for name in _SCANS))
 
 
-def _wrap(name: str, function: Function, may_use_fla: bool = True) -> Function:
+def _wrap(name: str, function: Function, file: dict[str, Any], may_use_fla: bool = True) -> Function:
     @torch.compiler.disable  # it branches on the tree's shape, which would recompile a layer for each batch
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         layout = CURRENT.get()
         if layout is not None and name in _SKIPPED:
             return None
+        if isinstance(layout, CachedPass) and name in _SCANS:
+            by_token = file.get(_SCANS[name].by_token) if layout.is_decoding else None
+            return _continue_scan(_SCANS[name], by_token or function, layout, *args, **kwargs)
+        if isinstance(layout, CachedPass):
+            return _continue_convolution(function, layout, *args, **kwargs)
         if layout is None or len(args[0]) > 1 or len(layout.tree.starts) == 2:  # padded rows, or a single sample
             return function(*args, **kwargs)
         if name in _SCANS:
@@ -164,8 +173,8 @@ def _run_scan(scan: _Scan, function: Function, layout: Layout, is_ragged: bool, 
         own[scan.wants_last_state] = any(run.is_source for run in runs)
         if is_ragged:
             own["cu_seqlens"], own["cu_seqlens_cpu"] = plan.starts[number]
-        else:  # rows are padded to whole chunks, and short ones would be mostly padding
-            own["chunk_size"] = min(own.get("chunk_size", 64), max(16, 1 << (len(runs[0].tokens) - 1).bit_length()))
+        else:
+            own["chunk_size"] = _fit_chunk(own.get("chunk_size", 64), len(runs[0].tokens))
         positional = [own.pop(index) for index in range(len(args))]
         result = function(*positional, **own)
         return (result, None) if torch.is_tensor(result) else result
@@ -179,6 +188,42 @@ def _run_scan(scan: _Scan, function: Function, layout: Layout, is_ragged: bool, 
         if states is not None:
             last_states |= dict(zip(runs, states.unbind(), strict=True))
     output = _take(torch.cat(outputs) if len(outputs) > 1 else outputs[0], plan.kept)[None]
+    return (output, None) if scan.is_fla else output
+
+
+def _fit_chunk(size: int, num_tokens: int, least: int = 16) -> int:
+    """Rows are padded to whole chunks, and short ones would be mostly padding."""
+    return min(size, max(least, 1 << (num_tokens - 1).bit_length()))
+
+
+def _continue_convolution(
+    function: Function, layout: CachedPass, inputs: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """A convolution's state is its last inputs."""
+    reach = (weight.size(-1) - 1) * kwargs.get("dilation", 1)
+
+    def run(tokens: slice, num_rows: int, history: Tensor | None) -> tuple[Tensor, Tensor]:
+        rows = inputs[0].T[tokens].unflatten(0, (num_rows, -1))  # channels last, as the kernel likes
+        rows = torch.cat([rows.new_zeros(num_rows, reach, rows.size(2)) if history is None else history, rows], dim=1)
+        return function(rows.mT, weight, *args, **kwargs).mT[:, reach:], rows[:, rows.size(1) - reach :]
+
+    return layout.carry(run).T[None]
+
+
+def _continue_scan(scan: _Scan, function: Function, layout: CachedPass, *args: Any, **kwargs: Any) -> Any:
+    def run(tokens: slice, num_rows: int, states: Tensor | None) -> tuple[Tensor, Tensor]:
+        def cut(value: Any) -> Any:
+            is_by_token = torch.is_tensor(value) and value.ndim > 2
+            return value[0, tokens].unflatten(0, (num_rows, -1)) if is_by_token else value
+
+        own = {name: cut(value) for name, value in kwargs.items()}
+        own |= {scan.first_state: states, scan.wants_last_state: True}
+        if not scan.is_fla:
+            num_tokens, least = (tokens.stop - tokens.start) // num_rows, 16 if layout.device.type == "cuda" else 1
+            own["chunk_size"] = _fit_chunk(own.get("chunk_size", 64), num_tokens, least)
+        return function(*map(cut, args), **own)
+
+    output = layout.carry(run)[None]
     return (output, None) if scan.is_fla else output
 
 

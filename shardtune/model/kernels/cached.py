@@ -1,0 +1,218 @@
+"""Attention and recurrences that go on from a cache, for the sampler.
+
+Each token that was read has a slot, which holds its keys and values in every layer. A sequence is a list of slots, so
+sequences share a prefix by naming the same ones, and one leaves the batch without anything being moved.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardtune.data.batching.packing import Integers, count_shared, send
+from shardtune.model.kernels.masks import Reach
+from shardtune.model.kernels.scores import Scores, run_eager, run_sdpa
+
+_LEAST_SHARE_OF_READERS = 1 / 16  # every query meets the shared keys, so one that few of them see is gathered for each
+_LEAST_SAVING = 0.3  # of the keys to gather; below this, SDPA's single call is the faster
+
+
+class Pool:
+    """One layer's keys, values or recurrent states, by slot. It grows as far as the slots that are written."""
+
+    def __init__(self) -> None:
+        self.entries: Tensor | None = None
+
+    def write(self, slots: Tensor, entries: Tensor, capacity: int) -> Tensor:
+        """Return the whole pool."""
+        if self.entries is None or len(self.entries) < capacity:
+            earlier, self.entries = self.entries, entries.new_empty(capacity, *entries.shape[1:])
+            if earlier is not None:
+                self.entries[: len(earlier)] = earlier
+        return self.entries.index_copy_(0, slots, entries.to(self.entries.dtype))
+
+
+class Cache:
+    """A pool for each call that a forward pass makes, in their order: some models run one layer several times."""
+
+    def __init__(self) -> None:
+        self.keys = collections.defaultdict[int, Pool](Pool)
+        self.values = collections.defaultdict[int, Pool](Pool)
+        self.states = collections.defaultdict[int, Pool](Pool)
+        self.num_slots = self.num_states = 0
+
+    def count_bytes_per_slot(self) -> int:
+        pools = (*self.keys.values(), *self.values.values())
+        return sum(pool.entries[0].nbytes for pool in pools if pool.entries is not None)
+
+
+class Stretch(NamedTuple):
+    """The tokens of one sequence that a pass reads: those from `start` on."""
+
+    slots: Integers  # of the sequence so far, these included
+    start: int
+    last_seen: Integers | None = None  # with pictures: for each token, the depth at which its image ends, or its own
+    first_state: int | None = None  # where recurrent layers find their state, and where they leave it
+    last_state: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.slots) - self.start
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: Tensor
+    mask: Tensor | None  # [queries, keys], additive; None if plainly causal
+
+
+class _Cascade(NamedTuple):
+    """The keys of one query a sequence: those that many see, and then each one's own."""
+
+    shared: Tensor  # [keys]
+    own: Tensor  # [queries * keys], padded
+    mask: Tensor  # [queries, shared and own keys], additive
+
+
+class CachedPass:
+    """One forward pass over some stretches, laid end to end. It is the current layout while it runs."""
+
+    def __init__(self, stretches: Sequence[Stretch], cache: Cache, device: torch.device) -> None:
+        self.stretches, self.cache, self.device = stretches, cache, device
+        self.has_pictures = any(stretch.last_seen is not None for stretch in stretches)
+        self.is_decoding = all(stretch.size == 1 for stretch in stretches)
+        self._written = self._send(np.concatenate([stretch.slots[stretch.start :] for stretch in stretches]))
+        self._attention_calls, self._recurrent_calls = itertools.count(), itertools.count()
+        self._cascades: dict[Reach, _Cascade] = {}
+        self._blocks: dict[Reach, list[_Block]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scores: Scores) -> Tensor:
+        """Take [1, heads, tokens, head size], and return [1, tokens, heads, head size]."""
+        call, cache = next(self._attention_calls), self.cache
+        keys = cache.keys[call].write(self._written, key[0].transpose(0, 1), cache.num_slots)
+        values = cache.values[call].write(self._written, value[0].transpose(0, 1), cache.num_slots)
+        if self.is_decoding:
+            if reach not in self._cascades:
+                self._cascades[reach] = self._plan_cascade(reach, query.dtype)
+            return _attend_by_cascade(query, keys, values, self._cascades[reach], scores)
+        if reach not in self._blocks:
+            self._blocks[reach] = self._plan_blocks(reach, query.dtype)
+        run, outputs = run_eager if scores.is_reshaped else run_sdpa, []
+        for block in self._blocks[reach]:
+            seen_keys, seen_values = (pool.index_select(0, block.keys).transpose(0, 1)[None] for pool in (keys, values))
+            outputs.append(run(query[:, :, block.queries], seen_keys, seen_values, block.mask, scores).transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+    def carry(self, run: Callable[[slice, int, Tensor | None], tuple[Tensor, Tensor]]) -> Tensor:
+        """Return a recurrent layer's outputs, [tokens, ...], and keep its states.
+
+        `run` takes some of the tokens, the number of equal rows that they form, and those rows' states, if they have
+        any yet. It returns the outputs, [rows, tokens, ...], and the new states.
+        """
+        pool, outputs = self.cache.states[next(self._recurrent_calls)], []
+        for tokens, firsts, lasts in self._equal_rows:
+            states = None if firsts is None or pool.entries is None else pool.entries.index_select(0, firsts)
+            output, states = run(tokens, len(lasts), states)
+            pool.write(lasts, states, self.cache.num_states)
+            outputs.append(output.flatten(0, 1))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    @functools.cached_property
+    def _equal_rows(self) -> list[tuple[slice, Tensor | None, Tensor]]:
+        groups, end = [], 0
+        for (size, is_new), group in itertools.groupby(self.stretches, lambda own: (own.size, own.first_state is None)):
+            rows = list(group)
+            firsts = None if is_new else self._send(np.array([row.first_state for row in rows]))
+            start, end = end, end + size * len(rows)
+            groups.append((slice(start, end), firsts, self._send(np.array([row.last_state for row in rows]))))
+        return groups
+
+    def _plan_cascade(self, reach: Reach, dtype: torch.dtype) -> _Cascade:
+        lowest = reach.lowest_depths(np.array([stretch.start for stretch in self.stretches])).clip(0)
+        seen = [stretch.slots[first:] for stretch, first in zip(self.stretches, lowest, strict=True)]
+        slots, readers = np.concatenate(seen), np.repeat(np.arange(len(seen)), list(map(len, seen)))
+        is_shared = np.bincount(slots) >= max(2, _LEAST_SHARE_OF_READERS * len(seen))
+        if is_shared[slots].sum() - is_shared.sum() < _LEAST_SAVING * len(slots):
+            is_shared[:] = False
+        sees_shared, is_own = np.zeros((len(seen), is_shared.sum()), np.bool_), ~is_shared[slots]
+        sees_shared[readers[~is_own], (is_shared.cumsum() - 1)[slots[~is_own]]] = True
+        counts = np.bincount(readers[is_own], minlength=len(seen))
+        sees_own = np.arange(counts.max()) < counts[:, None]
+        own = np.full(sees_own.shape, slots[0])  # padding must hold finite values
+        own[sees_own] = slots[is_own]
+        mask = self._make_mask(np.hstack([sees_shared, sees_own]), dtype)
+        return _Cascade(self._send(np.flatnonzero(is_shared)), self._send(own.ravel()), mask)
+
+    def _plan_blocks(self, reach: Reach, dtype: torch.dtype) -> list[_Block]:
+        blocks, end = [], 0
+        for pieces in _cut_blocks(self.stretches, 256 if self.device.type == "cpu" else 1024):
+            start, end = end, end + sum(len(depths) for _, depths in pieces)
+            seen, visible = [], []
+            for stretch, depths in pieces:
+                lowest, highest = reach.lowest_depths(depths).clip(0), depths
+                if reach.both_ways and stretch.last_seen is not None:
+                    highest = stretch.last_seen[depths]
+                seen.append(stretch.slots[lowest[0] : highest[-1] + 1])
+                key_depths = np.arange(lowest[0], highest[-1] + 1)
+                visible.append((key_depths >= lowest[:, None]) & (key_depths <= highest[:, None]))
+            if len(pieces) == 1:
+                keys, sees = seen[0], visible[0]
+            else:
+                keys = np.unique(np.concatenate(seen))
+                sees, row = np.zeros((end - start, len(keys)), np.bool_), 0
+                for own_keys, own in zip(seen, visible, strict=True):
+                    sees[row : (row := row + len(own)), np.searchsorted(keys, own_keys)] = own
+            is_causal = len(keys) == end - start and np.array_equal(sees, np.tri(len(keys), dtype=np.bool_))
+            blocks.append(
+                _Block(slice(start, end), self._send(keys), None if is_causal else self._make_mask(sees, dtype))
+            )
+        return blocks
+
+    def _make_mask(self, is_visible: np.ndarray, dtype: torch.dtype) -> Tensor:
+        return torch.where(self._send(is_visible), 0.0, -torch.inf).to(dtype)
+
+    def _send(self, values: np.ndarray) -> Tensor:
+        return send(values, self.device)
+
+
+def _cut_blocks(stretches: Sequence[Stretch], size: int) -> list[list[tuple[Stretch, Integers]]]:
+    """Return the depths of each block's queries. Short stretches join one block, unless they bring many keys."""
+    blocks: list[list[tuple[Stretch, Integers]]] = []
+    for stretch in stretches:
+        for start in range(stretch.start, len(stretch.slots), size):
+            depths = np.arange(start, min(start + size, len(stretch.slots)))
+            has_room = blocks and sum(len(own) for _, own in blocks[-1]) + len(depths) <= size
+            if has_room and start - count_shared(stretch.slots, blocks[-1][-1][0].slots) <= size:
+                blocks[-1].append((stretch, depths))
+            else:
+                blocks.append([(stretch, depths)])
+    return blocks
+
+
+def _attend_by_cascade(query: Tensor, keys: Tensor, values: Tensor, cascade: _Cascade, scores: Scores) -> Tensor:
+    """Shared keys are read once for all queries. The heads that share a key stand where its queries would."""
+    (_, num_heads, num_queries, _), num_groups = query.shape, keys.size(1)
+    query = query[0].transpose(0, 1).unflatten(1, (num_groups, -1))  # [queries, groups, heads of a group, head size]
+    own_keys, own_values = (
+        pool.index_select(0, cascade.own).unflatten(0, (num_queries, -1)).transpose(1, 2) for pool in (keys, values)
+    )
+    mask = cascade.mask[:, None, None]
+    if not (len(cascade.shared) or scores.is_reshaped):
+        output = torch.nn.functional.scaled_dot_product_attention(query, own_keys, own_values, mask, scale=scores.scale)
+        return output.reshape(1, num_queries, num_heads, -1)
+
+    def multiply_shared(left: Tensor, right: Tensor) -> Tensor:
+        product = left.transpose(0, 1).flatten(1, 2) @ right  # [groups, queries * heads of a group, any]
+        return product.unflatten(1, (num_queries, -1)).transpose(0, 1)
+
+    shared_keys, shared_values = (pool.index_select(0, cascade.shared).transpose(0, 1) for pool in (keys, values))
+    logits = torch.cat([multiply_shared(query, shared_keys.mT), query @ own_keys.mT], dim=-1)
+    weights = scores.weigh(logits.flatten(1, 2)[:, :, None], mask).view_as(logits)
+    shared_weights, own_weights = weights.tensor_split([len(cascade.shared)], dim=-1)
+    output = multiply_shared(shared_weights, shared_values) + own_weights @ own_values
+    return output.reshape(1, num_queries, num_heads, -1)
