@@ -181,7 +181,7 @@ def _build_conversation(
     if "messages" in parts:
         messages = reader.read(parts["messages"])
         if "completion" in parts and messages and messages[-1]["role"] != "assistant":
-            messages += _build_turns(parts["completion"], "assistant", reader)
+            messages += build_turns(parts["completion"], "assistant", reader)
         elif "completion" in parts:
             unused[keys["completion"]] = parts["completion"]
         if "context" in names and "system" not in parts and _has_authors(parts["messages"]):
@@ -247,7 +247,7 @@ def _cut_off_prompt(text: str, prompt: str) -> str:
     return reply
 
 
-def _build_turns(value: Any, role: str, reader: MessageReader) -> list[Message]:
+def build_turns(value: Any, role: str, reader: MessageReader) -> list[Message]:
     """A prompt or a completion is a string, a message, or a list of messages."""
     items = to_list(value)
     keys = {spell_key(key) for item in items if isinstance(item, dict) for key in item}
@@ -259,12 +259,12 @@ def _build_turns(value: Any, role: str, reader: MessageReader) -> list[Message]:
 
 
 def _build_exchange(parts: dict[str, Any], reader: MessageReader) -> list[Message]:
-    messages = _build_turns(parts["prompt"] if "prompt" in parts else parts.pop("input"), "user", reader)
+    messages = build_turns(parts["prompt"] if "prompt" in parts else parts.pop("input"), "user", reader)
     if "input" in parts and (extra := to_text(parts["input"], "the input")).strip():
         if not messages or messages[-1]["role"] != "user":
             raise BadRow("the row has an input, but its prompt does not end with a user message. Move it there.")
         messages[-1]["content"] += f"\n\n{extra}"
-    replies = _build_turns(parts["completion"], "assistant", reader)
+    replies = build_turns(parts["completion"], "assistant", reader)
     if len(replies) > len(messages) and replies[: len(messages)] == messages:  # the completion repeats the prompt
         replies = replies[len(messages) :]
     for message in messages:

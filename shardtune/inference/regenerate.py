@@ -37,7 +37,7 @@ from shardtune.inference.decoding import (
     make_sampler,
 )
 from shardtune.inference.load import load_trained
-from shardtune.inference.options import RegenerateOptions
+from shardtune.inference.regenerate_options import RegenerateOptions
 from shardtune.model.parts import count_positions
 from shardtune.options.data import DataOptions
 from shardtune.options.parse import option_values, parse_command
