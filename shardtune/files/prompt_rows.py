@@ -1,6 +1,7 @@
 """Read a row as something to answer: a chat that may lack its last reply, and the answer that the row expects."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,11 +9,11 @@ from shardtune.files.faults import UNUSED, BadRow, collect_notes, notify
 from shardtune.files.layouts import Conversation, build_turns, to_record
 from shardtune.files.messages import Message, MessageReader
 from shardtune.files.plans import MAIN_PARTS
-from shardtune.files.spellings import COLUMNS, PART_OF_ANY_COLUMN, spell_key
+from shardtune.files.spellings import COLUMNS, PART_OF_ANY_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.values import find_columns
 
 _ANSWERS = ("answer", "ground_truth", *COLUMNS["completion"])  # the first of these that a row has is its answer
-_OF_A_REPLY = (*_ANSWERS, "label", *COLUMNS["reasoning"])
+_OF_A_REPLY = (*_ANSWERS, *COLUMNS["reasoning"], *itertools.chain(*PREFERENCE_COLUMNS.values()))
 _STAND_IN = "\0"  # for the missing reply, so that a bare prompt is read by the layouts that training reads
 
 

@@ -1,12 +1,9 @@
 """The built-in rewards, which match a reply with its row's answer as `infer.py evaluate` does."""
 
-import contextlib
 import decimal
-import functools
 import re
 from collections.abc import Callable
 
-from shardtune.data.template import USER, TemplateFailure, drop_end
 from shardtune.files.faults import BadRow
 from shardtune.inference.calls import CallReader, drop_reasoning
 from shardtune.inference.comparison import match

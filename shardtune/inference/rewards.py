@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardtune.data.reward_rows import RewardRow
 from shardtune.data.tokenizer import ChatFormat
+from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError, say_once
 from shardtune.files.faults import BadRow
 from shardtune.inference.answers import make_judge
-from shardtune.data.reward_rows import RewardRow
-from shardtune.data.turns import TurnCutter
 from shardtune.inference.calls import choose_reader
-from shardtune.inference.reward_options import BUILT_IN
 from shardtune.inference.decoding import Reply
+from shardtune.inference.reward_options import BUILT_IN
 from shardtune.inference.user_functions import call_function, describe_failure, load_functions
 
 Groups = Sequence[Sequence[Reply]]  # of one size, one for each row
@@ -52,7 +52,7 @@ class Rewards:
         self.weights = np.array([float(weight) for weight in weights] or [1.0] * len(names))
         self._functions = {own: functions[name] for own, name in zip(self.names, names, strict=True) if ":" in name}
         self._chat_format, self._columns = chat_format, dict[str, None]()
-        self._reader = choose_reader(TurnCutter(chat_format.text, chat_format.template, "keep"))
+        self._reader = choose_reader(TurnCutter(chat_format.text, chat_format.template, "template"))
 
     def check(self, row: RewardRow) -> None:
         """Raise BadRow if a built-in reward cannot score the row, and note its columns: other rows get them as None."""
@@ -140,7 +140,7 @@ def _to_number(value: Any, name: str, row: RewardRow) -> float:
         number = None if isinstance(value, str) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = None
-    if number is None or not abs(number) <= np.finfo(np.float32).max:
+    if number is None or not abs(number) <= float(np.finfo(np.float32).max):
         shown = f"a value of type {type(value).__name__}" if number is None else number
         fix = "Return a finite number, or None where it does not apply."
         raise UserError(f"{row.where}: the reward {name} returned {shown}. {fix}")
