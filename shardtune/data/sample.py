@@ -41,7 +41,7 @@ class Sample:
     is_rejected: bool = False
     source: int = -1  # which entry of --train_dataset it comes from, unless a script has made it
     pictures: tuple[Picture, ...] = ()  # in order; none of their tokens is a label
-    attachment: bytes = dataclasses.field(default=b"", repr=False)  # JSON that its row was stored with
+    attachment: bytes = dataclasses.field(default=b"", repr=False)  # what its row was stored with, besides tokens
 
     @classmethod
     def from_reply(cls, prompt_ids: Any, reply_ids: Any, weight: float = 1.0, row: int = 0) -> Self:
@@ -89,10 +89,9 @@ def write_weights(row: list[int], row_weight: float) -> list[int]:
     return stored
 
 
-def write_attachment(text: str) -> list[int]:
-    """Return the entries that store JSON after a row's last token."""
-    content = text.encode(errors="surrogatepass") + b"  "
-    return [REPLY | int.from_bytes(content[at : at + 3], "little") for at in range(0, len(content) - 2, 3)]
+def write_attachment(content: bytes) -> list[int]:
+    """Return the entries that store these bytes after a row's last token. Up to two zeros are added."""
+    return [REPLY | int.from_bytes(content[at : at + 3], "little") for at in range(0, len(content), 3)]
 
 
 def find_weights(tokens: FlaggedTokens) -> npt.NDArray[np.bool_]:
