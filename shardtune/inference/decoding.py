@@ -110,7 +110,7 @@ def _blanked(config: transformers.GenerationConfig) -> Iterator[None]:
 def draw_tokens(logits: Tensor, temperature: float, top_p: float, randoms: Sequence[np.random.Generator]) -> Tensor:
     """Return a token for each row of logits, drawn with that row's own random numbers.
 
-    The largest logit after Gumbel noise is an exact sample, which rounding seldom changes. Drawing a block of the
+    The largest log-probability after Gumbel noise is an exact sample, which rounding seldom changes. Drawing a block of the
     vocabulary so, and then a token in it, needs only 2 sqrt(vocabulary) numbers.
     """
     if not temperature:
@@ -119,11 +119,11 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, randoms: Seque
     if top_p < 1:
         logits = transformers.TopPLogitsWarper(top_p)(None, logits)  # type: ignore[arg-type]
     width = math.isqrt(logits.size(1) - 1) + 1
-    blocks = F.pad(logits, (0, width**2 - logits.size(1)), value=-torch.inf).view(-1, width, width)
+    blocks = F.pad(logits.softmax(1), (0, width**2 - logits.size(1))).view(-1, width, width)
     noise = send(np.array([random.gumbel(size=(2, width)) for random in randoms], np.float32), logits.device)
-    block = (blocks.logsumexp(2) + noise[:, 0]).argmax(1)
-    within = blocks.take_along_dim(block[:, None, None], 1)[:, 0]
-    return block * width + (within + noise[:, 1]).argmax(1)
+    block = (blocks.sum(2).log() + noise[:, 0]).argmax(1)
+    within = blocks[torch.arange(len(block), device=block.device), block]
+    return block * width + (within.log() + noise[:, 1]).argmax(1)
 
 
 def make_sampler(temperature: float, top_p: float, randoms: list[np.random.Generator]) -> list[Processor]:

@@ -12,7 +12,8 @@ from shardtune.data.tokenizer import ChatFormat
 from shardtune.errors import BAD_JSON, UserError, explain_os_errors
 from shardtune.files.encryption import decrypt_bytes, encrypt_bytes
 from shardtune.files.vault import list_encrypted_inputs
-from shardtune.inference.decoding import Exchange, decode_reply, generate_replies, list_exchanges
+from shardtune.inference.decoding import Exchange, decode_reply, list_exchanges
+from shardtune.inference.sampler import Prompt, Sampler
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder
@@ -39,14 +40,13 @@ class Generations:
         folder: OutputFolder,
     ) -> None:
         self._model, self._chat_format, self._folder, self._world = model, chat_format, folder, model.world
-        self._micro_batch_tokens = packing.micro_batch_tokens // model.world.context_size
-        self._max_new_tokens = options.eval_generation_tokens
         self._prompts = list(itertools.islice(_take_in_turn(eval_sets, chat_format), options.eval_generations))
         is_private = self._prompts and (model.world.key or list_encrypted_inputs(options) or reads_protected(options))
         self._password = (password or model.world.password) if is_private else None
         self._name = "generations.jsonl" if self._password is None else "generations.jsonl.age"
         self._content: bytes | None = None  # the whole file, in the clear
         if self._prompts:
+            self._sampler = Sampler(model, chat_format, options.eval_generation_tokens, temperature=0)
             assert self._password is not None or not is_private, "ask_password must come first"
             count = f"{len(self._prompts):,}"
             if len(self._prompts) < options.eval_generations:
@@ -59,14 +59,13 @@ class Generations:
         if not self._prompts:
             return
         exchanges, tokenizer = [exchange for _, exchange in self._prompts], self._chat_format.tokenizer
-        longest = max(len(exchange.prompt_ids) for exchange in exchanges) + self._max_new_tokens
-        batch_size = max(1, self._micro_batch_tokens // longest)
-        replies = generate_replies(self._model, exchanges, self._chat_format, self._max_new_tokens, batch_size)
+        with self._model.evaluating():
+            groups = self._sampler.sample([Prompt(exchange.prompt_ids, exchange.pictures) for exchange in exchanges])
         if not self._world.is_main:
             return
         rows = [
-            [step, name, exchange.row, _spell_prompt(exchange, tokenizer), exchange.reference.text, text, not is_whole]
-            for (name, exchange), (text, is_whole) in zip(self._prompts, replies, strict=True)
+            [step, name, exchange.row, _spell_prompt(exchange, tokenizer), exchange.reference.text, reply.text, not reply.is_whole]
+            for (name, exchange), (reply,) in zip(self._prompts, groups, strict=True)
         ]
         lines = "".join(json.dumps(dict(zip(_COLUMNS, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)
         earlier = self._read_earlier(step) if self._content is None else self._content

@@ -95,7 +95,9 @@ class Objective(nn.Module):
         self.balancing_weight = 0.0
         if self.has_experts:
             self.balancing_weight = float(getattr(self.config, "router_aux_loss_coef", None) or 0)
-        self.fused_linears = FusedLinears(find_layers(model), world.device, dtype)
+        head = model.get_output_embeddings()
+        plain_heads = [head] if type(head) is nn.Linear else []
+        self.fused_linears = FusedLinears([*find_layers(model), *plain_heads], world.device, dtype)
         self.mixers = Mixers(find_layer_list(model), self.config)
         self.folding = Folding(find_layer_list(model), self.mixers.scanning)
         self.tower = Tower(model, dtype, world.device) if sees_images(model) else None
