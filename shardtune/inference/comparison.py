@@ -1,7 +1,6 @@
 """The metrics of `infer.py evaluate`: one model's, the difference between two with its interval, and their table."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,30 +10,15 @@ import numpy as np
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.inference.calls import CallReader, drop_reasoning
 from shardtune.inference.decoding import Reply
-from shardtune.inference.verbatim import Recall
 
 Sums = dict[str, np.ndarray]  # by metric, [rows, 2]: each row's part of the numerator and of the denominator
+Interval = dict[str, float | None]  # a value, and the low and high ends of its 95% interval
 MATCHES = ("exact_match", "tool_name_match", "tool_arguments_match", "unwanted_tool_calls")
+_SHARES_OF_ANSWERS = (*MATCHES, "verbatim_rate", "accuracy", "accuracy_by_mean", "reward_accuracy")  # each yes or no
+# Either direction may be the aim: a model that tells the replies of a pair apart often finds both less likely.
+_NEITHER_IS_BETTER = ("verbatim_rate", "chosen_logp", "rejected_logp", "chosen_reward", "rejected_reward")
 _LOWER_IS_BETTER = ("loss", "unwanted_tool_calls")
 _ROUNDING = 5e-5  # a smaller difference prints as 0, and is what merging or another batch makes
-
-
-@dataclasses.dataclass
-class Result:
-    """One model's. Rows are in the order of their numbers."""
-
-    name: str
-    sums: Sums
-    counts: dict[str, int]
-    recall: Recall
-    replies: dict[int, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)  # by a row's place
-
-    def summarise(self) -> dict[str, Any]:
-        return {"model": self.name} | average(self.sums) | self.counts
-
-    def describe_row(self, place: int, with_text: bool) -> dict[str, Any]:
-        has_text = with_text and place in self.replies
-        return average(self.sums, [place]) | ({"replies": self.replies[place]} if has_text else {})
 
 
 def match(reply: Reply, reference: Reply, reader: CallReader | None) -> Iterator[tuple[str, bool]]:
@@ -55,7 +39,7 @@ def average(sums: Sums, rows: slice | list[int] = slice(None)) -> dict[str, floa
     return {name: total / count for name, (total, count) in totals.items() if count}
 
 
-def compare(first: np.ndarray, second: np.ndarray, is_yes_or_no: bool = False) -> dict[str, float | None]:
+def compare(first: np.ndarray, second: np.ndarray, is_yes_or_no: bool = False) -> Interval:
     """Return the first's ratio less the second's, with a 95% interval: Student's, paired by row.
 
     Rows are the independent units, since one row's tokens and replies go together. The spread comes from leaving out
@@ -71,8 +55,22 @@ def compare(first: np.ndarray, second: np.ndarray, is_yes_or_no: bool = False) -
     spread = float(np.std(np.subtract(*rest[..., 0] / rest[..., 1]))) * math.sqrt(num_rows - 1)
     margin, bound = _find_t_quantile(num_rows - 1) * spread, 1 if is_yes_or_no else math.inf
     if is_yes_or_no and spread < 1e-12:
-        margin = (1 - 0.025 ** (1 / num_rows)) * (1 + abs(value))
+        margin = _find_unseen_share(num_rows) * (1 + abs(value))
     return {"value": value, "low": max(value - margin, -bound), "high": min(value + margin, bound)}
+
+
+def estimate_share(sums: np.ndarray) -> Interval:
+    """Return the share of rows that say yes, with its 95% interval."""
+    value, low, high = compare(sums, sums * [0, 1]).values()
+    if value is None or low is None or high is None:
+        return {"value": value, "low": None, "high": None}
+    margin = high - value if high - low > 1e-12 else _find_unseen_share(np.count_nonzero(sums[:, 1]))
+    return {"value": value, "low": max(value - margin, 0.0), "high": min(value + margin, 1.0)}
+
+
+def _find_unseen_share(num_rows: int) -> float:
+    """Return how common something may be that none of so many rows shows: Clopper and Pearson's bound."""
+    return float(1 - 0.025 ** (1 / num_rows))
 
 
 def _find_t_quantile(degrees: int) -> float:
@@ -82,9 +80,9 @@ def _find_t_quantile(degrees: int) -> float:
     return math.sqrt(degrees) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
 
 
-def compare_all(first: Sums, second: Sums) -> dict[str, dict[str, float | None]]:
+def compare_all(first: Sums, second: Sums) -> dict[str, Interval]:
     names = [name for name in average(first) if name in average(second)]
-    return {name: compare(first[name], second[name], name not in ("loss", "token_accuracy")) for name in names}
+    return {name: compare(first[name], second[name], name in _SHARES_OF_ANSWERS) for name in names}
 
 
 def list_pictures(rows: SupervisedDataset, numbers: np.ndarray) -> list[frozenset[str]]:
@@ -103,15 +101,22 @@ def pool_by_pictures(sums: Sums, pictures: list[frozenset[str]]) -> Sums:
     return {name: np.column_stack([np.bincount(units, column) for column in values.T]) for name, values in sums.items()}
 
 
+def find_highest(sums: np.ndarray, count: int) -> list[int]:
+    """Return the places of the rows of highest mean, among those that count. One that is no number comes first."""
+    places = np.flatnonzero(sums[:, 1])
+    means = np.nan_to_num(np.divide(*sums[places].T), nan=np.inf)
+    return places[np.argsort(-means, kind="stable")[:count]].tolist()
+
+
+def find_most_negative(sums: np.ndarray, count: int) -> list[int]:
+    return [place for place in find_highest(sums * [-1, 1], count) if not sums[place, 0] >= 0]
+
+
 def find_most_worse(first: Sums, second: Sums, count: int) -> list[int]:
-    """Return the places of the rows whose mean loss is furthest above the second model's."""
-    rises = np.divide(*first["loss"].T) - np.divide(*second["loss"].T)
-    return [place for place in np.argsort(-rises, kind="stable")[:count].tolist() if rises[place] > _ROUNDING]
-
-
-def find_highest_losses(sums: Sums, count: int) -> list[int]:
-    """Return the places of the rows of highest mean loss. One that is no number comes first."""
-    return np.argsort(-np.nan_to_num(np.divide(*sums["loss"].T), nan=np.inf), kind="stable")[:count].tolist()
+    """Return the places of the rows whose mean loss is furthest above the second model's, on the same labels."""
+    rises = first["loss"] - second["loss"] * [1, 0]
+    rises[~(rises[:, 0] > _ROUNDING * rises[:, 1])] = 0
+    return find_highest(rises, count)
 
 
 def tabulate(report: dict[str, Any], names: list[str]) -> Iterator[str]:
@@ -120,29 +125,38 @@ def tabulate(report: dict[str, Any], names: list[str]) -> Iterator[str]:
     yield f"model    {report['model']}"
     if other:
         yield f"against  {other['model']}"
-    kinds = ("rows", "pictures", "labels", "replies", "replies_with_calls")
+    kinds = ("rows", "pairs", "pictures", "labels", "replies", "replies_with_calls")
     counts = (f"{kind.replace('_', ' ')} {report[f'num_{kind}']:,}" for kind in kinds if report.get(f"num_{kind}"))
     yield f"data     {report['data']}: {', '.join(counts)}"
-    header = f"\n{'':<21}{'model':>9}"
+    header = f"\n{'':<21}{'model':>11}"
     if other:
-        header += f"{'against':>9}{'difference':>12}   95% interval"
+        header += f"{'against':>11}{'difference':>12}   95% interval"
     yield header
     for name in names:
-        line = f"{name:<21}{report[name]:>9.4f}"
+        line = f"{name:<21}{report[name]:>11.4f}"
         if other and name in other and name not in report["difference"]:
-            line += f"{other[name]:>9.4f}{'':>12}   of other tokens"
+            line += f"{other[name]:>11.4f}{'':>12}   of other tokens"
         elif other and name in other:
-            value, low, high = report["difference"][name].values()
-            line += f"{other[name]:>9.4f}{value:>+12.4f}   "
-            if low is None:
-                line += "needs two pictures" if "num_pictures" in report else "needs two rows"
-            else:
-                verdict = "better" if (value < 0) == (name in _LOWER_IS_BETTER) else "worse"
-                if name == "verbatim_rate":  # which may be the aim, or a leak
-                    verdict = "higher" if value > 0 else "lower"
-                is_clear = (low > 0 or high < 0) and abs(value) > _ROUNDING
-                line += f"{low:+.4f} to {high:+.4f}   {verdict if is_clear else 'no clear change'}"
+            difference = report["difference"][name]
+            line += f"{other[name]:>11.4f}{difference['value']:>+12.4f}   {spell_interval(difference, report)}"
+            if difference["low"] is not None:
+                line += f"   {_judge(name, **difference)}"
         yield line
+
+
+def spell_interval(interval: Interval, report: dict[str, Any]) -> str:
+    if interval["low"] is None:
+        return "needs two pictures" if "num_pictures" in report else "needs two rows"
+    return f"{interval['low']:+.4f} to {interval['high']:+.4f}"
+
+
+def _judge(name: str, value: float, low: float, high: float) -> str:
+    is_clear = (low > 0 or high < 0) and abs(value) > _ROUNDING
+    if not is_clear:
+        return "no clear change"
+    if name in _NEITHER_IS_BETTER:
+        return "higher" if value > 0 else "lower"
+    return "better" if (value < 0) == (name in _LOWER_IS_BETTER) else "worse"
 
 
 def tabulate_rows(report: dict[str, Any]) -> Iterator[str]:
@@ -154,3 +168,8 @@ def tabulate_rows(report: dict[str, Any]) -> Iterator[str]:
         yield "\nRows whose loss rose most:" if report["worse_rows"] else "\nNo row's loss rose."
         for row in report["worse_rows"]:
             yield f"  {row['against']['loss']:.4f} -> {row['loss']:.4f}  row {row['row']}  {row['where']}"
+    if rows := report.get("misranked_rows"):
+        name = "reward_margin" if "reward_margin" in rows[0] else "margin"
+        yield f"\nPairs that it ranks most wrongly, by {name}:"
+        for row in rows:
+            yield f"  {row[name]:.4f}  row {row['row']}  {row['where']}"

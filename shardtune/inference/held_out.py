@@ -14,7 +14,6 @@ from shardtune.data.cleaning import clean_rows, number_rows
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import Entry, find_entry, find_eval_entries, open_entries
 from shardtune.data.mixing import hold_out, select_rows
-from shardtune.data.sample import FlaggedTokens
 from shardtune.data.store import Indices, store_rows
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest
@@ -75,17 +74,25 @@ class Selection:
             raise UserError(f"--eval_set {name} is none of: {', '.join(names)}, train.{suggest(name or '', names)}")
         return cls([next(entry for entry in entries if name in (None, entry.name))], options, run)
 
+    @property
+    def trained(self) -> dict[str, Any]:
+        """The run's options, or none."""
+        return self.run["options"] if self.run else {}
+
     def choose_format(self, chats: ChatFormat, password: str | None) -> ChatFormat:
         if self.run:
             is_pairs = "rows" in self.run["fingerprint"]
+        elif "loss_type" in self.options.given or self.options.columns.keys() & {"chosen", "label"}:
+            is_pairs = True
         else:
-            is_pairs = "chosen" in self.options.columns or pairs.holds_pairs(self.entries[0], self.options, password)
-        return pairs.PairFormat.extend(chats, takes_rated=True) if is_pairs else chats
+            is_pairs = pairs.holds_pairs(self.entries[0], self.options, password)
+        takes_rated = self.trained.get("loss_type", "kto") == "kto"  # other runs have skipped such rows
+        return pairs.PairFormat.extend(chats, takes_rated) if is_pairs else chats
 
     def describe(self) -> str:
         names = ", ".join(entry.name for entry in self.entries)
         if self.run and self.side == "validation":
-            return f"what --eval_fraction {self.run['options']['eval_fraction']:g} held out of {names}"
+            return f"what --eval_fraction {self.trained['eval_fraction']:g} held out of {names}"
         return f"the training rows of {names}" if self.side else names
 
 
@@ -126,25 +133,30 @@ class Rows:
             assert isinstance(options, DatasetOptions)
             held = hold_out(self._stores, options.eval_fraction, options.seed, options.eval_split)
             rows = select_rows(held, options.weights, options.seed, kept)[selection.side == "validation"]
-        if isinstance(self.chat_format, pairs.PairFormat):
-            rows = rows[[len(tokens) > 0 for tokens in self._list_chosen(rows)]]
-            if not len(rows):
-                raise UserError("Every reply is rated as bad, and evaluate measures the good ones. Name other rows.")
         return np.unique(self.numbers[rows])
 
-    def take(self, numbers: Indices) -> SupervisedDataset:
-        """Return these rows, and of pairs the chosen side."""
-        stretches = np.cumsum(np.diff(self.numbers, prepend=-1) != 0)  # frozen data may repeat a row, by its weight
-        distinct, firsts = np.unique(self.numbers, return_index=True)
-        rows = np.flatnonzero(np.isin(stretches, stretches[firsts[np.isin(distinct, numbers)]]))
-        if not isinstance(self.chat_format, pairs.PairFormat):
-            return SupervisedDataset.from_stores(self._stores, rows, False, {})
-        chosen = store_rows([[tokens] for tokens in self._list_chosen(rows)], self.numbers[rows], self._stores)
-        return SupervisedDataset.from_stores([chosen], None, False, {})
+    @property
+    def are_preferences(self) -> bool:
+        return isinstance(self.chat_format, pairs.PairFormat)
 
-    def _list_chosen(self, rows: Indices) -> list[FlaggedTokens]:
-        dataset = SupervisedDataset.from_stores(self._stores, rows, False, {})
-        return [pairs.cut_chosen(dataset.locate(row)[0]) for row in range(len(rows))]
+    def take(self, numbers: Indices) -> SupervisedDataset:
+        """Return each of these rows once, though frozen data may repeat a row by its weight."""
+        distinct, firsts = np.unique(self.numbers, return_index=True)
+        rows = firsts[np.isin(distinct, numbers)]
+        if not self.are_preferences:  # a long text is stored as several pieces
+            stretches = np.cumsum(np.diff(self.numbers, prepend=-1) != 0)
+            rows = np.flatnonzero(np.isin(stretches, stretches[rows]))
+        return SupervisedDataset.from_stores(self._stores, rows, False, {})
+
+    def take_chosen(self, numbers: Indices) -> SupervisedDataset:
+        """Return these rows without their rejected replies."""
+        dataset = self.take(numbers)
+        if not self.are_preferences:
+            return dataset
+        chosen = {number: pairs.cut_chosen(tokens) for tokens, number in map(dataset.locate, range(len(dataset)))}
+        kept = [number for number, tokens in chosen.items() if len(tokens)]
+        store = store_rows([[chosen[number]] for number in kept], np.array(kept), self._stores)
+        return SupervisedDataset.from_stores([store], None, False, {})
 
     def find_places(self, numbers: Iterable[int]) -> dict[int, str]:
         """Return where each row stands, such as "chats.jsonl, line 7". This reads the files again."""

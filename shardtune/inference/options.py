@@ -47,13 +47,15 @@ class ChatOptions(PasswordOptions, SamplingOptions, ServingOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class EvaluateOptions(CleaningOptions, ServingOptions):
-    """Give loss, token accuracy, what is learnt by heart and, with --max_new_tokens, how often replies match."""
+    """Give loss, token accuracy, what is learnt by heart, how pairs are ranked, and how often replies match."""
 
     command_name: ClassVar = "evaluate"
     omitted: ClassVar = ("mask_mode", "seed")
-    row_parts: ClassVar = (*ROW_PARTS, "chosen", "rejected")
+    row_parts: ClassVar = (*ROW_PARTS, "chosen", "rejected", "label")
     # These describe the machine and not the rows, so --held_out never takes them from the run.
     local: ClassVar = ("tokenizer_path", "trust_remote_code", "askpass", "password_file", "cache_dir", "num_proc")
+    reward_options: ClassVar = ("loss_type", "beta", "length_normalize")
+    varying_defaults: ClassVar = {"beta": "0.1, or 2 for simpo"}
 
     dataset: tuple[str, ...] = option(
         (), "anything that --eval_dataset takes; with --held_out, where its files now are"
@@ -71,10 +73,15 @@ class EvaluateOptions(CleaningOptions, ServingOptions):
     against_revision: str | None = option(
         None, "its commit on the Hub (default: the one that was trained on, if known)"
     )
+    loss_type: Literal["dpo", "sigmoid", "ipo", "simpo", "orpo", "kto"] = option(
+        "dpo", "for pairs in --dataset: give the rewards that dpo.py logs under this loss"
+    )
+    beta: float = option(0.1, "the scale of those rewards", above=0)
+    length_normalize: bool = option(False, "divide each of those rewards by its reply's tokens")
     max_new_tokens: int | None = option(
         None, "also generate each reply, greedily and up to this long, and match it with the data's", at_least=1
     )
-    batch_size: int = option(16, "replies generated at once", at_least=1)
+    batch_size: int = option(64, "replies generated at once", at_least=1)
     micro_batch_tokens: int | None = option(None, "tokens in one forward pass", at_least=1)
     output: str | None = option(None, "a JSONL file for each row's metrics and replies; protected data adds .age")
     json: bool = option(False, "print only one JSON object")
@@ -86,7 +93,12 @@ class EvaluateOptions(CleaningOptions, ServingOptions):
         for name, needed in (("eval_set", "held_out"), ("against_revision", "against")):
             if getattr(self, name) and not getattr(self, needed):
                 raise UserError(f"--{name} needs --{needed}.")
-        of_the_run = self.given & declared_fields(CleaningOptions).keys() - {*self.local, "image_folder"}
+        if self.loss_type == "simpo" and "beta" not in self.given:
+            self.beta = 2.0
+        if self.length_normalize and self.loss_type not in ("dpo", "sigmoid", "ipo"):
+            raise UserError(f"--length_normalize is for --loss_type dpo or ipo, not {self.loss_type}. Remove it.")
+        of_any_run = {*declared_fields(CleaningOptions), *self.reward_options} - {*self.local, "image_folder"}
+        of_the_run = self.given & of_any_run
         if self.held_out and of_the_run:
             raise UserError(f"--held_out reads the rows as the run did, so it takes no --{min(of_the_run)}. Remove it.")
 

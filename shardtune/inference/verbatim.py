@@ -31,7 +31,7 @@ class Recall:
     """One model's hits on each row's sequences. A token that is no label, such as the next prompt, ends a span."""
 
     def __init__(self, least_tokens: int) -> None:
-        self._least_tokens = least_tokens
+        self.least_tokens = least_tokens
         self._is_hit: dict[int, list[npt.NDArray[np.bool_]]] = {}  # for each token, by the row's number
         self.spans: dict[int, list[Span]] = {}
         self.long_rows: set[int] = set()  # that have enough labels in a row to count at all
@@ -40,9 +40,9 @@ class Recall:
         """Take a row's sequences in their order."""
         is_hit, earlier = sample.trained.copy(), self._is_hit.setdefault(sample.row, [])
         is_hit[sample.trained] = label_hits
-        if len(label_hits) >= self._least_tokens and find_runs(sample.trained, self._least_tokens):
+        if len(label_hits) >= self.least_tokens and find_runs(sample.trained, self.least_tokens):
             self.long_rows.add(sample.row)
-            for start, end in find_runs(is_hit, self._least_tokens):
+            for start, end in find_runs(is_hit, self.least_tokens):
                 span = Span(len(earlier), start, end, sample.input_ids[start:end].tolist())
                 self.spans.setdefault(sample.row, []).append(span)
         earlier.append(is_hit)

@@ -5,8 +5,8 @@ from data.data_kit import Labeller, assistant, call, tool, user
 from data.test_real_templates import load_template
 
 from shardtune.inference.calls import Call, choose_reader
+from shardtune.inference.comparison import match
 from shardtune.inference.decoding import Reply
-from shardtune.inference.evaluate import match
 
 ARGUMENTS = {"city": 'St. "John\'s", {a: 1}', "days": 3, "parts": ["wind", {"gusts": True}], "metric": False}
 FAMILIES = [

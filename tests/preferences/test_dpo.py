@@ -16,7 +16,6 @@ from files.file_kit import PASSWORD, make_age
 from support import faults, pairs, plain, tiny
 from support.copies import copy_with_a_change
 
-import infer
 import mydataset
 
 PAIRS, HELD_OUT = pairs.make_pairs(6), pairs.make_pairs(3, seed=1)
@@ -294,16 +293,6 @@ def test_inspect_shows_both_sides_and_frozen_pairs_train_alike(dpo, train, model
     assert losses[0] == losses[1]
     dpo(2, train_dataset=tmp_path / "rated", fails="Use --loss_type kto")
     train(train_dataset=tmp_path / "pairs", fails="holds preferences")
-
-
-def test_evaluate_measures_the_chosen_replies_of_pairs(dpo, files, capsys):
-    run = dpo(eval_dataset=files["val"], loss_type="orpo")
-    words = ["evaluate", "--model_name_or_path", str(run.folder / "final"), "--json"]
-    for rows in (["--held_out"], ["--dataset", str(files["val"])]):
-        infer.main([*words, *rows])
-        report = json.loads(capsys.readouterr().out)
-        chosen_logp = -report["loss"] * report["num_labels"] / report["num_rows"]
-        assert chosen_logp == pytest.approx(run.metrics[-1]["eval_val_chosen_logp"], rel=1e-5)
 
 
 def test_the_budget_holds_the_largest_pair_and_grows_no_further(dpo, tmp_path):
