@@ -47,8 +47,9 @@ class RunningBatch:
     rows were seen to part.
     """
 
-    def __init__(self, model: TokenLosses, max_slots: int) -> None:
-        self.model, self.max_slots, self.device = model, max_slots, model.world.device
+    def __init__(self, model: TokenLosses, max_slots: int, pass_tokens: int) -> None:
+        self.model, self.device = model, model.world.device
+        self.max_slots, self.pass_tokens = max_slots, pass_tokens
         self.cache = Cache()
         self.rows: list[Row] = []
         self._finished: list[Row] = []
@@ -157,7 +158,7 @@ class RunningBatch:
 
     def _plan_reading(self) -> dict[Row, int]:
         """Return how far this pass reads each unread prompt. They go in order, since one may need an earlier one's."""
-        ends, room = {}, 8192 if self.device.type == "cuda" else 1024
+        ends, room = {}, self.pass_tokens
         for row in self.rows:
             start, end = row.num_read, min(len(row.keys), row.num_read + room)
             if row.reply_ids or room <= 0:

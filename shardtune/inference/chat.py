@@ -1,5 +1,6 @@
 """The command `infer.py chat`: a conversation with a model, which may have tools and earlier turns."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError, escape_controls
 from shardtune.files.faults import BadRow
 from shardtune.inference.calls import choose_reader
-from shardtune.inference.decoding import encode_prompt, generate, list_stop_ids, load_served_format, make_sampler
+from shardtune.inference.decoding import draw_tokens, encode_prompt, generate, list_stop_ids, load_served_format
 from shardtune.inference.load import load_served_config, load_trained
 from shardtune.inference.opening import read_opening
 from shardtune.inference.options import ChatOptions, SamplingOptions
@@ -149,11 +150,12 @@ def _stream_reply(
         raise UserError(f"The model cannot be shown this conversation: {error}") from None
     if len(prompt_ids) >= (count_positions(model) or sys.maxsize):
         raise UserError(f"The conversation fills the model's {count_positions(model)} positions. Start a shorter one.")
-    sampler = make_sampler(options.temperature, options.top_p, [np.random.default_rng(options.seed)])
+    randoms = [np.random.default_rng(options.seed)]
+    draw = functools.partial(draw_tokens, temperature=options.temperature, top_p=options.top_p, randoms=randoms)
     streamer = _Streamer(tokenizer, skip_prompt=True, skip_special_tokens=not tools)
     streamer.stop_ids = stop_ids = list_stop_ids(model, chat_format)
     inputs = tower.name_inputs(placed, torch.tensor([prompt_ids], device=model.device)) if tower else {}
-    (reply_ids,) = generate(model, [prompt_ids], stop_ids, options.max_new_tokens, sampler, streamer, **inputs)
+    (reply_ids,) = generate(model, [prompt_ids], stop_ids, options.max_new_tokens, draw, streamer, **inputs)
     if reply_ids[-1] not in stop_ids:
         print(f"(cut after {len(reply_ids)} tokens; see --max_new_tokens)", file=sys.stderr)
     reader = choose_reader(cutter) if tools else None

@@ -34,7 +34,7 @@ from shardtune.model.selfcheck import FLOOR, NOISE_FACTOR, nudge
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.data import DataOptions
 
-Processor = Callable[[Tensor, Tensor], Tensor]  # takes the tokens so far and the logits, and returns logits
+Draw = Callable[[Tensor], Tensor]  # takes a row of logits for each reply, and returns its next token
 
 
 def encode_prompt(
@@ -63,11 +63,11 @@ def generate(
     prompts: list[list[int]],
     stop_ids: list[int],
     max_new_tokens: int,
-    processors: Sequence[Processor] = (),
+    draw: Draw | None = None,
     streamer: Any = None,
     **inputs: Any,
 ) -> list[list[int]]:
-    """Return the greedy replies to a batch from `group_prompts`, padded with a stop token.
+    """Return the replies to a batch from `group_prompts`, padded with a stop token. Without `draw` they are greedy.
 
     `inputs` go to the model's `generate`, and give it the prompts' pictures.
     """
@@ -77,6 +77,9 @@ def generate(
     mask = input_ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     max_new_tokens = min(max_new_tokens, (count_positions(inner) or sys.maxsize) - width)
     config = transformers.GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=pad)
+    processors = transformers.LogitsProcessorList()
+    if draw:
+        processors.append(lambda _, logits: torch.zeros_like(logits).scatter_(1, draw(logits)[:, None], 1))
     forget_rope_length(inner, width)
     if isinstance(model, TokenLosses):
         inputs["as_shipped"] = False  # the caller may have put those weights in place
@@ -85,7 +88,7 @@ def generate(
             input_ids=input_ids,
             attention_mask=mask,
             generation_config=config,
-            logits_processor=transformers.LogitsProcessorList(processors),
+            logits_processor=processors,
             streamer=streamer,
             **inputs,
         )[:, width:].tolist()
@@ -110,8 +113,8 @@ def _blanked(config: transformers.GenerationConfig) -> Iterator[None]:
 def draw_tokens(logits: Tensor, temperature: float, top_p: float, randoms: Sequence[np.random.Generator]) -> Tensor:
     """Return a token for each row of logits, drawn with that row's own random numbers.
 
-    The largest log-probability after Gumbel noise is an exact sample, which rounding seldom changes. Drawing a block of the
-    vocabulary so, and then a token in it, needs only 2 sqrt(vocabulary) numbers.
+    The largest log-probability after Gumbel noise is an exact sample, which rounding seldom changes. Drawing a block
+    of the vocabulary so, and then a token in it, needs only 2 sqrt(vocabulary) numbers.
     """
     if not temperature:
         return logits.argmax(1)
@@ -124,15 +127,6 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, randoms: Seque
     block = (blocks.sum(2).log() + noise[:, 0]).argmax(1)
     within = blocks[torch.arange(len(block), device=block.device), block]
     return block * width + (within.log() + noise[:, 1]).argmax(1)
-
-
-def make_sampler(temperature: float, top_p: float, randoms: list[np.random.Generator]) -> list[Processor]:
-    """Return the processors that make `generate` take what `draw_tokens` does."""
-
-    def draw(_: Tensor, logits: Tensor) -> Tensor:
-        return torch.zeros_like(logits).scatter_(1, draw_tokens(logits, temperature, top_p, randoms)[:, None], 1)
-
-    return [draw] if temperature else []
 
 
 def group_prompts(model: Any, lengths: list[int], max_new_tokens: int, batch_size: int) -> list[list[int]]:
@@ -165,11 +159,11 @@ def can_batch(model: Any, stop_ids: list[int]) -> bool:
     def read_logits(*prompts: list[int], pad: int = stop_ids[0]) -> Tensor:
         seen = []
 
-        def note(_: Tensor, logits: Tensor) -> Tensor:
+        def note(logits: Tensor) -> Tensor:
             seen.append(logits[-1].cpu())
-            return torch.zeros_like(logits).index_fill_(1, torch.tensor([forced], device=logits.device), 1)
+            return torch.full([len(logits)], forced, device=logits.device)
 
-        generate(model, list(prompts), [pad], 3, [note])
+        generate(model, list(prompts), [pad], 3, note)
         return torch.stack(seen).nan_to_num(neginf=0)
 
     alone, batched = read_logits(short), read_logits(long, short)

@@ -46,7 +46,8 @@ class Generations:
         self._name = "generations.jsonl" if self._password is None else "generations.jsonl.age"
         self._content: bytes | None = None  # the whole file, in the clear
         if self._prompts:
-            self._sampler = Sampler(model, chat_format, options.eval_generation_tokens, temperature=0)
+            limit, budget = options.eval_generation_tokens, packing.micro_batch_tokens // model.world.context_size
+            self._sampler = Sampler(model, chat_format, limit, temperature=0, micro_batch_tokens=budget)
             assert self._password is not None or not is_private, "ask_password must come first"
             count = f"{len(self._prompts):,}"
             if len(self._prompts) < options.eval_generations:
@@ -64,7 +65,15 @@ class Generations:
         if not self._world.is_main:
             return
         rows = [
-            [step, name, exchange.row, _spell_prompt(exchange, tokenizer), exchange.reference.text, reply.text, not reply.is_whole]
+            [
+                step,
+                name,
+                exchange.row,
+                _spell_prompt(exchange, tokenizer),
+                exchange.reference.text,
+                reply.text,
+                not reply.is_whole,
+            ]
             for (name, exchange), (reply,) in zip(self._prompts, groups, strict=True)
         ]
         lines = "".join(json.dumps(dict(zip(_COLUMNS, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)

@@ -29,12 +29,12 @@ from shardtune.inference.decoding import (
     Reply,
     can_batch,
     decode_reply,
+    draw_tokens,
     encode_prompt,
     generate,
     group_prompts,
     list_stop_ids,
     load_served_format,
-    make_sampler,
 )
 from shardtune.inference.load import load_trained
 from shardtune.inference.regenerate_options import RegenerateOptions
@@ -192,7 +192,10 @@ class _Writer:
 
     def _generate(self, jobs: list[_Job]) -> list[Reply]:
         options, prompts = self.options, [job.prompt_ids for job in jobs]
-        sampler = make_sampler(options.temperature, options.top_p, [job.random for job in jobs])
+
+        def sampler(logits: Any) -> Any:
+            return draw_tokens(logits, options.temperature, options.top_p, [job.random for job in jobs])
+
         generated = generate(self.model, prompts, self.stop_ids, options.max_new_tokens, sampler)
         return [decode_reply(ids, self.stop_ids, self.chat_format) for ids in generated]
 

@@ -26,7 +26,6 @@ from shardtune.inference.decoding import (
     generate,
     group_prompts,
     list_stop_ids,
-    make_sampler,
 )
 from shardtune.model.host import measure_free_host_bytes
 from shardtune.model.kernels.layout import LEAST_HANDED_TOKENS
@@ -51,7 +50,8 @@ class Sampler:
     """Draws from the model's whole distribution, unless `top_p` is below 1. A `temperature` of 0 is greedy.
 
     Nothing of the model's generation config applies but its end tokens. The weights are taken as they train, or within
-    `model.evaluating()` as they ship. Each rank writes up to `batch_size` replies at once.
+    `model.evaluating()` as they ship. Each rank writes up to `batch_size` replies at once, and reads at most
+    `micro_batch_tokens` of their prompts in one pass.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class Sampler:
         temperature: float = 1.0,
         top_p: float = 1.0,
         batch_size: int = 64,
+        micro_batch_tokens: int | None = None,
     ) -> None:
         if not (max_new_tokens >= 1 and batch_size >= 1 and temperature >= 0 and 0 < top_p <= 1):
             raise UserError(
@@ -71,6 +72,8 @@ class Sampler:
         self.model, self.chat_format, self.world = model, chat_format, model.world
         self.max_new_tokens, self.temperature, self.top_p = max_new_tokens, temperature, top_p
         self.batch_size = batch_size
+        enough = 8192 if model.world.device.type == "cuda" else 1024  # a longer pass is no faster
+        self.pass_tokens = min(enough, micro_batch_tokens or enough)
         self.stop_ids = list_stop_ids(model.model, chat_format)
         self._has_text_stops = bool(set(chat_format.template.stops) - chat_format.text.added.keys())
         self._num_positions = count_positions(model.model) or sys.maxsize
@@ -141,6 +144,12 @@ class Sampler:
     def _decode(self, row: Row) -> Reply:
         return decode_reply(row.reply_ids, self.stop_ids, self.chat_format)
 
+    def _draw(self, rows: list[Row], logits: Tensor) -> Tensor:
+        if self.temperature:  # a reply that spelt an image's slot could not be trained on
+            for token in self.model.slot_ids:
+                logits[:, token : token + 1] = -torch.inf
+        return draw_tokens(logits, self.temperature, self.top_p, [row.random for row in rows])
+
     def _extend(self, row: Row, token: int) -> bool:
         """Add a token to a reply, and return whether that is now finished."""
         row.reply_ids.append(token)
@@ -169,7 +178,7 @@ class Sampler:
                 unfit.clear()
 
     def _answer_from_cache(self, take: Callable[[], Row | None]) -> Iterator[Row]:
-        batch, waiting = RunningBatch(self.model, self._count_slots()), list[Row]()
+        batch, waiting = RunningBatch(self.model, self._count_slots(), self.pass_tokens), list[Row]()
         seats = self.batch_size
         while True:
             if len(batch.rows) <= seats * 3 // 4:  # a pass for a single prompt would cost as much as one for many
@@ -182,7 +191,7 @@ class Sampler:
             rows, logits = batch.advance()
             if not rows:
                 continue
-            tokens = draw_tokens(logits, self.temperature, self.top_p, [row.random for row in rows]).tolist()
+            tokens = self._draw(rows, logits).tolist()
             for row, token in zip(rows, tokens, strict=True):
                 if self._extend(row, token):
                     batch.finish(row)
@@ -198,7 +207,7 @@ class Sampler:
                 continue
             batch = batches[number]
             prompts, pictures = [row.prompt_ids.tolist() for row in batch], [p for row in batch for p in row.pictures]
-            draw = make_sampler(self.temperature, self.top_p, [row.random for row in batch])
+            draw = functools.partial(self._draw, batch)
             replies = generate(self.model, prompts, self.stop_ids, self.max_new_tokens, draw, pictures=pictures)
             for row, reply_ids in zip(batch, replies, strict=True):
                 for token in reply_ids:
@@ -243,7 +252,7 @@ def _check_cache(model: TokenLosses) -> int:
     prompts = [np.append(prefix, model.draw_tokens(size, random)) for size in (1, 3)]
     replies = model.draw_tokens(4, random).reshape(2, 2)
     rows = [Row(prompt, max_new_tokens=2) for prompt in prompts]
-    batch, found = RunningBatch(model, sys.maxsize), {row: list[Tensor]() for row in rows}
+    batch, found = RunningBatch(model, sys.maxsize, sys.maxsize), {row: list[Tensor]() for row in rows}
     batch.admit(rows)
     while batch.rows:
         for row, logits in zip(*batch.advance(), strict=True):

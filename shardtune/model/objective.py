@@ -297,10 +297,13 @@ class Objective(nn.Module):
         """Return ordinary tokens. Special ones gather at both ends of a vocabulary, and may have no row in the head."""
         size = min(len(self.model.get_input_embeddings().weight), getattr(self.config, "vocab_size", 2000))
         first, end = min(16, size // 4), min(size, 2000)
-        if self.tower:  # a slot that no picture fills is an error
-            slots = [getattr(self.model.config, f"{kind}_token_id", None) or 0 for kind in ("image", "video", "audio")]
-            return random.choice(np.setdiff1d(np.arange(first, end), slots), count).astype(np.int32)
-        return random.randint(first, end, count).astype(np.int32)
+        return random.choice(np.setdiff1d(np.arange(first, end), self.slot_ids), count).astype(np.int32)
+
+    @property
+    def slot_ids(self) -> list[int]:
+        """The tokens that stand for an image or the like. One that no picture fills is an error."""
+        found = (getattr(self.model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        return [token for token in found if token is not None] if self.tower else []
 
     @property
     def solo_length(self) -> int | None:

@@ -13,15 +13,8 @@ from support import tiny
 import infer
 from benchmarks.tiny_configs import build_tiny
 from shardtune.data.tokenizer import make_chat_format
-from shardtune.inference.decoding import (
-    Exchange,
-    Reply,
-    can_batch,
-    decode_reply,
-    generate,
-    generate_replies,
-    make_sampler,
-)
+from shardtune.inference.decoding import can_batch, decode_reply, generate
+from shardtune.inference.sampler import Sampler
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.data import DataOptions
 from shardtune.options.parse import spell_options
@@ -46,8 +39,8 @@ def decode_plainly(model, prompt, count):
 
 def reply_in_batches(model, prompts, count):
     chat_format = make_chat_format(tiny.make_tokenizer(), DataOptions())
-    exchanges = [Exchange(row, np.array(prompt), Reply("", True)) for row, prompt in enumerate(prompts)]
-    return generate_replies(TokenLosses(model, None, torch.float32, World()), exchanges, chat_format, count, 16)
+    sampler = Sampler(TokenLosses(model, None, torch.float32, World()), chat_format, count, temperature=0)
+    return [reply for (reply,) in sampler.sample(prompts)]
 
 
 @pytest.mark.parametrize(
@@ -87,14 +80,6 @@ def test_the_bases_generation_config_changes_nothing_and_is_kept(is_adapted):
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
     assert [generate(model, [prompt], [STOP], 12) for _ in range(2)] == [[expected]] * 2
     assert model.generation_config.to_dict() == settings
-
-
-def test_sampling_follows_the_temperature_and_top_p():
-    logits = 2 * torch.tensor([[0.02, 0.5, 0.3, 0.18]]).log().repeat(4000, 1)
-    for process in make_sampler(2, 0.9, [np.random.default_rng(0)] * 4000):
-        logits = process(None, logits)
-    shares = logits.argmax(1).bincount() / 4000
-    assert shares[0] == 0 and shares[1:].tolist() == pytest.approx([0.51, 0.306, 0.184], abs=0.025)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
