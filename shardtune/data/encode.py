@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -103,12 +103,8 @@ class RowEncoder(Encoder):
         elif rendered := self.find_rendered(record):
             rows = self._encode_preformatted(rendered[0], counts, reply_start=rendered[1])
         else:
-            try:
+            with self.explain_template():
                 rows = self._encode_conversation(record, pictures, counts)
-            except TemplateFailure as error:
-                reason = f" ({error})" if str(error) in self.template.source else ""  # else it may quote the row
-                fix = "Fix the row, or choose another --sample_format."
-                raise BadRow(f"the chat template fails on this row{reason}. {fix}") from None
         if record.weight != 1 or any(max(tokens) >> 32 for tokens in rows):
             rows = [write_weights(tokens, record.weight) for tokens in rows]
             if num_weights := sum(int(find_weights(np.array(tokens, np.uint32)).sum()) for tokens in rows):
@@ -116,6 +112,15 @@ class RowEncoder(Encoder):
                     raise BadRow(f"the row has {NO_WEIGHTS}")
                 counts["weights"] += num_weights
         return rows
+
+    @contextlib.contextmanager
+    def explain_template(self) -> Iterator[None]:
+        try:
+            yield
+        except TemplateFailure as error:
+            reason = f" ({error})" if str(error) in self.template.source else ""  # else it may quote the row
+            fix = "Fix the row, or choose another --sample_format."
+            raise BadRow(f"the chat template fails on this row{reason}. {fix}") from None
 
     def measure_cut(self, row: Row, kept: list[list[int]], num_represented: int, counts: Counts) -> None:
         counts["unmeasured"] += not num_represented
