@@ -23,6 +23,8 @@ from shardtune.model.load import follow_4bit_checkpoint
 from shardtune.model.lora.start import attach_weightless_start
 from shardtune.model.lora.targets import choose_frozen, thaw_towers
 from shardtune.model.memory import limit_to_memory, measure_free_bytes
+from shardtune.options.hub_adapters import fetch_adapter, is_other_commit
+from shardtune.options.model import MODEL_PATHS
 from shardtune.options.parse import option_values
 from shardtune.options.training import METRIC_SCHEDULES, O, TrainingOptions
 from shardtune.run.checkpoints.state import RunState
@@ -56,6 +58,8 @@ def recall_run(options: O, saved: RunState | None, world: World) -> O:
     recalled, commits = world.broadcast((recalled, commits))
     if recalled:
         announce(f"Keeping the checkpoint's {', '.join(f'--{name} {value}' for name, value in recalled.items())}.")
+    with world.together():
+        recalled |= {name: fetch_adapter(recalled[name]) for name in MODEL_PATHS if recalled.get(name)}
     batch_size = options.count_global_batch(world.data_size)
     if saved and not options.global_batch_size and saved.global_batch_size != batch_size:
         batch_size = saved.global_batch_size
@@ -104,9 +108,10 @@ def recall_options(options: TrainingOptions, saved: dict[str, Any]) -> dict[str,
     if saved["tokenizer_path"] is None:  # and so not that of --init_adapter
         names.add("tokenizer_path")
     names -= options.given | {name for pair in options.rivals if options.given.intersection(pair) for name in pair}
+    names |= {name for name in MODEL_PATHS if is_other_commit(now.get(name), saved.get(name))}  # its branch moved
     for name, model in COMMIT_OPTIONS.items():
         if now.get(model) and saved.get(name) and not re.fullmatch("[0-9a-f]{40}", now.get(name) or ""):
-            is_adapter = Path(now[model], "adapter_config.json").exists()  # it may have moved, but not its base
+            is_adapter = Path(getattr(options, model), "adapter_config.json").exists()  # it may move, but not its base
             if is_adapter or now[model] == saved[model]:
                 names.add(name)
     changes = {name: saved[name] for name in now if name in names and saved.get(name, now[name]) != now[name]}
@@ -135,7 +140,7 @@ def _find_commits(values: dict[str, Any]) -> dict[str, str | None]:
 
 def _read_base(path: str) -> tuple[str, str | None]:
     """Return the base and the revision that an adapter records. Any other model is its own base."""
-    config = read_json_or_empty(Path(path, "adapter_config.json"))
+    config = read_json_or_empty(Path(fetch_adapter(path) if "@" in path else path, "adapter_config.json"))
     return config.get("base_model_name_or_path") or path, config.get("revision")
 
 
