@@ -8,31 +8,35 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtune.data.tokenizer import RowFormat
+from shardtune.errors import UserError
 from shardtune.model.parts import count_vocabulary, is_tied
 from shardtune.world import announce
 
 _SAMPLED_ROWS = 4096  # stand in for the whole table, which may not fit in fp32 on every rank at once
+# The cosine between two rows that were never trained. All unused head rows get the same pushes, and end up alike.
+# Unused input rows get none, so they are alike only as copies, from which a little training has moved any other.
+_ALIKE_IN_HEAD, _ALIKE_IN_EMBEDDING = 0.999, 0.99999
 
 
 def add_token_rows(model: Any, row_format: RowFormat) -> list[int]:
     """Give each new token a row. Return the tokens whose rows must train even when the tables are frozen."""
     tokenizer, num_rows = row_format.tokenizer, len(model.get_input_embeddings().weight)
     new_ids = sorted({*row_format.added_token_ids, *range(num_rows, len(tokenizer))})
-    num_shared_rows = min(map(len, _list_tables(model)))  # an embedding may have rows that the head lacks
-    spare_ids = sorted({*tokenizer.added_tokens_decoder, *range(len(tokenizer), num_shared_rows)} - set(new_ids))
-    untrained_ids = [
-        token_id
-        for token_id in row_format.template_token_ids
-        if token_id not in new_ids and _looks_untrained(model, token_id, spare_ids)
-    ]
+    untrained_ids = _find_untrained(model, tokenizer, row_format.template_token_ids, new_ids)
     if len(tokenizer) > num_rows:
         resize_vocabulary(model, len(tokenizer))
+    token_ids, num_shared_rows = sorted({*new_ids, *untrained_ids, *row_format.named_token_ids}), _count_shared(model)
+    if beyond := [token_id for token_id in token_ids if token_id >= num_shared_rows]:
+        raise UserError(
+            f"The model's head has fewer rows than its embedding, and none for {name_tokens(tokenizer, beyond)}. "
+            "Use a chat template and an --eos_token that need only the model's own tokens, and no --added_tokens."
+        )
     if new_ids:
         _initialise_rows(model, new_ids, min(num_rows, new_ids[0]))
         announce(f"New tokens, whose rows will be trained: {name_tokens(tokenizer, new_ids)}")
     if untrained_ids:
         announce(f"Chat tokens that the model never learnt, and will now: {name_tokens(tokenizer, untrained_ids)}")
-    return sorted({*new_ids, *untrained_ids, *row_format.named_token_ids})
+    return token_ids
 
 
 @torch.no_grad()
@@ -65,15 +69,33 @@ def _sample_rows(table: Tensor, num_rows: int) -> Tensor:
     return table[: num_rows : max(1, num_rows // _SAMPLED_ROWS)].float()
 
 
+def _count_shared(model: Any) -> int:
+    """An embedding may have rows that the head lacks, for tokens that the model only reads."""
+    return min(map(len, _list_tables(model)))
+
+
+def _find_untrained(model: Any, tokenizer: Any, token_ids: Sequence[int], new_ids: list[int]) -> list[int]:
+    """Return those of `token_ids` that have rows in both tables, and whose rows look like unused tokens'."""
+    num_rows = _count_shared(model)
+    spare_ids = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), num_rows)} - set(new_ids)
+    spare_ids = {token_id for token_id in spare_ids if token_id < num_rows}
+    return [
+        token_id
+        for token_id in token_ids
+        if token_id < num_rows and token_id not in new_ids
+        if _looks_untrained(model, token_id, sorted(spare_ids - {token_id}))
+    ]
+
+
 @torch.no_grad()
 def _looks_untrained(model: Any, token_id: int, spare_ids: list[int]) -> bool:
-    """Unused input rows decay towards zero. Unused head rows all get the same pushes, and end up alike."""
-    others = [other for other in spare_ids if other != token_id]
+    """Return whether a row of the token has decayed towards zero, or is like that of a spare token."""
     for table in _list_tables(model):
         row = table[token_id].float()
         if row.norm() < 0.02 * _sample_rows(table, len(table)).norm(dim=1).median():
             return True
-        if others and F.cosine_similarity(table[others].float(), row[None]).max() > 0.999:
+        alike = _ALIKE_IN_HEAD if table is model.get_output_embeddings().weight else _ALIKE_IN_EMBEDDING
+        if spare_ids and F.cosine_similarity(table[spare_ids].float(), row[None]).max() > alike:
             return True
     return False
 
