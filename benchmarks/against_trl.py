@@ -18,7 +18,6 @@ import io
 import itertools
 import json
 import math
-import os
 import statistics
 import sys
 import tempfile
@@ -37,12 +36,12 @@ import transformers
 from trl import SFTConfig, SFTTrainer
 
 import sft
+from benchmarks.comparing import start_comparison
 from benchmarks.harness import print_row, read_metrics, run_apart
 from benchmarks.workloads import SAMPLE_FORMATS, read_workload, write_rows
 from mydataset import SupervisedDataset
 from shardtune.files.atomic import write_atomically
 from shardtune.model.kernels.matmul import measure_flops_per_second
-from shardtune.model.load import quieten_transformers
 from shardtune.options.parse import spell_options
 from shardtune.run.log import RunLog
 
@@ -264,18 +263,10 @@ def main() -> None:
     parser.add_argument("--modes", default="lora,full")
     parser.add_argument("--steps", type=int, default=3, help="TRL meets Adam's state and activations from the second")
     parser.add_argument("--batch", type=int, default=BATCH, help="rows in a step, except of the agent's chats")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--results", type=Path, help="a JSON file that keeps each finished run")
-    parser.add_argument("--layers", type=int, help="use only so many of the model's layers")
-    parser.add_argument("--trial_layers", type=int, default=4)
-    parser.add_argument("--best", choices=CANDIDATES, help="TRL's best settings, if an earlier run has found them")
     parser.add_argument("--skip_defaults", action="store_true", help="leave out TRL's defaults, the slowest runs")
     parser.add_argument("--skip_alike", action="store_true", help="leave out our runs at TRL's micro-batch")
-    options = parser.parse_args()
+    options = start_comparison(parser, CANDIDATES, trial_layers=4)
     stored = Runs(options.results)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    quieten_transformers()
-    datasets.disable_progress_bars()
     rate = max(run_apart(measure_flops_per_second, torch.device("cpu"), torch.float32) for _ in range(5))
     print(f"The machine multiplies matrices at {rate / 1e9:.0f} GFLOP/s.", flush=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -15,7 +15,6 @@ import contextlib
 import dataclasses
 import io
 import json
-import os
 import statistics
 import sys
 import tempfile
@@ -31,9 +30,10 @@ import transformers
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.against_trl import BATCH, LEAN, RANK, SEED, Job, Result, Runs, require_same_loss, run_ours, time_trainer
+from benchmarks.comparing import start_comparison
 from benchmarks.harness import print_row
 from benchmarks.workloads import write_rows
-from shardtune.model.load import override_config, quieten_transformers
+from shardtune.model.load import override_config
 
 Row = dict[str, str]
 ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
@@ -128,15 +128,7 @@ def main() -> None:
     parser.add_argument("--pictures", type=int, help="in the epochs, with all their questions (default: the file's)")
     parser.add_argument("--steps", type=int, default=3, help="of TRL, and of both with one question a picture")
     parser.add_argument("--batch", type=int, default=BATCH, help="rows in a step")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--results", type=Path, help="a JSON file that keeps each finished run")
-    parser.add_argument("--layers", type=int, help="use only so many layers of the text model, and of the tower")
-    parser.add_argument("--trial_layers", type=int, default=1)
-    parser.add_argument("--best", choices=CANDIDATES, help="TRL's best settings, if an earlier run has found them")
-    options = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    quieten_transformers()
-    datasets.disable_progress_bars()
+    options = start_comparison(parser, CANDIDATES, trial_layers=1)
     groups, stored = read_questions(options.data), Runs(options.results)
     with tempfile.TemporaryDirectory() as folder:
         job = ImageJob(options.model, Path(folder) / "rows.jsonl", "auto", True, options.layers, options.batch)

@@ -11,20 +11,16 @@ import argparse
 import bisect
 import contextlib
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import transformers
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sft
+from benchmarks.fake_ranks import fake_ranks, fake_weights, make_tracker
 from benchmarks.harness import LLAMA_8B, print_row, run_apart
 from shardtune.data.batching.packing import pack
 from shardtune.data.batching.plan import StepTokens
@@ -32,7 +28,6 @@ from shardtune.data.sample import Sample
 from shardtune.model import recomputing
 from shardtune.model.footprint import Footprint
 from shardtune.model.kernels import loss
-from shardtune.model.load import quieten_transformers
 from shardtune.model.memory import GIB
 from shardtune.model.memory_plan import MemoryPlan
 from shardtune.model.objective import FastPath
@@ -40,7 +35,6 @@ from shardtune.model.token_losses import TokenLosses
 from shardtune.model.trade_offs import USABLE, choose_plan
 from shardtune.options.parse import parse_options
 from shardtune.options.training import TrainingOptions
-from shardtune.world import World
 
 STEPS: dict[str, dict[str, Any]] = {
     "recomputing alone": {"tiled_mlp": "off", "activation_offloading": "off"},
@@ -81,40 +75,24 @@ def fake_card(model: torch.nn.Module) -> Iterator[None]:
         )
 
     with (
-        FakeTensorMode(allow_non_fake_inputs=True),
+        fake_weights(model),
         mock.patch.object(JITFunction, "run", lambda *_, **__: None),  # a Mock would keep its arguments
         mock.patch.object(TrainingOptions, "wants_liger", lambda *_: True),
         mock.patch.object(recomputing, "save_on_cpu", save_on_host),
         mock.patch.dict(loss._LOGITS_PER_CHUNK, cpu=loss._LOGITS_PER_CHUNK["cuda"]),
     ):
-        for module in model.modules():
-            for name, weight in module.named_parameters(recurse=False):
-                setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.empty(buffer.shape))
         yield
 
 
 def track_row(options: TrainingOptions, num_layers: int, plan: MemoryPlan) -> tuple[int, int]:
     """Return the tracked peak of the card and of the host, for one row whose tokens are all labels."""
-    quieten_transformers()
-    warnings.simplefilter("ignore")  # the tracker warns of its own bookkeeping
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-    model, world, mesh = count_footprint(options, num_layers).model, World(), dist.init_device_mesh("cpu", (1,))
+    model = count_footprint(options, num_layers).model
     batch = pack([Sample(np.ones(plan.fullest, dtype=np.int32), np.arange(plan.fullest) > 0)], "packed")
-    with (
-        fake_card(model),
-        mock.patch.object(dist, "init_device_mesh", lambda *_, **__: mesh),  # its rank numbers must be real
-        mock.patch.object(dist.ProcessGroup, "set_timeout"),  # which the fake group lacks
-    ):
+    with fake_ranks(1) as world, fake_card(model):
         objective = TokenLosses(model, sft.apply_liger(model, options, world), torch.bfloat16, world)
         sft.shard(objective, plan, options, world)
         objective.take_path(FastPath("packed", "flash_attention_2", "liger", liger_layers=True, fused_linears=True))
-        optimizer = sft.build_optimizer(objective, options)
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            optimizer.state[weight] = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-        tracker = FSDPMemTracker(objective, optimizer)
-        tracker.track_inputs(tuple(weight for weight in model.parameters() if not hasattr(weight, "device_mesh")))
+        tracker = make_tracker(objective, options)
         with tracker:
             objective.train()(batch).sum().backward()
     peaks = {device.type: snapshot["Total"] for device, snapshot in tracker.get_tracker_snapshot("peak").items()}

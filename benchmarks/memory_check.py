@@ -14,21 +14,16 @@ import resource
 import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import psutil
 import torch
-import torch.distributed as dist
 import transformers
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sft
+from benchmarks.fake_ranks import fake_ranks, fake_weights, make_tracker
 from benchmarks.harness import LLAMA_8B, LLAMA_70B, print_row, run_apart
 from benchmarks.workloads import read_workload, write_rows
 from shardtune.data.batching.packing import pack
@@ -36,10 +31,11 @@ from shardtune.data.sample import Sample
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.model.footprint import Footprint
 from shardtune.model.load import quieten_transformers
-from shardtune.model.memory import GIB, choose_plan
+from shardtune.model.memory import GIB
 from shardtune.model.objective import FastPath
 from shardtune.model.sharding import iterate_micro_batches
 from shardtune.model.token_losses import TokenLosses
+from shardtune.model.trade_offs import choose_plan
 from shardtune.options.parse import spell_options
 from shardtune.options.training import TrainingOptions
 from shardtune.run.export.exporter import ModelExporter
@@ -76,15 +72,11 @@ def track_peak(source: Any, num_ranks: int, settings: dict[str, Any]) -> tuple[f
 
     `source` is a model's name or config, for real tensors, or a Llama's sizes, for fake ones.
     """
-    quieten_transformers()
-    warnings.simplefilter("ignore")  # the tracker warns of its own bookkeeping
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=num_ranks)
-    world, is_real = World(size=num_ranks), not isinstance(source, dict)
+    is_real = not isinstance(source, dict)
     options = TrainingOptions(model_name_or_path=str(source), **settings)
-    dtype, num_tokens = options.compute_dtype(world.device), settings["micro_batch_tokens"]
+    dtype, num_tokens = options.compute_dtype(torch.device("cpu")), settings["micro_batch_tokens"]
     batch = pack([Sample(np.ones(num_tokens, dtype=np.int32), np.arange(num_tokens) > 0)], "tree")
-    mesh = dist.init_device_mesh("cpu", (num_ranks,))  # its rank numbers must be real
-    with contextlib.ExitStack() as stack:
+    with fake_ranks(num_ranks) as world, contextlib.ExitStack() as stack:
         with torch.device("cpu" if is_real else "meta"):
             if isinstance(source, str):
                 model = sft.load_model(options, World())
@@ -94,24 +86,13 @@ def track_peak(source: Any, num_ranks: int, settings: dict[str, Any]) -> tuple[f
                 )
             sft.add_lora(model, options)
         if not is_real:
-            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-            for module in model.modules():
-                for name, weight in module.named_parameters(recurse=False):
-                    setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
-                for name, buffer in module.named_buffers(recurse=False):
-                    setattr(module, name, torch.empty(buffer.shape))
+            stack.enter_context(fake_weights(model))
         objective, footprint = TokenLosses(model, None, dtype, world), Footprint(model, options, dtype, "cpu")
         footprint.heap_factor = 1.0  # the tracker sees tensors only
         plan = choose_plan(footprint, options, num_tokens, num_ranks, 79 * GIB)
-        no_timeout = mock.patch.object(dist.ProcessGroup, "set_timeout")  # which the fake group lacks
-        with mock.patch.object(dist, "init_device_mesh", lambda *_, **__: mesh), no_timeout:
-            sft.shard(objective, plan, options, world)
+        sft.shard(objective, plan, options, world)
         objective.take_path(FastPath("tree", "blocks", "chunked", fused_linears=True))
-        optimizer = sft.build_optimizer(objective, options)
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            optimizer.state[weight] = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-        tracker = FSDPMemTracker(objective, optimizer)
-        tracker.track_inputs(tuple(weight for weight in model.parameters() if not hasattr(weight, "device_mesh")))
+        tracker = make_tracker(objective, options)
         with tracker:
             for micro_batch in iterate_micro_batches(objective, [batch, batch], plan.reshard, world.device):
                 objective(micro_batch).sum().backward()

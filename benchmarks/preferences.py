@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import dataclasses
 import io
-import os
 import statistics
 import sys
 import tempfile
@@ -42,8 +41,8 @@ from benchmarks.against_trl import (
     time_script,
     time_trainer,
 )
+from benchmarks.comparing import start_comparison
 from benchmarks.harness import print_row, run_apart
-from shardtune.model.load import quieten_transformers
 from shardtune.options.parse import spell_options
 
 CANDIDATES: dict[str, dict[str, Any]] = {
@@ -145,15 +144,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=3 * BATCH, help="the first so many usable ones")
     parser.add_argument("--batch", type=int, default=BATCH, help="pairs in a step")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--results", type=Path, help="a JSON file that keeps each finished run")
-    parser.add_argument("--layers", type=int, help="use only so many of the model's layers")
-    parser.add_argument("--trial_layers", type=int, default=2)
-    parser.add_argument("--best", choices=CANDIDATES, help="TRL's best settings, if an earlier run has found them")
-    options = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    quieten_transformers()
-    datasets.disable_progress_bars()
+    options = start_comparison(parser, CANDIDATES, trial_layers=2)
     with tempfile.TemporaryDirectory() as folder:
         job = Job(options.model, Path(folder) / "pairs.jsonl", "auto", True, options.layers, options.batch)
         best, stored = options.best, Runs(options.results)
