@@ -1,14 +1,13 @@
 """A vision-language model's own processor: what it makes of an image, in tokens and in tensors."""
 
 import collections
-import contextlib
 import functools
 import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-from shardtune.errors import UserError, suggest, summarise
+from shardtune.errors import UserError, explain_errors, suggest, summarise
 from shardtune.files.faults import BadRow
 from shardtune.files.paths import find_file
 
@@ -22,6 +21,7 @@ _TEXT_INPUTS = (
     "text_replacement_offsets",
 )
 _NO_REPLACEMENTS = "{} does not say which tokens stand for an image. Upgrade transformers, or use another model."
+_REFUSALS = (ValueError, TypeError, KeyError, RuntimeError)
 _MOST_MARKERS = 2  # of one kind, around an image that has no slot
 _MAX_SIZES = 16  # values in a tensor that only describes an image
 
@@ -120,7 +120,7 @@ class Processor:
         settings = {"add_special_tokens": False, "return_tensors": "pt", "return_text_replacement_offsets": True}
         try:
             found = self.loaded(images=images, text=[start + self.loaded.image_token], **settings)
-        except (ValueError, TypeError, KeyError, RuntimeError):  # as for a size that it does not take
+        except _REFUSALS:  # as for a size that it does not take
             return False
         text = start + found["text_replacement_offsets"][0][0]["replacement"]
         return len(found["input_ids"][0]) > len(tokenizer.encode(text, add_special_tokens=False))
@@ -129,15 +129,18 @@ class Processor:
         text = [self.loaded.image_token]
         return self.loaded(images=[image], text=text, return_tensors="pt", return_text_replacement_offsets=True)
 
-    def _refuse_own_placing(self, width: int, height: int) -> None:
-        """Fuyu's processor fails on a placeholder, since it adds one itself."""
+    def _require_placeholder(self) -> None:
+        """Refuse a processor that takes an ordinary image, but not its placeholder. Fuyu's and HunyuanVL's are such."""
         from PIL import Image
 
-        with contextlib.suppress(ValueError, TypeError, KeyError, RuntimeError, AttributeError):
-            texts = self.loaded.prepare_inputs_layout(images=[Image.new("RGB", (width, height))], text=["A"])[1]
-            if self.loaded.image_token in texts[0]:
-                name = type(self.loaded).__name__
-                raise UserError(f"{name} puts images where it will, not where a chat has them. Use another model.")
+        image = Image.new("RGB", (320, 240))
+        try:
+            self.loaded.image_processor([image])
+        except _REFUSALS:  # its settings are at fault
+            return
+        problem = f"{type(self.loaded).__name__} cannot put an image where a chat has it"
+        with explain_errors(problem, "Use another model."):
+            self._run(image)
 
     def _lay_out_uncached(self, width: int, height: int) -> Layout:
         """Raises BadRow for a size that the processor does not take."""
@@ -146,8 +149,8 @@ class Processor:
         tokenizer = self.loaded.tokenizer
         try:
             inputs = self._run(Image.new("RGB", (width, height)))
-        except (ValueError, TypeError, KeyError, RuntimeError) as error:
-            self._refuse_own_placing(width, height)
+        except _REFUSALS as error:
+            self._require_placeholder()
             raise BadRow(f"the processor fails on {width} by {height} pixels ({summarise(error)}).") from None
         if not inputs.get("text_replacement_offsets", [[]])[0]:
             raise UserError(_NO_REPLACEMENTS.format(type(self.loaded).__name__))
