@@ -101,6 +101,12 @@ def open_memory(content: str = "tokens", fix: str = "Free some memory, or use le
             yield file
 
 
+def trim_heap() -> None:
+    """Hand back the memory that this process has freed. glibc would keep it."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _identify(file: str | int) -> tuple[int, int]:
     status = os.stat(file)
     return status.st_dev, status.st_ino

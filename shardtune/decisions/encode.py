@@ -56,7 +56,7 @@ class Group:
         first, *rest = self.description.tolist()
         tokens = [first | START, *rest]
         for number, option in enumerate(self.options):
-            tokens += [START | LABEL * (number == self.answer), *option.tolist()]
+            tokens += [START | LABEL if number == self.answer else START, *option.tolist()]
         if self.tags:
             tokens += [START | TOKEN, *json.dumps(self.tags, separators=(",", ":")).encode()]
         return tokens

@@ -20,10 +20,10 @@ from shardtune.drafts.teachers.dump import Dumps, list_dumps
 from shardtune.errors import UserError
 from shardtune.inference.load import load_served_tokenizer
 from shardtune.inference.options import ServingOptions
-from shardtune.model.footprint import MemoryPlan
 from shardtune.model.kernels.liger import Liger
 from shardtune.model.load import load_config
 from shardtune.model.lockstep import abandon_pass
+from shardtune.model.memory_plan import MemoryPlan
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.config_file import name_program
 from shardtune.options.training import TrainingOptions

@@ -16,13 +16,14 @@ from shardtune.data.batching.plan import deal_evaluation
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.entries import find_entry, open_entries
 from shardtune.data.length import settle_length
+from shardtune.data.sample import Sample
 from shardtune.data.stream import RowStream
 from shardtune.drafts.decode import Decoder, Sampler, cut_prompt, summarise_rounds
 from shardtune.drafts.export import load_draft
 from shardtune.drafts.method import Method
 from shardtune.drafts.objective import DraftLoss
 from shardtune.drafts.options import DraftOptions, SpeculateOptions
-from shardtune.drafts.plan import deal_drafts
+from shardtune.drafts.plan import DraftStep, deal_drafts
 from shardtune.drafts.rows import list_samples
 from shardtune.drafts.target import load_served_target, load_target_format
 from shardtune.errors import UserError
@@ -70,12 +71,14 @@ class Evaluation:
         """Every rank must call this."""
         metrics, world = dict[str, float](), self.world
         packing = dataclasses.replace(packing, max_samples=self.options.max_eval_samples)
+
+        def deal(rows: list[list[Sample]], packing: Packing, world: World) -> DraftStep:
+            return deal_drafts(rows, objective.draft, packing, world)
+
         with objective.evaluating():
             for name, rows in self.sets.items():
                 sums, denominator = torch.zeros(objective.num_sums, dtype=torch.float64, device=world.device), 0.0
-                for step in deal_evaluation(
-                    rows, lambda own, *how: deal_drafts(own, objective.draft, *how), packing, world
-                ):
+                for step in deal_evaluation(rows, deal, packing, world):
                     denominator += step.denominator
                     for batch in step.micro_batches:
                         sums += objective(batch.to(world.device)).sums
@@ -139,22 +142,26 @@ def measure(
     warm_up = dataclasses.replace(decoder, max_new_tokens=2, sampler=Sampler())
     warm_up.decode_alone(prompts[0][:16])
     warm_up.decode(prompts[0][:16], draft, count, tree)
-    seconds, num_tokens, accepted, num_different = [0.0, 0.0], [0, 0], [], 0
+    plain_seconds = seconds = 0.0
+    num_plain_tokens = num_tokens = num_different = 0
+    accepted: list[int] = []
     for prompt in tqdm(prompts, unit=" prompts", leave=False, disable=not sys.stderr.isatty()):
         fitted, started = decoder.fit(prompt, draft, count), time.perf_counter()
         alone = fitted.decode_alone(prompt)
         switched = time.perf_counter()
         reply, rounds = fitted.decode(prompt, draft, count, tree)
-        seconds = [seconds[0] + switched - started, seconds[1] + time.perf_counter() - switched]
-        num_tokens = [num_tokens[0] + len(alone), num_tokens[1] + len(reply)]
+        seconds += time.perf_counter() - switched
+        plain_seconds += switched - started
+        num_tokens += len(reply)
+        num_plain_tokens += len(alone)
         accepted += rounds
         num_different += alone != reply
     length, by_position = summarise_rounds(accepted, count)
-    speeds = [tokens / own for tokens, own in zip(num_tokens, seconds, strict=True)]
+    speed, plain_speed = num_tokens / seconds, num_plain_tokens / plain_seconds
     return {
-        "acceptance_length": length, "acceptance_by_position": by_position, "speedup": speeds[1] / speeds[0],
+        "acceptance_length": length, "acceptance_by_position": by_position, "speedup": speed / plain_speed,
         "identical": None if decoder.sampler.temperature else num_different == 0,
-        "num_prompts": len(prompts), "num_rounds": len(accepted), "tokens_per_second": speeds[1],
+        "num_prompts": len(prompts), "num_rounds": len(accepted), "tokens_per_second": speed,
     }  # fmt: skip
 
 

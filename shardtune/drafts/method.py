@@ -15,7 +15,8 @@ from shardtune.drafts.rows import Census, Rows
 from shardtune.drafts.settings import DraftSettings
 from shardtune.drafts.target import States, Target
 from shardtune.errors import UserError, explain_errors, suggest
-from shardtune.model.files import find_file, read_weights
+from shardtune.files.paths import find_file
+from shardtune.model.files import read_weights
 from shardtune.model.kernels.loss import Squash
 from shardtune.model.objective import Objective
 from shardtune.model.parts import count_positions

@@ -72,16 +72,7 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
         for name, value in defaults.items():
             if self.given.isdisjoint(_WARMUP if name in _WARMUP else [name]):
                 setattr(self, name, value)
-        for name in sorted((declared_fields(DraftSettings).keys() | {"lora"}) & self.given - _FOR_EVERY_METHOD):
-            if name not in defaults and getattr(self, name) is not False:
-                takers = ", ".join(other for other in DEFAULTS if name in DEFAULTS[other])
-                is_student = (name, self.method) == ("lora", "standalone")
-                fix = f"{name_program('distill')} trains a LoRA student." if is_student else "Drop it."
-                raise UserError(f"--{name} is not for --method {self.method}, only for: {takers}. {fix}")
-            if name in _FOR_NEW_DRAFTS and self.draft_model_path and not self.draft_random_init:
-                raise UserError(
-                    f"--{name} shapes a new draft, and --draft_model_path brings its own. Drop one of them."
-                )
+        self._refuse_unused_settings()
         if self.method == "standalone":
             self.notes.append(f"For a small model that serves alone, not as a draft, use {name_program('distill')}.")
         if self.method == "dflash_lora":
@@ -91,7 +82,8 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
             if "min_completion_tokens" not in self.given:
                 self.min_completion_tokens = 2 * (self.block_size or 0)
         super().check()
-        weights, _ = self.loss_weights, self.tap_numbers
+        weights = self.loss_weights
+        _ = self.tap_numbers  # which refuses bad ones
         if not weights or ("regression" in weights and "regression" not in defaults["losses"]):
             raise UserError("--losses needs a loss with a weight above 0, and regression is only for --method eagle.")
         if self.batching == "tree":
@@ -102,6 +94,18 @@ class DraftOptions(TrainingOptions, ServingOptions, DraftSettings):
             )
         if not self.lora and (names := {"draft_only_steps", "preservation_weight"} & self.given):
             raise UserError(f"--{min(names)} steers the co-training of the target, so it needs --lora.")
+
+    def _refuse_unused_settings(self) -> None:
+        for name in sorted((declared_fields(DraftSettings).keys() | {"lora"}) & self.given - _FOR_EVERY_METHOD):
+            if name not in DEFAULTS[self.method] and getattr(self, name) is not False:
+                takers = ", ".join(other for other in DEFAULTS if name in DEFAULTS[other])
+                is_student = (name, self.method) == ("lora", "standalone")
+                fix = f"{name_program('distill')} trains a LoRA student." if is_student else "Drop it."
+                raise UserError(f"--{name} is not for --method {self.method}, only for: {takers}. {fix}")
+            if name in _FOR_NEW_DRAFTS and self.draft_model_path and not self.draft_random_init:
+                raise UserError(
+                    f"--{name} shapes a new draft, and --draft_model_path brings its own. Drop one of them."
+                )
 
     def check_with_torch(self) -> None:
         super().check_with_torch()
@@ -145,9 +149,8 @@ class SpeculateOptions(SamplingOptions, DataOptions, ServingOptions):  # type: i
         self.last_turn_only = True
         if not self.dataset:
             raise UserError("--dataset is empty. Name at least one file.")
-        if not all(width.isdecimal() and 1 <= int(width) <= 32 for width in self.tree) or (
-            self.tree and self.lookahead
-        ):
+        are_widths = all(width.isdecimal() and 1 <= int(width) <= 32 for width in self.tree)
+        if not are_widths or (self.tree and self.lookahead):
             raise UserError("--tree takes numbers from 1 to 32, such as 3,2,1, and its length replaces --lookahead.")
 
 

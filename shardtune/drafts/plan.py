@@ -22,7 +22,8 @@ from shardtune.drafts.target import locate_base, make_target
 from shardtune.drafts.teachers.provider import StateProvider
 from shardtune.errors import UserError
 from shardtune.inference.load import load_served_tokenizer
-from shardtune.model.footprint import Footprint, Unit, count_saved_bytes
+from shardtune.model.activations import count_saved_bytes
+from shardtune.model.footprint import Footprint, Unit
 from shardtune.model.parts import find_layers
 from shardtune.options.model import ModelOptions
 from shardtune.run.checkpoints.resume import Resume
@@ -124,7 +125,8 @@ class DraftFootprint(Footprint):
         logits = count_rows(self.vocabulary_size, device_type) * self.vocabulary_size
         self.other_bytes = 4 * (heads + _LOGIT_COPIES * logits)
         self._guess_flops = 6 * sum(weight.numel() for layer in layers for weight in layer.parameters())
-        self._guess_flops += 6 * heads // max(1, draft.num_heads) or 4 * target.head.numel()
+        # A draft without a head of its own borrows the target's, which is frozen.
+        self._guess_flops += 6 * heads // max(1, draft.num_heads) if heads else 4 * target.head.numel()
 
     def count_flops(self, num_tokens: int, num_labels: int) -> float:
         return num_tokens * self.token_flops + num_labels * self._guess_flops

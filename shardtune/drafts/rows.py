@@ -70,7 +70,8 @@ class Rows:
         self.depths = batch.tree.depths
         size = len(self.depths)
         self.is_split = batch.num_tokens < size
-        self.mine = np.arange(batch.num_tokens) + batch.num_tokens * world.context_rank * self.is_split
+        first = batch.num_tokens * world.context_rank if self.is_split else 0
+        self.mine = first + np.arange(batch.num_tokens)
         self.samples = list(zip(batch.tree.starts.tolist(), batch.samples, strict=False))  # each with its offset
         self.starts = np.arange(size) - self.depths  # of each token's sample
         self.stops = self.starts.copy()  # just past its last real token

@@ -87,9 +87,9 @@ class Target:
     def finish_logits(self, products: Tensor, vocabulary: Tensor | None = None) -> Tensor:
         """Turn products with the head's weight, or with some of its rows, into what the model makes of them."""
         bias = self.model.get_output_embeddings().bias
-        return self.squash.apply(
-            products if bias is None else products + (bias if vocabulary is None else bias[vocabulary])
-        )
+        if bias is not None:
+            products = products + (bias if vocabulary is None else bias[vocabulary])
+        return self.squash.apply(products)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(token_ids)

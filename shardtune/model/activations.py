@@ -33,7 +33,7 @@ def count_saved_bytes(
     If the layer `is_fused`, a gated MLP keeps only gate and up, Llama's norm only its input, and dropout only its mask.
     """
     shared, plain, liger = 2.0 * width, 0.0, 0.0  # in elements of the compute type
-    in_fused_mlps = {weight for mlp in find_fused_mlps(layer) for weight in mlp.parameters() if is_fused}
+    in_fused_mlps = {weight for mlp in find_fused_mlps(layer) for weight in mlp.parameters()}
     by_dropout = 1 / dtype.itemsize if is_fused and not list(find_dora_layers(layer)) else 1.5
     for name, weight in layer.named_parameters():
         if "lora_A" in name and "expert" not in name:
@@ -43,7 +43,7 @@ def count_saved_bytes(
         if weight.ndim < 2 or "lora_" in name or "A_log" in name:
             continue
         inner = share_in_use(name, weight, config) * weight.numel() / width
-        if weight in in_fused_mlps:
+        if is_fused and weight in in_fused_mlps:
             shared += inner * 2 / 3
             continue
         is_mlp = any(word in name for word in ("mlp", "expert", "ffn", "feed_forward"))
@@ -52,8 +52,10 @@ def count_saved_bytes(
             shared += inner / 3 + len(weight)  # the activation times the router's weight; the router's fp32 softmax
         elif weight.ndim == 3 and "expert" in name:  # each chosen expert keeps its input, and its result in two orders
             shared += 1.5 * share_in_use(name, weight, config) * len(weight) * width
-        plain += inner / 3 * is_mlp
-        liger += inner / 3 * is_mlp * has_experts(layer)  # whose MLPs stay the model's own
+        if is_mlp:
+            plain += inner / 3
+        if is_mlp and has_experts(layer):  # whose MLPs stay the model's own
+            liger += inner / 3
     for parent in layer.modules():
         shared += _count_attention_copies(parent, device_type) + count_scan_bytes(parent, device_type) / dtype.itemsize
         for name, norm in parent.named_children():

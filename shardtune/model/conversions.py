@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-from shardtune.data.store import Address, open_memory
+from shardtune.data.store import Address, open_memory, trim_heap
 from shardtune.errors import explain_os_errors, say
 from shardtune.world import World
 
@@ -105,7 +105,7 @@ def take_turns(source: str, world: World) -> Iterator[bool]:
             results = _Results({}, files if has_others else None)
             with world.together(), _intercept(results):
                 yield True
-            _trim_heap()
+            trim_heap()  # of what the conversions worked in
             world.gather(results.places)
             with world.together():
                 pass
@@ -168,9 +168,3 @@ def _unmap_pages(tensors: list[Tensor]) -> None:
         start, end = -(-storage.data_ptr() // page) * page, (storage.data_ptr() + storage.nbytes()) // page * page
         if any(low <= start < end <= high for low, high in files):
             madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-
-
-def _trim_heap() -> None:
-    """Hand back what the conversions worked in. glibc would keep it."""
-    with contextlib.suppress(OSError, AttributeError):  # another C library
-        ctypes.CDLL("libc.so.6").malloc_trim(0)

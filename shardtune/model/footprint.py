@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class Unit:
         )
 
     def __add__(self, other: "Unit") -> "Unit":
-        return Unit(*(vars(self)[name] + value for name, value in vars(other).items()))
+        return Unit(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
 
 
 class Peak(NamedTuple):
@@ -74,26 +75,14 @@ class Footprint:
     is_rehearsed = False
 
     def __init__(self, model: Any, options: ModelOptions, dtype: torch.dtype, device_type: str) -> None:
-        config, layers, item = model.config.get_text_config(), find_layers(model), dtype.itemsize
-        packed: dict[Tensor, float] = {}
-        if options.load_in_4bit:
-            for layer in layers:
-                packed |= count_packed_bytes(layer, options.quantize_experts)
-        in_layers = {parameter for layer in layers for parameter in layer.parameters()}
-        self.layers = [Unit.of(list(layer.parameters()), item, packed) for layer in layers]
-        self.root = Unit.of(set(model.parameters()) - in_layers - find_other_modalities(model), item)
-        self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
-        self.num_frozen = sum(unit.num_frozen for unit in (self.root, *self.layers))
+        config, layers, head = model.config.get_text_config(), find_layers(model), model.get_output_embeddings()
         self.model, self.model_dtype = model, model.config.dtype
         self.models = {"the model": model}  # all that read the rows
-        self.num_stored = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" not in name)
-        self._pinned_bytes = [  # of each weight and gradient
-            weight.numel() * size
-            for weight in set(model.parameters()) - find_other_modalities(model)
-            for size in ((4, 4) if weight.requires_grad else (0.5 if weight in packed else item,))
-        ]
-        self.item_bytes, self._adam_bytes, self.device_type = item, options.adam_bytes, device_type
-        self._muon_shapes = [weight.shape for weight in find_hidden_matrices(layers) if options.optim == "muon"]
+        self.item_bytes, self._adam_bytes, self.device_type = dtype.itemsize, options.adam_bytes, device_type
+        self.layer_types = getattr(config, "layer_types", None) or []
+        self.width = model.get_input_embeddings().weight.size(1)
+        self.vocabulary_size = len(head.weight) if head is not None else 0
+        self.head_trains = head is not None and head.weight.requires_grad
         # The fast path that is hoped for. If the self-check steps down, the rehearsal corrects these.
         self.liger_layers = device_type == "cuda" and options.liger != "off"
         self.fused_linears = True
@@ -101,18 +90,49 @@ class Footprint:
         # glibc's per-thread caches pin small blocks between freed tensors, so batches of other shapes fit the holes
         # badly. The heap grows for a few steps, until it holds about a third more than the activations.
         self.heap_factor = 1.35 if device_type == "cpu" else 1.0
-        self.layer_types = getattr(config, "layer_types", None) or []
-        self.width = model.get_input_embeddings().weight.size(1)
-        head = model.get_output_embeddings()
-        self.vocabulary_size = len(head.weight) if head is not None else 0
-        self.head_trains = head is not None and head.weight.requires_grad
-        has_dropout = bool(options.lora_dropout)
+        self._muon_shapes = []
+        if options.optim == "muon":
+            self._muon_shapes = [weight.shape for weight in find_hidden_matrices(layers)]
+        self._key_bytes = 0
+        if device_type == "cuda" and self.shares_prefixes and options.batching in ("auto", "tree"):
+            self._key_bytes = dtype.itemsize * max(map(count_key_elements, model.modules()))
+        packed: dict[Tensor, float] = {}
+        if options.load_in_4bit:
+            for layer in layers:
+                packed |= count_packed_bytes(layer, options.quantize_experts)
+        self._measure_weights(layers, packed)
+        self._measure_activations(layers, dtype, bool(options.lora_dropout))
+        self._measure_adapters(layers, packed, bool(options.lora_dropout))
+        in_use = [
+            (weight.numel() * share_in_use(name, weight, config), weight.requires_grad)
+            for layer in layers
+            for name, weight in layer.named_parameters()
+        ]
+        self.forward_flops = sum(2 * size for size, _ in in_use)  # of one token
+        self.token_flops = sum((6 if trains else 4) * size for size, trains in in_use)
+
+    def _measure_weights(self, layers: list[nn.Module], packed: dict[Tensor, float]) -> None:
+        item, weights = self.item_bytes, set(self.model.parameters()) - find_other_modalities(self.model)
+        self.layers = [Unit.of(list(layer.parameters()), item, packed) for layer in layers]
+        self.root = Unit.of(weights - {weight for layer in layers for weight in layer.parameters()}, item)
+        self.num_trainable = sum(unit.num_trainable for unit in (self.root, *self.layers))
+        self.num_frozen = sum(unit.num_frozen for unit in (self.root, *self.layers))
+        self._expanded_bytes = max((count_expanded_bytes(weight, item) for weight in packed), default=0.0)
+        self._pinned_bytes: list[float] = []  # of each weight and gradient
+        for weight in weights:
+            if weight.requires_grad:
+                self._pinned_bytes += [4 * weight.numel(), 4 * weight.numel()]
+            else:
+                self._pinned_bytes.append(weight.numel() * (0.5 if weight in packed else item))
+
+    def _measure_activations(self, layers: list[nn.Module], dtype: torch.dtype, has_dropout: bool) -> None:
+        model, config, item = self.model, self.model.config.get_text_config(), self.item_bytes
         count = functools.partial(
             count_saved_bytes,
             config=config,
             width=self.width,
             dtype=dtype,
-            device_type=device_type,
+            device_type=self.device_type,
             has_dropout=has_dropout,
         )
         self.saved_bytes = [count(layer) for layer in layers]
@@ -122,35 +142,26 @@ class Footprint:
         # A fused MLP's backward pass holds so many more tensors of its inner width, without Liger and with it.
         inner = max((mlp.down_proj.in_features for layer in layers for mlp in find_fused_mlps(layer)), default=0)
         self._product_bytes = [(num_held + has_dropout) * inner * item for num_held in (4, 2)]
-        # The experts' factors are copied into the order that their products need, and kept, for any batch.
-        self.factor_bytes = [
-            sum(count_factor_elements(module) * item for module in layer.modules() if isinstance(module, ParamWrapper))
-            for layer in layers
-        ]
-        # A product holds either its 4-bit weights expanded, or two results for each expert that a token chose.
-        self._expanded_bytes = max((count_expanded_bytes(weight, item) for weight in packed), default=0.0)
+        # Where a product expands no 4-bit weights, it holds two results for each expert that a token chose.
         self._routed_bytes = 2 * count_chosen_experts(config) * self.width * item if has_experts(model) else 0
         self._query_bytes = item * max(count_query_elements(module) for module in model.modules())
-        self._key_bytes = 0
-        if device_type == "cuda" and self.shares_prefixes and options.batching in ("auto", "tree"):
-            self._key_bytes = item * max(map(count_key_elements, model.modules()))
-        self._dora_bytes = 0
+
+    def _measure_adapters(self, layers: list[nn.Module], packed: dict[Tensor, float], has_dropout: bool) -> None:
+        """Count the copies of weights that each layer keeps for any batch, and what DoRA adds."""
+        item, self.factor_bytes, self._dora_bytes = self.item_bytes, list[int](), 0
         for index, layer in enumerate(layers):
+            # Experts' factors are put into the order that their products need, and a start is joined to its change.
+            num_copied = sum(count_factor_elements(each) for each in layer.modules() if isinstance(each, ParamWrapper))
             starts = (weight for name, weight in layer.named_parameters() if name.endswith(".default.start"))
-            self.factor_bytes[index] += sum(2 * weight.numel() * item for weight in starts)  # joined to their changes
+            num_copied += sum(2 * weight.numel() for weight in starts)
             for linear, _ in find_dora_layers(layer):
                 # It keeps the base's and the branch's outputs. Its norm takes an identity matrix and whole weights.
                 size, kept = linear.in_features * linear.out_features, 2 * linear.out_features * item
                 self.saved_bytes[index] = (self.saved_bytes[index][0] + kept, self.saved_bytes[index][1] + kept)
-                self.factor_bytes[index] += size * item * (has_dropout and linear.base_layer.weight in packed)
+                if has_dropout and linear.base_layer.weight in packed:
+                    num_copied += size
                 self._dora_bytes = max(self._dora_bytes, (linear.in_features**2 + 4 * size) * item)
-        in_use = [
-            (weight.numel() * share_in_use(name, weight, config), weight.requires_grad)
-            for layer in layers
-            for name, weight in layer.named_parameters()
-        ]
-        self.forward_flops = sum(2 * size for size, _ in in_use)  # of one token
-        self.token_flops = sum((6 if trains else 4) * size for size, trains in in_use)
+            self.factor_bytes.append(num_copied * item)
 
     def count_tower(self, largest: Picture | None) -> None:
         """Add the vision tower's work. Any token of a micro-batch may be a slot of a picture like the `largest`."""
@@ -173,7 +184,7 @@ class Footprint:
 
     def count_flops(self, num_tokens: int, num_labels: int) -> float:
         """Products with weights, forward and backward. Attention's own and recomputed ones do not count."""
-        label_flops = self.vocabulary_size * self.width * (4 + 2 * self.head_trains)
+        label_flops = self.vocabulary_size * self.width * (6 if self.head_trains else 4)
         return num_tokens * self.token_flops + num_labels * label_flops
 
     def count_gathered_bytes(self, num_tokens: int) -> int:
@@ -184,8 +195,10 @@ class Footprint:
         """What offload keeps in the host's memory. The pinned allocator rounds each shard up to a power of two."""
         if not plan.cpu_offload:
             return self._count_offloaded_bytes(plan)
-        shards = [math.ceil(size / plan.shard_size) for size in self._pinned_bytes if self.device_type == "cuda"]
-        rounding = sum(2 ** (size - 1).bit_length() - size for size in shards)
+        rounding = 0
+        if self.device_type == "cuda":
+            shards = [math.ceil(size / plan.shard_size) for size in self._pinned_bytes]
+            rounding = sum(2 ** (size - 1).bit_length() - size for size in shards)
         return self._count_offloaded_bytes(plan) + sum(self._count_sharded_bytes(plan)) + rounding
 
     def _count_offloaded_bytes(self, plan: MemoryPlan) -> int:
@@ -240,8 +253,8 @@ class Footprint:
         saved += sum(copy for index, copy in enumerate(self.factor_bytes) if index not in recomputed)
 
         # What comes on top of that at three moments: in the head, in a layer's backward pass, and at the end.
-        head = self.vocabulary_size * self.width * self.head_trains
-        logits = max(self._count_logit_bytes(plan.fullest_labels), head * item * (item < 4))
+        head = self.vocabulary_size * self.width if self.head_trains else 0
+        logits = max(self._count_logit_bytes(plan.fullest_labels), head * item if item < 4 else 0)
         by_labels = self.width * (2 * item * num_tokens + (4 + 2 * item) * plan.fullest_labels) + logits
         again, passing = self._count_layer_bytes(plan, num_tokens)
         running = again + passing if recomputed else passing

@@ -131,19 +131,7 @@ def fit_free_memory(
     if on_gpu and (needed := footprint.count_host_bytes(plan)) > host_bytes:
         on_device = options.replace(cpu_offload="off")
         plan = choose_plan(footprint, on_device, longest, world.size, free_bytes, step_tokens, usable_host_bytes)
-        if (for_inputs := footprint.count_host_bytes(plan)) > host_bytes:
-            raise UserError(
-                f"--activation_offloading on needs {for_inputs / GIB:.1f} GiB of host memory a rank, and "
-                f"{host_bytes / GIB:.1f} are free. Drop it, or lower --micro_batch_tokens or --max_length."
-            )
-        if options.cpu_offload == "on" or footprint.count_peak_bytes(plan) > free_bytes:
-            fixes = {"--optim adamw_8bit": options.adam_bytes == 8, "--lora": not options.lora}
-            fixes |= {"--load_in_4bit": options.lora and not options.load_in_4bit, "more GPUs or nodes": True}
-            raise UserError(
-                f"CPU offload needs {needed / GIB:.1f} GiB of host memory a rank, and {host_bytes / GIB:.1f} are free. "
-                f"Without it, a GPU needs {footprint.count_peak_bytes(plan) / GIB:.1f} of its {free_bytes / GIB:.1f}. "
-                f"Use {', or '.join(fix for fix, applies in fixes.items() if applies)}."
-            )
+        _require_fit_without_offload(footprint, plan, options, needed, host_bytes)
     own_bytes = 0 if on_gpu else psutil.Process().memory_info().rss  # Python, the libraries and the data
     need = footprint.count_peak_bytes(plan) + count_margin_bytes(footprint, plan) + own_bytes
     text = f"That needs about {need / GIB:.1f} of {(free_bytes + own_bytes) / GIB:.1f} GiB free a rank"
@@ -151,6 +139,27 @@ def fit_free_memory(
         text += f", and {on_host / GIB:.1f} of {host_bytes / GIB:.1f} on its host"
     announce(f"Memory: {plan.describe()}. {text}.")
     return plan
+
+
+def _require_fit_without_offload(
+    footprint: Footprint, plan: MemoryPlan, options: ModelOptions, offload_bytes: float, host_bytes: int
+) -> None:
+    """The `plan` is the one to fall back on, where a host has less than the `offload_bytes` that CPU offload takes."""
+    free = f"GiB of host memory a rank, and {host_bytes / GIB:.1f} are free"
+    if (input_bytes := footprint.count_host_bytes(plan)) > host_bytes:
+        raise UserError(
+            f"--activation_offloading on needs {input_bytes / GIB:.1f} {free}. "
+            "Drop it, or lower --micro_batch_tokens or --max_length."
+        )
+    peak_bytes = footprint.count_peak_bytes(plan)
+    if options.cpu_offload == "on" or peak_bytes > plan.free_bytes:
+        fixes = {"--optim adamw_8bit": options.adam_bytes == 8, "--lora": not options.lora}
+        fixes |= {"--load_in_4bit": options.lora and not options.load_in_4bit, "more GPUs or nodes": True}
+        raise UserError(
+            f"CPU offload needs {offload_bytes / GIB:.1f} {free}. "
+            f"Without it, a GPU needs {peak_bytes / GIB:.1f} of its {plan.free_bytes / GIB:.1f}. "
+            f"Use {', or '.join(fix for fix, applies in fixes.items() if applies)}."
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

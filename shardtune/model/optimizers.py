@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from shardtune.errors import UserError
 from shardtune.model.kernels.quantize import list_stacks
-from shardtune.model.sharding import count_shards, local_part, take_local_rows
+from shardtune.model.sharding import count_shards, find_shard, local_part, take_local_rows
 from shardtune.options.model import import_bitsandbytes
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -84,10 +84,7 @@ class AdamW8bit(torch.optim.Optimizer):
             codes, scales = local_part(state[moment]).view(-1), saved[f"{moment}_scales"]
             own = state[f"{moment}_scales"] = local.new_zeros(-(-local.numel() // _BLOCK))
             if num_saved_shards == count_shards(weight):
-                shard = (
-                    weight.device_mesh.get_local_rank(weight.device_mesh.ndim - 1) if isinstance(weight, DTensor) else 0
-                )
-                own.copy_(scales.view(num_saved_shards, -1)[shard, : len(own)])
+                own.copy_(scales.view(num_saved_shards, -1)[find_shard(weight), : len(own)])
             elif len(codes):  # blocks start at each shard's first value, so other shards need other scales
                 first = take_local_rows(torch.arange(len(weight)), weight)[0] * (weight.numel() // len(weight))
                 places, shard_size = first + torch.arange(len(codes)), _count_values(weight, num_saved_shards)
@@ -186,11 +183,8 @@ def _find_changes(weights: list[Any], directions: list[Tensor], lr: float) -> li
 def _orthogonalise(direction: Tensor, lr: float) -> Tensor:
     """Return the step that torch's Muon takes from zero in this direction, for a matrix or a stack of them."""
     change = torch.zeros_like(direction, dtype=torch.float32)
-    if change.ndim == 2:
-        matrices, gradients = change[None], direction[None]
-    else:
-        matrices, gradients = change, direction
-    for matrix, gradient in zip(matrices, gradients, strict=True):
+    pairs = [(change, direction)] if change.ndim == 2 else zip(change, direction, strict=True)
+    for matrix, gradient in pairs:
         if matrix.numel():
             matrix.grad = gradient.float()
             torch.optim.Muon([matrix], lr, weight_decay=0, momentum=0, adjust_lr_fn="match_rms_adamw").step()

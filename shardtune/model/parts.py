@@ -82,6 +82,15 @@ def sees_images(model: Any) -> bool:
     return getattr(model, "sees_images", False)
 
 
+def explain_failure_on_images(model: Any, failure: str) -> UserError:
+    """Return the error for a check before step 1 that no path passes. Some families need more than features."""
+    return UserError(
+        f"This {model.config.model_type} model cannot be trained on images as it is. Choose a family that "
+        "docs/models.md lists for images. If it is one, check any edit to the script, or try --batching padded "
+        f"--liger off. The check before step 1 found: {failure.rstrip('.')}."
+    )
+
+
 def find_other_modalities(model: Any) -> set[nn.Parameter]:
     """Return the parameters of the towers that the data never reaches."""
     return _find_towers(model) - find_vision_weights(model) if sees_images(model) else _find_towers(model)
@@ -112,6 +121,11 @@ def name_parameters(model: nn.Module, with_aliases: bool = False) -> dict[str, n
     """Return the parameters under names that do not depend on which layers are wrapped for recomputing."""
     named = model.named_parameters(remove_duplicate=not with_aliases)
     return {name.replace("_checkpoint_wrapped_module.", ""): weight for name, weight in named}
+
+
+def count_trained(model: nn.Module) -> int:
+    """Return the number of values that train."""
+    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
 
 
 def has_experts(model: nn.Module) -> bool:

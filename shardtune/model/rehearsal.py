@@ -19,16 +19,10 @@ from shardtune.errors import UserError
 from shardtune.model.fast_path import choose_fast_path
 from shardtune.model.footprint import Footprint
 from shardtune.model.lockstep import Mismatch, in_lockstep
-from shardtune.model.memory import (
-    GIB,
-    ROOMY,
-    advise_on_memory,
-    count_margin_bytes,
-    is_out_of_memory,
-)
+from shardtune.model.memory import GIB, ROOMY, advise_on_memory, count_margin_bytes, is_out_of_memory
 from shardtune.model.memory_plan import LONG_ROW_STEPS, MemoryPlan
 from shardtune.model.objective import FastPath, Objective
-from shardtune.model.parts import count_positions
+from shardtune.model.parts import count_positions, explain_failure_on_images
 from shardtune.model.selfcheck import SelfCheck
 from shardtune.model.sharding import iterate_micro_batches, local_part, reshard
 from shardtune.model.trade_offs import USABLE, aim_at_steps, shrink_plan
@@ -112,8 +106,9 @@ def _find_wrong_step(objective: Objective, memory: MemoryPlan, options: ModelOpt
     used = {name: field for name, field in LONG_ROW_STEPS.items() if getattr(memory, field) is not None}
     if not used:
         return None
-    path, plain = objective.fast_path, dataclasses.replace(memory, tiled_above=None, offloaded_above=None)
-    objective.memory = plain = dataclasses.replace(plain, room_token_layers=None)
+    path = objective.fast_path
+    plain = dataclasses.replace(memory, tiled_above=None, offloaded_above=None, room_token_layers=None)
+    objective.memory = plain
     objective.eval()
     try:
         with world.fork_rng():
@@ -143,6 +138,8 @@ def _fits(objective: Objective, footprint: Footprint, memory: MemoryPlan, world:
             _run_step(objective, footprint, memory, world)
     except Mismatch as mismatch:
         if str(mismatch) != _NO_ROOM:
+            if objective.tower:
+                raise explain_failure_on_images(objective.model, str(mismatch)) from None
             raise UserError(
                 f"A trial step on {memory.fullest:,} made-up tokens fails: {str(mismatch).rstrip('.')}. Check any edit "
                 "to the model or the loss, or try --batching padded --liger off, which runs the model's own code."
@@ -181,10 +178,9 @@ def _run_step(objective: Objective, footprint: Footprint, memory: MemoryPlan, wo
         if num_eval_tokens > min(num_tokens, memory.fullest_labels):
             objective.zero_grad()
             batch = _make_batch(objective, num_eval_tokens, memory.longest_eval, num_eval_tokens, world)
+            batch = split_tokens(batch, world.context_rank, world.context_size)
             with objective.aside():
-                objective.run_for_rehearsal(
-                    split_tokens(batch, world.context_rank, world.context_size).to(world.device)
-                )
+                objective.run_for_rehearsal(batch.to(world.device))
         del held
     except Exception as error:
         if is_out_of_memory(error):

@@ -16,7 +16,7 @@ from shardtune.model.copies import ComputeCopies
 from shardtune.model.kernels.experts import quantize_experts
 from shardtune.model.kernels.linear import quantize_layer
 from shardtune.model.lockstep import keep_lockstep
-from shardtune.model.parts import find_other_modalities
+from shardtune.model.parts import count_trained, find_other_modalities
 from shardtune.world import World
 
 B = TypeVar("B", bound=Batch)
@@ -38,13 +38,17 @@ def count_shards(tensor: Tensor) -> int:
     return tensor.device_mesh.size(-1) if isinstance(tensor, DTensor) else 1
 
 
+def find_shard(tensor: Tensor) -> int:
+    """Return the number of the shard that this rank holds."""
+    return tensor.device_mesh.get_local_rank(tensor.device_mesh.ndim - 1) if isinstance(tensor, DTensor) else 0
+
+
 def find_local_rows(tensor: Tensor) -> slice:
     """Return which rows of the whole tensor this rank holds."""
     if not isinstance(tensor, DTensor):
         return slice(0, None)
-    mesh = tensor.device_mesh
-    num_rows = -(-len(tensor) // mesh.size(-1))
-    start = mesh.get_local_rank(mesh.ndim - 1) * num_rows
+    num_rows = -(-len(tensor) // count_shards(tensor))
+    start = find_shard(tensor) * num_rows
     return slice(start, start + num_rows)
 
 
@@ -65,9 +69,10 @@ def gather_to_main(tensor: Tensor, world: World) -> Tensor | None:
 def iterate_micro_batches(root: Any, micro_batches: Sequence[B], reshard: bool, device: torch.device) -> Iterator[B]:
     """Yield the micro-batches on the device. Without `reshard`, weights are gathered and gradients reduced once."""
     for number, batch in enumerate(micro_batches, start=1):
-        if not reshard and len(micro_batches) > 1 and number in (1, len(micro_batches)):
-            root.set_requires_gradient_sync(number > 1)
-            root.set_reshard_after_backward(number > 1)
+        is_first, is_last = number == 1, number == len(micro_batches)
+        if not reshard and is_first != is_last:
+            root.set_requires_gradient_sync(is_last)
+            root.set_reshard_after_backward(is_last)
         yield batch.to(device)
         root.copies.drop()
 
@@ -113,7 +118,7 @@ class WeightPlacer:
 
         Each group costs the host two collectives and their hooks, which take longer than a small adapter's transfer.
         """
-        num_trained = sum(weight.numel() for weight in root.parameters() if weight.requires_grad)
+        num_trained = count_trained(root)
         num_frozen = sum(weight.numel() for weight in root.parameters() if not weight.requires_grad)
         is_little = not self._shards_weights or num_trained <= min(num_frozen, _MOST_IN_ONE_GROUP)
         return [root] if is_little and not self._reshard else [*root.list_layers(), root]
@@ -127,26 +132,29 @@ class WeightPlacer:
                     self.place(layer, is_root=False)
         else:
             self._prepare_layer(module)
-        copied = set()
-        for weight in module.parameters():
-            if isinstance(weight, DTensor) or weight in self._whole:  # an earlier call has dealt with it
-                continue
-            is_kept = weight.requires_grad and not self._shards_weights
-            if weight.is_floating_point():  # what trains in place must not be the checkpoint's mapped memory
-                dtype = torch.float32 if weight.requires_grad or weight in self._wide else self._dtype
-                weight.data = weight.data.to(self._world.device, dtype, copy=is_kept)
-            # A frozen base that stays gathered may as well never be cut up, and FSDP would round a wide weight.
-            if is_kept or weight.ndim == 0 or weight in self._wide or not (weight.requires_grad or self._reshard):
-                self._whole.add(weight)
-                weight.stays_whole = True
-            if weight.requires_grad and weight.ndim == 0:
-                weight.register_hook(functools.partial(_average_over_ranks, self._world))
-            elif is_kept:
-                weight.data = weight.data.contiguous()
-                copied.add(weight)
+        # Earlier calls have dealt with the others.
+        weights = [each for each in module.parameters() if not isinstance(each, DTensor) and each not in self._whole]
+        for weight in weights:
+            self._place_weight(weight)
         if self._dtype != torch.float32 and not self._shards_weights:
-            self._copies.add(module, copied, self._dtype, is_root)
+            trained = {weight for weight in weights if weight.requires_grad and weight.ndim > 0}
+            self._copies.add(module, trained, self._dtype, is_root)
         return self._whole
+
+    def _place_weight(self, weight: Any) -> None:
+        trains, is_scalar, is_wide = weight.requires_grad, weight.ndim == 0, weight in self._wide
+        trains_in_place = trains and not self._shards_weights  # so it must not be the checkpoint's mapped memory
+        if weight.is_floating_point():
+            dtype = torch.float32 if trains or is_wide else self._dtype
+            weight.data = weight.data.to(self._world.device, dtype, copy=trains_in_place)
+        if trains_in_place:
+            weight.data = weight.data.contiguous()
+        if trains and is_scalar:
+            weight.register_hook(functools.partial(_average_over_ranks, self._world))
+        # A frozen base that stays gathered may as well never be cut up, and FSDP would round a wide weight.
+        if trains_in_place or is_scalar or is_wide or not (trains or self._reshard):
+            self._whole.add(weight)
+            weight.stays_whole = True
 
     def _prepare_layer(self, layer: nn.Module) -> None:
         self._placed.add(layer)

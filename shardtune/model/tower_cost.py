@@ -36,7 +36,8 @@ def measure_tower(model: Any, picture: Picture, item_bytes: int) -> TowerCost:
     num_features = 2 * (1 + len(getattr(config, "deepstack_visual_indexes", ())))
     feature_bytes = num_features * picture.num_slots * model.get_input_embeddings().weight.size(1) * item_bytes
     pixel_bytes = picture.num_values * (4 + item_bytes)
-    return TowerCost(flops, feature_bytes + num_kept * layer_bytes + trains * pixel_bytes, layer_bytes + pixel_bytes)
+    kept_bytes = feature_bytes + num_kept * layer_bytes + (pixel_bytes if trains else 0)
+    return TowerCost(flops, kept_bytes, layer_bytes + pixel_bytes)
 
 
 def _count_weights(module: nn.Module) -> int:

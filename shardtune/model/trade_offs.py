@@ -60,7 +60,7 @@ def aim_at_steps(plan: MemoryPlan, steps: StepTokens, cp_size: int) -> MemoryPla
     return dataclasses.replace(plan, most_tokens=most_tokens, most_labels=most_labels)
 
 
-def _fit_longest(blank: MemoryPlan, footprint: Footprint, options: MemoryOptions, prefix: int) -> MemoryPlan:
+def _list_candidates(blank: MemoryPlan, footprint: Footprint, options: MemoryOptions) -> list[MemoryPlan]:
     """Give up gathered weights first, then activations, then take the steps for long rows, and offload last."""
     switches = {"auto": [False, True], "on": [True], "off": [False]}
     offloads, on_gpu = switches[options.cpu_offload], footprint.device_type == "cuda"
@@ -82,20 +82,22 @@ def _fit_longest(blank: MemoryPlan, footprint: Footprint, options: MemoryOptions
             if reshard or not cpu_offload
         ]
         candidates += _add_long_row_steps(plans, footprint, options)
+    return candidates
+
+
+def _fit_longest(blank: MemoryPlan, footprint: Footprint, options: MemoryOptions, prefix: int) -> MemoryPlan:
+    """Take the first plan that fits, and spend the room that is left on larger micro-batches and less recomputing."""
     room_bytes = blank.free_bytes * USABLE
-    plan = _take_first(candidates, footprint, options, room_bytes)
+    plan = _take_first(_list_candidates(blank, footprint, options), footprint, options, room_bytes)
     if not options.micro_batch_tokens:
         useful = _count_useful_tokens(plan, footprint, options, prefix)
-        if not on_gpu and footprint.num_trainable > footprint.num_frozen:
+        if footprint.device_type == "cpu" and footprint.num_trainable > footprint.num_frozen:
             room_bytes = min(room_bytes, footprint.count_peak_bytes(plan) + _SPARE_IN_FULL)
             if prefix > plan.micro_batch_tokens / 4:  # recomputing some layers costs less than repeating that
-                larger = [
-                    dataclasses.replace(
-                        plan, micro_batch_tokens=max(useful, plan.micro_batch_tokens), recomputed_layers=layers
-                    )
-                    for layers in _list_recomputed(footprint, options)
-                ]
-                plan = next((each for each in larger if footprint.count_peak_bytes(each) <= room_bytes), plan)
+                large = dataclasses.replace(plan, micro_batch_tokens=max(useful, plan.micro_batch_tokens))
+                choices = _list_recomputed(footprint, options)
+                plans = (dataclasses.replace(large, recomputed_layers=layers) for layers in choices)
+                plan = next((each for each in plans if footprint.count_peak_bytes(each) <= room_bytes), plan)
         plan = _grow(plan, footprint, room_bytes, useful)
     if options.activation_checkpointing == "auto" and not _forces_recomputing(options):
         plan = _spare_small_batches(plan, footprint, room_bytes)
@@ -131,12 +133,13 @@ def _add_long_row_steps(plans: list[MemoryPlan], footprint: Footprint, options: 
     plans = [dataclasses.replace(plan, **forced) for plan in plans]
     last = [plan for plan in plans if dataclasses.replace(plan, reshard=plans[-1].reshard) == plans[-1]]
     last = [plan for plan in last if plan.recomputed_layers]
-    tiled = [dataclasses.replace(plan, tiled_above=0) for plan in last if options.tiled_mlp == "auto"]
+    tiled = [dataclasses.replace(plan, tiled_above=0) for plan in last] if options.tiled_mlp == "auto" else []
+    if options.activation_offloading != "auto":
+        return [*plans, *tiled]
 
     def offload(plans: list[MemoryPlan]) -> list[MemoryPlan]:
         plans = [dataclasses.replace(plan, offloaded_above=0) for plan in plans]
-        is_allowed = options.activation_offloading == "auto"
-        return [plan for plan in plans if is_allowed and footprint.count_host_bytes(plan) <= plan.host_bytes]
+        return [plan for plan in plans if footprint.count_host_bytes(plan) <= plan.host_bytes]
 
     return [*plans, *offload(last), *tiled, *offload(tiled)]
 

@@ -47,9 +47,8 @@ from shardtune.options.parse import parse_command
 from shardtune.run.published import explain_write_failure, require_space
 from shardtune.world import World, announce
 
-FORMAT_VERSION = (
-    3  # is encrypted, so a plain dump is written as 2. In 1, `target_hash` is only the sample of a fingerprint
-)
+# Version 3 is encrypted, so a plain dump is written as 2. In 1, `target_hash` is only the sample of a fingerprint.
+FORMAT_VERSION = 3
 MANIFEST, _KEYS = "dump.json", "keys.safetensors.age"
 _AGAIN = "Run the same dump command again."
 _Place = tuple[Path, slice, Key | None]  # of a sample's states
@@ -114,15 +113,7 @@ def _write_dump(options: DumpOptions) -> None:
         "dtype": str(target.head.dtype), "shard_tokens": options.shard_tokens, "num_shards": len(shards),
     }  # fmt: skip
     if (folder / MANIFEST).exists():
-        begun: dict[str, Any] = read_manifest(folder) | {"format_version": version}
-        if is_encrypted != (folder / KEY_FILE).exists():
-            raise UserError(f"{folder} and this command differ in what is encrypted. Choose another --output_dir.")
-        if fits(begun["target_hash"], manifest["target_hash"]):
-            begun |= {"target": manifest["target"], "target_hash": manifest["target_hash"]}  # it may have moved
-        if name := next((name for name, value in begun.items() if manifest.get(name) != value), None):
-            raise UserError(
-                f"{folder} was begun with another {name}. Repeat that command, or choose another --output_dir."
-            )
+        _require_same_dump(folder, manifest, is_encrypted)
     files = _name_files(folder, shards, is_encrypted)
     missing = {paths: samples for paths, samples in zip(files, shards, strict=True) if not all(map(Path.exists, paths))}
     token_bytes = 8 * options.top_k if options.top_k else target.head[0].nbytes * (len(manifest["taps"]) + 1) + 4
@@ -140,6 +131,17 @@ def _write_dump(options: DumpOptions) -> None:
     announce(
         f"{'Dumped, encrypted' if key else 'Dumped'}. Train with: {name_program('draft')} --train_dataset {quoted} ..."
     )
+
+
+def _require_same_dump(folder: Path, manifest: dict[str, Any], is_encrypted: bool) -> None:
+    """Refuse to go on with a dump that another command began."""
+    begun = read_manifest(folder) | {"format_version": manifest["format_version"]}
+    if is_encrypted != (folder / KEY_FILE).exists():
+        raise UserError(f"{folder} and this command differ in what is encrypted. Choose another --output_dir.")
+    if fits(begun["target_hash"], manifest["target_hash"]):
+        begun |= {"target": manifest["target"], "target_hash": manifest["target_hash"]}  # it may have moved
+    if name := next((name for name, value in begun.items() if manifest.get(name) != value), None):
+        raise UserError(f"{folder} was begun with another {name}. Repeat that command, or choose another --output_dir.")
 
 
 def _name_files(folder: Path, shards: list[list[Sample]], is_encrypted: bool) -> list[tuple[Path, ...]]:

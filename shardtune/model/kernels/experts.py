@@ -87,15 +87,16 @@ def _name_projections(experts: Any) -> tuple[str, str]:
 
 
 @functools.cache
-def _derive_class(mixin: type, own: type) -> type:
-    return type(own.__name__, (mixin, own), {})
+def mix_in(mixin: type, own: type) -> type:
+    """Return a model's own class, with the forward of `mixin`."""
+    return type(own.__name__, (mixin, own), {"__module__": own.__module__})
 
 
 def _take_over(experts: Any) -> _Experts:
     """Give a module of experts the `_Experts` mixin, in place."""
     if not isinstance(experts, _Experts):
         own: type = type(experts)
-        experts.__class__, experts.adapters, experts.packed = _derive_class(_Experts, own), [], {}
+        experts.__class__, experts.adapters, experts.packed = mix_in(_Experts, own), [], {}
     return experts
 
 
@@ -112,7 +113,7 @@ def find_expert_classes(module: nn.Module, device: torch.device) -> tuple[type, 
     if not can_route(module) or (device.type == "cuda" and not has_modern_gpu(device)):
         return None
     own = type(_take_over(module)).__bases__[-1]
-    return _derive_class(_Experts, own), _derive_class(_RoutedExperts, own)
+    return mix_in(_Experts, own), mix_in(_RoutedExperts, own)
 
 
 def adopt_adapter(module: Any) -> bool:

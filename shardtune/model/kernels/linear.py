@@ -1,7 +1,6 @@
 """The fused forwards of a model's linear layers, gated MLPs and norms, and the switch to them."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from peft.tuners import lora as peft_lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.model.kernels.experts import find_expert_classes
+from shardtune.model.kernels.experts import find_expert_classes, mix_in
 from shardtune.model.kernels.gates import Gate, choose_gate, has_ligers_forward, is_gated_mlp
 from shardtune.model.kernels.matmul import prefers_onednn, takes_onednn
 from shardtune.model.kernels.norm import FusedNorm, is_rms_norm
@@ -37,9 +36,9 @@ class FusedLinears:
             elif classes := find_expert_classes(module, device):
                 self.swaps.append((module, *classes))
             elif _has_plain_down(module) and is_gated_mlp(module):
-                self.swaps.append((module, type(module), _mix_in(_FusedMLP, module.__class__)))
+                self.swaps.append((module, type(module), mix_in(_FusedMLP, module.__class__)))
             elif is_rms_norm(module):
-                self.swaps.append((module, type(module), _mix_in(FusedNorm, module.__class__)))
+                self.swaps.append((module, type(module), mix_in(FusedNorm, module.__class__)))
             elif type(module) is nn.Linear and "lora_" not in name and prefers_onednn(device, dtype):
                 self.swaps.append((module, nn.Linear, _FusedLinear))
             for names in _SIBLING_NAMES:
@@ -128,12 +127,6 @@ class _FusedMLP(nn.Module):
         if down._forward_hooks or down._forward_pre_hooks or activation._forward_hooks:
             return super().forward(x)  # someone wants to see the product
         return _project([down], self.gate_proj(x), self.up_proj(x), self.product)[0]
-
-
-@functools.cache
-def _mix_in(fused: type, plain: type) -> type:
-    """Return a model's own class with a fused forward."""
-    return type(plain.__name__, (fused, plain), {"__module__": plain.__module__})
 
 
 class Linear4bit(nn.Linear):

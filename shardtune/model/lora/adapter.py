@@ -41,7 +41,14 @@ from shardtune.model.lora.start import (
 )
 from shardtune.model.lora.tables import INSIDE_ROWS, Tables
 from shardtune.model.lora.targets import freeze_weights, spell_out
-from shardtune.model.parts import count_vocabulary, has_experts, has_text_class, is_text_class, name_in_whole
+from shardtune.model.parts import (
+    count_trained,
+    count_vocabulary,
+    has_experts,
+    has_text_class,
+    is_text_class,
+    name_in_whole,
+)
 from shardtune.model.unlocked import save_tensors
 from shardtune.options.model import ModelOptions
 from shardtune.world import World, announce
@@ -81,14 +88,13 @@ class Adapter:
             else name.rpartition(".")[2]
             for name, layer in self.layers.items()
         )
-        num_trained = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
         targets = ", ".join(f"{count} {name}" for name, count in names.items())
         rows = f", and the rows of {len(self.tables.token_ids)} tokens" if self.tables.token_ids else ""
         whole = f", and {', '.join(self.config.modules_to_save)} whole" if self.config.modules_to_save else ""
         kind = "DoRA" if self.config.use_dora else "LoRA"
         if self.config.use_rslora:
             kind = f"rs{kind}"
-        return f"{kind} of rank {self.config.r} on {targets}{rows}{whole}: {num_trained:,} parameters."
+        return f"{kind} of rank {self.config.r} on {targets}{rows}{whole}: {count_trained(self.model):,} parameters."
 
     def fingerprint(self) -> str:
         """Return the settings that change what saved weights mean without changing their names or shapes."""
@@ -188,18 +194,22 @@ def _start(
         model.get_output_embeddings().requires_grad_(True)
     if tables.loads_tied:
         announce("AutoPeftModel would tie this base's head as it resizes it. Use the merged model, or infer.py.")
-    if (method := options.lora_init) == "standard" or not adapter.linear_layers:
-        return adapter
+    if options.lora_init != "standard" and adapter.linear_layers:
+        _start_from_base(adapter, options.lora_init, saved_start, world)
+    return adapter
+
+
+def _start_from_base(adapter: Adapter, method: str, saved_start: Factors | None, world: World) -> None:
+    """Start by OLoRA or PiSSA, where the LoraConfig allows that."""
     is_linear = all(isinstance(layer, peft_lora.Linear | peft_lora.ParamWrapper) for layer in adapter.layers.values())
-    adapts_head = isinstance(model.get_output_embeddings(), peft_lora.LoraLayer)
+    adapts_head = isinstance(adapter.model.get_output_embeddings(), peft_lora.LoraLayer)
     if adapter.config.init_lora_weights is not True or not is_linear or adapts_head:
         announce(f"It starts as LoraConfig says. {method} is only for decoder layers that peft starts by its default.")
-        return adapter
+        return
     start = saved_start or factor_base(adapter.linear_layers, method, world)
     attach_start(adapter.linear_layers, start)
     adapter.has_start, adapter.start = True, start if world.is_main else {}
     announce(f"It starts by {method}, so it is exported at rank {2 * adapter.config.r}, for the untouched base.")
-    return adapter
 
 
 def _load_weights(model: Any, folder: str, new_ids: list[int]) -> set[str]:

@@ -11,7 +11,14 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardtune.errors import UserError, suggest
-from shardtune.model.parts import find_text_model, find_vision_weights, has_experts, name_parameters, sees_images
+from shardtune.model.parts import (
+    count_trained,
+    find_text_model,
+    find_vision_weights,
+    has_experts,
+    name_parameters,
+    sees_images,
+)
 from shardtune.options.model import ModelOptions
 from shardtune.world import announce
 
@@ -93,8 +100,10 @@ def match_in_towers(suffixes: Sequence[str], model: Any) -> tuple[list[str], lis
 
     A name that the text model has too, such as q_proj, means only the text model's. So no tower trains by accident.
     """
-    vision = find_vision_weights(model) if sees_images(model) else set()
-    weights = {name: set(module.parameters()) for name, module in model.named_modules() if vision}
+    if not sees_images(model):
+        return [], list(suffixes)
+    vision = find_vision_weights(model)
+    weights = {name: set(module.parameters()) for name, module in model.named_modules()}
     found, left = [], []
     for suffix in suffixes:
         names = [name for name, own in weights.items() if own and _ends_with(name, suffix)]
@@ -196,9 +205,9 @@ def freeze_weights(model: Any, token_ids: Collection[int], to_freeze: Sequence[s
     thaw_towers(model, to_keep)
     if not (frozen := choose_frozen(model, to_freeze, to_keep)):
         return
-    tables = (model.get_input_embeddings(), model.get_output_embeddings()) if token_ids else ()
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
     for name, weight in name_parameters(model).items():
-        if weight in frozen and any(weight is table.weight for table in tables):
+        if token_ids and weight in frozen and any(weight is table.weight for table in tables):
             raise UserError(
                 f"{name} would be frozen, but it has the rows of tokens that the model must learn. Leave it out of "
                 "--freeze_parameters, or add it to --unfrozen_parameters. --lora trains those rows alone."
@@ -206,8 +215,7 @@ def freeze_weights(model: Any, token_ids: Collection[int], to_freeze: Sequence[s
     for weight in frozen:
         weight.requires_grad_(False)
     num_frozen = sum(weight.numel() for weight in frozen)
-    num_trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    if not num_trained:
+    if not (num_trained := count_trained(model)):
         raise UserError("Every weight is frozen. Narrow --freeze_parameters.")
     announce(f"Froze {num_frozen:,} parameters by their names. {num_trained:,} train.")
 

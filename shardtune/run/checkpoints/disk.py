@@ -106,7 +106,10 @@ def locate(paths: list[Path], world: World) -> Checkpoint | None:
         damaged = find_damage(path, world)
         with world.together():
             if path and not damaged:
-                found, damaged = ((path, state), None) if (state := _read_state(path)) else (None, path / STATE)
+                if state := _read_state(path):
+                    found = path, state
+                else:
+                    damaged = path / STATE
         for file in dict.fromkeys(filter(None, world.gather(damaged))):
             announce(f"Passing over a checkpoint: {file} is damaged.")
             damage.append(str(file))
@@ -123,9 +126,9 @@ def locate(paths: list[Path], world: World) -> Checkpoint | None:
     holder = world.broadcast(found, reader)
     assert holder is not None
     is_everywhere = keys.count(newest) == world.size
-    return Checkpoint(
-        found[0] if found and is_everywhere else holder[0], holder[1], None if is_everywhere else reader, world
-    )
+    if found and is_everywhere:
+        return Checkpoint(found[0], holder[1], None, world)
+    return Checkpoint(*holder, reader, world)
 
 
 def locate_if_intact(paths: list[Path], world: World) -> Checkpoint | None:
@@ -190,7 +193,7 @@ def _read_parts(tensors: dict[str, Tensor], folder: Path) -> None:
 
 
 def _split(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
-    return split_by_size(tensors, lambda name: tensors[name].numel() * tensors[name].element_size(), _PART_BYTES)
+    return split_by_size(tensors, lambda name: tensors[name].numel() * tensors[name].itemsize, _PART_BYTES)
 
 
 class _Mark(NamedTuple):

@@ -11,25 +11,24 @@ from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints.disk import list_checkpoints
 from shardtune.run.export.exporter import Exporter
 from shardtune.run.folder import OutputFolder
-from shardtune.run.published import (
-    find_existing,
-    list_files,
-    require_space,
-)
+from shardtune.run.published import find_existing, list_files, require_space
 from shardtune.world import announce
 
 _PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
-
-
 _FIX = "Free some space, choose another --output_dir, or keep less: --save_total_limit, --save_state_only."
 
 
+def count_value_bytes(adam_bytes: int, has_start: bool) -> int:
+    """Return what a checkpoint holds for each trained value: it in fp32, its moments, and OLoRA's or PiSSA's start."""
+    return (8 if has_start else 4) + adam_bytes
+
+
 def count_state_bytes(exporter: Exporter, optimizers: Sequence[Optimizer], adam_bytes: int, num_ranks: int) -> int:
-    """Return the size of a checkpoint's state/: fp32 weights, their moments, and OLoRA's or PiSSA's start."""
+    """Return the size of a checkpoint's state/."""
     trained = [weight.numel() for weight in exporter.model.parameters() if weight.requires_grad]
     has_start = bool(exporter.adapter and exporter.adapter.start)
     by_muon = (group["params"] for each in optimizers for group in each.param_groups if group.get("is_muon"))
-    num_bytes = sum(trained) * (4 + adam_bytes + 4 * has_start)
+    num_bytes = sum(trained) * count_value_bytes(adam_bytes, has_start)
     num_bytes -= 4 * sum(weight.numel() for weights in by_muon for weight in weights)  # one moment, not two
     return num_bytes + 3 * len(trained) * num_ranks * _PIECE_BYTES
 
@@ -44,21 +43,30 @@ def require_room(
 ) -> None:
     """Refuse a disk that cannot hold what the run is sure to write, and warn if saving by the clock may fill it."""
     every, num_steps = options.save_steps, num_done if options.dry_run else plan.num_steps
-    num_saves = -(-num_steps // every) - num_done // every if every else int(every is None)
-    if options.save_strategy == "epoch":  # the last step may end none
+    if num_steps <= num_done:
+        num_saves = 0
+    elif options.save_strategy == "epoch":  # the last step may end none
         num_saves = plan.count_epochs(num_steps - 1) - plan.count_epochs(num_done) + 1
-    num_saves = max(num_saves, options.keep_best) if num_steps > num_done else 0
+    elif every:
+        num_saves = -(-num_steps // every) - num_done // every
+    else:
+        num_saves = 1 if every is None or options.keep_best else 0
     earlier = [path for path in list_checkpoints(folder.path).values() if folder.may_remove(path)]
-    replaced = folder.list_own() if options.overwrite_output_dir else earlier if num_saves else []
-    num_saves += len(earlier) if num_saves and not options.overwrite_output_dir else 0
+    replaced: list[Path] = []
+    if options.overwrite_output_dir:
+        replaced = folder.list_own()
+    elif num_saves:
+        replaced, num_saves = earlier, num_saves + len(earlier)
     freed_bytes = sum(map(_count_bytes, replaced))
 
     num_epochs = plan.count_epochs(num_steps) - plan.count_epochs(num_done) if options.save_epochs else 0
     merged_bytes = exporter.count_merged_bytes() if options.save_merged else 0
     is_beside = find_existing(folder.final).stat().st_dev == folder.path.stat().st_dev
-    if not is_beside:
+    export_bytes = merged_bytes
+    if is_beside:
+        export_bytes += exporter.num_bytes
+    else:
         require_space(folder.final, exporter.num_bytes, "the export", "Free some space, or choose another --save_path.")
-    export_bytes = exporter.num_bytes * is_beside + merged_bytes
 
     def count_peak(num_saves: float) -> tuple[int, str]:
         """A new checkpoint is written before the oldest goes, and the exports come after the last."""
