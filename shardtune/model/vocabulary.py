@@ -23,20 +23,27 @@ def add_token_rows(model: Any, row_format: RowFormat) -> list[int]:
     tokenizer, num_rows = row_format.tokenizer, len(model.get_input_embeddings().weight)
     new_ids = sorted({*row_format.added_token_ids, *range(num_rows, len(tokenizer))})
     untrained_ids = _find_untrained(model, tokenizer, row_format.template_token_ids, new_ids)
-    if len(tokenizer) > num_rows:
-        resize_vocabulary(model, len(tokenizer))
-    token_ids, num_shared_rows = sorted({*new_ids, *untrained_ids, *row_format.named_token_ids}), _count_shared(model)
-    if beyond := [token_id for token_id in token_ids if token_id >= num_shared_rows]:
+    token_ids = sorted({*new_ids, *untrained_ids, *row_format.named_token_ids})
+    beyond_head = [token_id for token_id in token_ids if token_id >= _count_shared(model)]
+    if beyond_head and len(tokenizer) <= num_rows:  # else both tables are about to grow
         raise UserError(
-            f"The model's head has fewer rows than its embedding, and none for {name_tokens(tokenizer, beyond)}. "
+            f"The model's head has fewer rows than its embedding, and none for {name_tokens(tokenizer, beyond_head)}. "
             "Use a chat template and an --eos_token that need only the model's own tokens, and no --added_tokens."
         )
     if new_ids:
-        _initialise_rows(model, new_ids, min(num_rows, new_ids[0]))
+        start_token_rows(model, new_ids)
         announce(f"New tokens, whose rows will be trained: {name_tokens(tokenizer, new_ids)}")
     if untrained_ids:
         announce(f"Chat tokens that the model never learnt, and will now: {name_tokens(tokenizer, untrained_ids)}")
     return token_ids
+
+
+def start_token_rows(model: Any, token_ids: list[int]) -> None:
+    """Give new tokens, in rising order, the rows that every run starts them with. The tables grow if they must."""
+    num_rows = len(model.get_input_embeddings().weight)
+    if token_ids[-1] >= num_rows:
+        resize_vocabulary(model, token_ids[-1] + 1)
+    _initialise_rows(model, token_ids, min(num_rows, token_ids[0]))
 
 
 @torch.no_grad()
