@@ -19,6 +19,7 @@ from shardtune.model.files import read_weight
 from shardtune.model.lora.adapter import Adapter
 from shardtune.model.unlocked import save_tensors
 from shardtune.options.config_file import name_program
+from shardtune.options.hub_adapters import name_adapter
 from shardtune.run.export.engines import name_plain, say_how_to_decrypt
 from shardtune.run.export.exporter import Contents, Exporter, ModelExporter
 from shardtune.run.folder import OutputFolder
@@ -47,7 +48,8 @@ class DraftExporter(Exporter):
         self.inner = ModelExporter(models[0], adapter, row_format, typed, world) if models else None
         super().__init__(objective, None, objective.model, options, world)
         self.trained_adapter, self.writes_merged = adapter, bool(self.inner and self.is_co_trained)
-        self._target_path, self._lookahead = options.model_name_or_path, self.draft.choose_lookahead(options.lookahead)
+        self._target_path = name_adapter(options.model_name_or_path)
+        self._lookahead = self.draft.choose_lookahead(options.lookahead)
         self._target_is_adapter = options.find_base() is not None
         self.num_bytes *= self.draft.num_exports
 
