@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.options.model import LoadOptions, read_adapter_record
@@ -13,6 +13,8 @@ from shardtune.options.parse import option
 
 @dataclasses.dataclass(kw_only=True)
 class ServingOptions(LoadOptions):
+    takes_adapter: ClassVar = True
+
     tokenizer_path: str | None = option(None, "a tokenizer's folder or Hub name (default: the model's)")
     base_model: str | None = option(None, "an adapter's base, if it is no longer where the adapter says")
 

@@ -39,6 +39,7 @@ from shardtune.model.quantized import (
     make_plain,
 )
 from shardtune.model.unlocked import open_folder
+from shardtune.options.hub_adapters import is_hub_adapter
 from shardtune.options.model import LoadOptions, ModelOptions
 from shardtune.options.parse import declared_fields
 from shardtune.world import World, announce
@@ -67,15 +68,21 @@ def load_config(options: LoadOptions, needs_head: bool = True) -> Any:
     path, revision = options.model_name_or_path, options.revision
     refuse_mistyped(path)
     if (adapter := getattr(options, "init_adapter", None)) and not os.path.exists(adapter):
-        raise UserError(f"--init_adapter {adapter} does not exist.{suggest_path(adapter) or ' Name a local folder.'}")
+        hint = suggest_path(adapter) or " Name a folder, or an adapter on the Hub that you have access to."
+        raise UserError(f"--init_adapter {adapter} does not exist.{hint}")
+    is_adapter = f"{path} is an adapter. Give its base as --model_name_or_path, and it as --init_adapter."
     if (Path(path) / "adapter_config.json").exists():
-        raise UserError(f"{path} is an adapter. Give its base as --model_name_or_path, and it as --init_adapter.")
+        raise UserError(is_adapter)
     try:
         config = transformers.AutoConfig.from_pretrained(
             path, revision=revision, trust_remote_code=options.trust_remote_code
         )
     except Exception as error:
-        raise _explain_failure(path, revision, error) from None
+        if not is_hub_adapter(path, revision):
+            raise _explain_failure(path, revision, error) from None
+        if options.takes_adapter:  # the cache, which held a model by this name, now knows better
+            raise UserError(f"{path} has become an adapter since it was last fetched. Repeat the command.") from None
+        raise UserError(is_adapter) from None
     config = override_config(config, options.config_overrides) if options.config_overrides else config
     accept_quantization(config, path)
     if not needs_head and is_classifier(config):  # its files hold no head, and a tied one takes no room

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shardtune.errors import BAD_JSON, UserError, explain_errors, summarise
+from shardtune.options.hub_adapters import fetch_adapter
 from shardtune.options.parse import Options, declared_fields, option
 
 if TYPE_CHECKING:
@@ -19,13 +20,20 @@ MODEL_PATHS = (
     "model_name_or_path", "tokenizer_path", "base_model", "draft_model_path", "init_adapter",
     "teacher_model_name_or_path", "ref_model_name_or_path",
 )  # fmt: skip
+_ADAPTER_PATHS = {  # the options that may name an adapter, each with that of its revision
+    "model_name_or_path": "revision", "teacher_model_name_or_path": "teacher_revision", "draft_model_path": "",
+    "ref_model_name_or_path": "ref_revision", "against": "against_revision", "init_adapter": "",
+}  # fmt: skip
 _NO_COMMAS = "Correct it. A comma starts the next one."
 FORMAT_VERSION = 1
 _RECORD = "shardtune.json"
+_RECORDED = ("lora_dropout", "load_in_4bit", "quantize_experts", "config_overrides")
 
 
 @dataclasses.dataclass(kw_only=True)
 class LoadOptions(Options):
+    takes_adapter: ClassVar[bool] = False  # as its model
+
     model_name_or_path: str = option(dataclasses.MISSING, "a Hugging Face model name, or a folder")
     revision: str | None = option(
         None, "the model's branch, tag or commit on the Hub (default: main; a resumed run or an adapter keeps its own)"
@@ -41,6 +49,19 @@ class LoadOptions(Options):
         for name in MODEL_PATHS:  # no shell has seen a config file's ~
             if path := getattr(self, name, None):
                 setattr(self, name, os.path.expanduser(path))
+        self._fetch_adapters()
+
+    def _fetch_adapters(self) -> None:
+        """Replace each adapter's Hub name by its folder. A revision is the adapter's, unless the name has its own."""
+        for name, revision_name in _ADAPTER_PATHS.items():
+            if not (path := getattr(self, name, None)) or (name == "model_name_or_path" and not self.takes_adapter):
+                continue
+            folder = fetch_adapter(path, getattr(self, revision_name, None), may_be_model=name != "init_adapter")
+            setattr(self, name, folder)
+            if folder != path and revision_name and "@" not in path:
+                setattr(self, revision_name, None)  # from here on it is the base's, which the adapter records
+        if "@" in (path := getattr(self, "tokenizer_path", None) or ""):  # as a run records that of --init_adapter
+            vars(self)["tokenizer_path"] = fetch_adapter(path)
 
     def check(self) -> None:
         super().check()
@@ -145,8 +166,8 @@ class ModelOptions(MemoryOptions, FastPathOptions, LoadOptions):
     )
     init_adapter: str | None = option(
         None,
-        "start from this trained adapter, with its rank, targets, dropout, tokenizer and base's commit, and a fresh "
-        "optimizer; implies --lora",
+        "start from this adapter's folder or Hub name, with its rank, targets, dropout, tokenizer and base's commit, "
+        "and a fresh optimizer; implies --lora",
     )
 
     @property
@@ -225,7 +246,7 @@ def write_adapter_record(values: dict[str, Any], folder: Path) -> None:
 
 
 def read_adapter_record(folder: str | Path) -> dict[str, Any]:
-    """Return the options that the adapter in `folder` records. Any other folder, or a Hub name, records none."""
+    """Return the options that the adapter in `folder` records. A model records none."""
     config, record = Path(folder, "adapter_config.json"), Path(folder, _RECORD)
     if not config.exists():
         return {}
@@ -235,7 +256,7 @@ def read_adapter_record(folder: str | Path) -> dict[str, Any]:
             values |= json.loads(record.read_bytes())
             if (version := values.pop("format_version")) > FORMAT_VERSION:
                 raise UserError(f"{record} has format version {version}. Upgrade shardtune to use it.")
-    return values
+    return {name: values[name] for name in _RECORDED if name in values}  # a stranger's may hold trust_remote_code
 
 
 def import_bitsandbytes(flag: str) -> Any:

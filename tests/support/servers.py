@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import gzip
+import hashlib
 import http.server
 import json
 import os
@@ -25,21 +26,23 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
         if (reply := self.server.answer(self.path.partition("?")[0], body, self.headers)) is None:
             return  # the connection just closes
-        content = json.dumps(reply[1]).encode()
-        self.send_response(reply[0])
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(content)))
+        status, content, *headers = reply
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in [("Content-Type", "application/json"), ("Content-Length", len(content)), *headers]:
+            self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(content)
+        if self.command != "HEAD":
+            self.wfile.write(content)
 
-    do_GET = do_POST = do_PUT = respond
+    do_HEAD = do_GET = do_POST = do_PUT = respond
 
     def log_message(self, *_):
         pass
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """It serves within a `with` block. `answer` returns a status and some JSON, or None to hang up."""
+    """It serves within a `with` block. `answer` returns a status, JSON or bytes, and headers, or None to hang up."""
 
     def __init__(self, answer=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -60,8 +63,25 @@ class Hub(Server):
     def __init__(self):
         super().__init__()
         self.is_private, self.files, self.failures, self._blobs = {}, {}, {}, {}
+        self.commits, self.refs, self.requests = {}, {}, []  # a commit's files; the commit of (repository, branch)
+
+    def commit(self, name):
+        commit = f"{len(self.commits) + 1:040x}"
+        self.commits[commit], self.refs[name, "main"] = dict(self.files[name]), commit
+        return commit
+
+    def _download(self, name, revision, file):
+        """Return a file, or without one the commit's description."""
+        if (commit := self.refs.get((name, revision), revision)) not in self.commits:
+            return 404, {}, ("X-Error-Code", "RevisionNotFound" if (name, "main") in self.refs else "RepoNotFound")
+        if file is None:
+            return 200, {"id": name, "sha": commit}
+        if (content := self.commits[commit].get(file)) is None:
+            return 404, {}, ("X-Error-Code", "EntryNotFound"), ("X-Repo-Commit", commit)
+        return 200, content, ("X-Repo-Commit", commit), ("ETag", hashlib.sha256(content).hexdigest())
 
     def answer(self, path, body, headers):
+        self.requests.append(path)
         if path.startswith("/blobs/"):
             self._blobs[path.removeprefix("/blobs/")] = body
             return 200, {}
@@ -82,9 +102,16 @@ class Hub(Server):
             return 200, {
                 "objects": [x | {"actions": {"upload": {"href": f"{self.url}/blobs/{x['oid']}"}}} for x in objects]
             }
-        name, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/?([^/]*).*", path).groups()
+        if match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
+            return self._download(*match.groups())
+        name, action, revision = re.fullmatch(r"/api/models/([^/]+/[^/]+)/?([^/]*)/?([^/]*).*", path).groups()
         files = self.files.setdefault(name, {})
+        if action == "revision":
+            return self._download(name, revision, None)
         if action == "tree":
+            files = self.commits.get(self.refs.get((name, revision), revision), files) if revision != "main" else files
+            if path.endswith("/additional_chat_templates"):
+                return 404, {}, ("X-Error-Code", "EntryNotFound")
             return 200, [{"type": "file", "path": file, "size": len(files[file]), "oid": "0" * 40} for file in files]
         if action == "preupload":
             modes = {
@@ -99,18 +126,23 @@ class Hub(Server):
                     files[item["path"]] = (
                         self._blobs[item["oid"]] if "oid" in item else base64.b64decode(item["content"])
                     )
-            return 200, {"commitUrl": f"{self.url}/{name}/commit/{'c' * 40}", "commitOid": "c" * 40}
-        return 200, {"id": name, "private": self.is_private[name]}
+            commit = self.commit(name)
+            return 200, {"commitUrl": f"{self.url}/{name}/commit/{commit}", "commitOid": commit}
+        return 200, {"id": name, "private": self.is_private[name], "sha": self.refs.get((name, "main"))}
 
 
 @contextlib.contextmanager
-def use_hub(world, run, url, token=TOKEN):
+def use_hub(world, run, url, token=TOKEN, cache=None):
     """The client has read HF_ENDPOINT long ago, on import."""
-    settings = {"ENDPOINT": url, "HF_TOKEN_PATH": str(run.folder / "no token"), "HF_HUB_OFFLINE": False}
+    settings = {"ENDPOINT": url, "HF_TOKEN_PATH": "/no token", "HF_HUB_OFFLINE": False}
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = url + "/{repo_id}/resolve/{revision}/{filename}"
+    if cache:
+        settings["HF_HUB_CACHE"] = str(cache)
     settings |= {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
     with (
         mock.patch.multiple(huggingface_hub.constants, **settings),
         mock.patch.object(huggingface_hub.hf_api.api, "endpoint", url),
+        mock.patch("transformers.utils.hub._hf_api", None, create=True),  # a client that keeps its first endpoint
         mock.patch.dict(os.environ, HF_TOKEN=token, HUGGING_FACE_HUB_TOKEN=""),
     ):
         yield
