@@ -89,7 +89,8 @@ def train(options: GrpoOptions, world: st.World, folder: st.OutputFolder) -> Non
     generations = st.Generations(model, eval_sets, prompt_format, packing, password, options, folder)
 
     def make_sampler(temperature: float) -> st.Sampler:
-        return st.Sampler(model, prompt_format, options.max_new_tokens, temperature, 1.0, options.sampling_batch_size)
+        sizes = {"batch_size": options.sampling_batch_size, "micro_batch_tokens": packing.micro_batch_tokens}
+        return st.Sampler(model, prompt_format, options.max_new_tokens, temperature, **sizes)
 
     sampler = make_sampler(options.temperature)
     eval_sampler = sampler if options.num_generations_eval else make_sampler(0)

@@ -42,6 +42,7 @@ def render() -> str:
     from shardtune.decisions.options import DecideOptions, ScoreOptions
     from shardtune.distillation.options import DistillOptions
     from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions
+    from shardtune.grpo.options import GrpoOptions
     from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
     from shardtune.options.data import DatasetOptions, FreezeOptions, InspectOptions
     from shardtune.options.files import DecryptOptions, EncryptOptions
@@ -60,7 +61,8 @@ def render() -> str:
         ("infer.py chat", ChatOptions, list(chat)),
     ]
     others = {
-        "dpo.py": PreferenceOptions, "distill.py": DistillOptions, "draft.py": DraftOptions, "decide.py": DecideOptions,
+        "dpo.py": PreferenceOptions, "grpo.py": GrpoOptions, "distill.py": DistillOptions, "draft.py": DraftOptions,
+        "decide.py": DecideOptions,
         "infer.py evaluate": EvaluateOptions, "infer.py merge": MergeOptions, "infer.py score": ScoreOptions,
         "infer.py speculate": SpeculateOptions, "infer.py regenerate": RegenerateOptions, "infer.py dump": DumpOptions,
         "mydataset.py inspect": InspectOptions, "mydataset.py freeze": FreezeOptions,

@@ -13,7 +13,7 @@ from shardtune.options.parse import Options, declared_fields
 
 LAYERS = [
     {"errors"}, {"world"}, {"options"}, {"files"}, {"data"}, {"model"}, {"run"}, {"inference"},
-    {"decisions", "drafts", "preferences"}, {"distillation"}, {"api", "__main__"},
+    {"decisions", "drafts", "grpo", "preferences"}, {"distillation"}, {"api", "__main__"},
 ]  # fmt: skip
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -54,6 +54,7 @@ def test_a_pages_links_lead_somewhere(page):
 
 def test_every_option_that_the_manual_names_exists():
     import distill  # noqa: F401
+    import grpo  # noqa: F401
     import infer  # noqa: F401  (with the next, it declares every option)
     import mydataset  # noqa: F401
 
@@ -77,7 +78,7 @@ def test_the_manual_lists_exactly_the_public_names(module):
     assert listed == {name for name in vars(importlib.import_module(module)) if not name.startswith("_")}
 
 
-@pytest.mark.parametrize("script", ["sft.py", "dpo.py", "decide.py", "distill.py", "draft.py"])
+@pytest.mark.parametrize("script", ["sft.py", "dpo.py", "grpo.py", "decide.py", "distill.py", "draft.py"])
 def test_a_training_script_imports_only_public_modules(script):
     imported = re.findall(r"(?m)^\s*(?:from|import) (shardtune\S*)", (ROOT / script).read_text())
     assert imported and all(name.endswith(".api") for name in imported)
@@ -101,7 +102,7 @@ def test_sft_makes_the_libraries_calls_itself_in_order():
     text = (ROOT / "sft.py").read_text()
     places = [text.index(f"{call}(") for call in calls] + [text.rindex("full_state_dict(")]
     assert places == sorted(places)
-    siblings = "".join((ROOT / f"{name}.py").read_text() for name in ("dpo", "decide", "draft"))
+    siblings = "".join((ROOT / f"{name}.py").read_text() for name in ("dpo", "grpo", "decide", "draft"))
     assert [call for call in once if f"{call}(" in siblings] == ["load_datasets"]
 
 

@@ -107,6 +107,14 @@ def test_preferences_and_distillation(run, models):
     assert "token_accuracy" in run(output.partition("Compare it with the base: ")[2].splitlines()[0] + " --max_rows 2")
 
 
+def test_grpo_finds_its_presets_rows_and_reward(run):
+    line = "--config grpo_demo $MODEL --max_steps 1 --max_new_tokens 4"
+    assert "Talk to it: shardtune infer chat" in run(f"shardtune grpo {line}")
+    two = f"torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m grpo {line} --output_dir two"
+    assert "eval_validation_reward" in run(two)
+    assert "which fits" in run("shardtune grpo --config grpo $MODEL --estimate")
+
+
 def test_scorers(run, tmp_path):
     hint = run("shardtune decide --config decide_demo $MODEL --max_steps 2").partition("Use it: ")[2].strip()
     (tmp_path / "rows.jsonl").write_text('{"description": "Up?", "options": ["yes", "no"]}\n')

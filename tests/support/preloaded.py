@@ -5,7 +5,7 @@ import importlib
 import logging
 
 MODULES = (
-    "sft", "dpo", "distill", "draft", "decide", "infer", "support.runs", "support.watchers", "support.groups",
+    "sft", "dpo", "grpo", "distill", "draft", "decide", "infer", "support.runs", "support.watchers", "support.groups",
     "torch.distributed.run", "peft.tuners.lora.bnb", "transformers.models.llama.modeling_llama", "matplotlib.figure",
 )  # fmt: skip
 

@@ -217,7 +217,7 @@ def test_the_best_step_has_the_highest_reward_which_is_the_exports(unbroken, row
     expected = statistics.mean(reward_kit.mixed(replies, [row["tag"] for row in rows]))
     assert max(rewards.values()) == pytest.approx(expected)
     card = (unbroken.folder / "final/README.md").read_text()
-    assert f"{expected:.4f}" in card and "1 prompt a step" in card and "reward_kit.py:mixed" in card
+    assert f"{expected:.4f}" in card and "num_generations: 3" in card and "reward_kit.py:mixed" in card
     assert str(reward_kit.PATH.parent) not in card
     assert len((unbroken.folder / "generations.jsonl").read_text().splitlines()) == 2 * len(rewards)
 
