@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
-from tqdm import tqdm
 
 from shardtune.data.batching.packing import send
 from shardtune.data.dataset import SupervisedDataset
@@ -203,25 +202,3 @@ def decode_reply(token_ids: list[int], stop_ids: list[int], chat_format: ChatFor
     for stop in set(chat_format.template.stops) - chat_format.text.added.keys():  # one that is trained as text
         text = text.partition(stop)[0]
     return Reply(text, len(kept) < len(token_ids) or text != whole, token_ids[: len(kept) + 1])
-
-
-def generate_replies(
-    model: TokenLosses, exchanges: list[Exchange], chat_format: ChatFormat, max_new_tokens: int, batch_size: int
-) -> list[Reply]:
-    """Answer each prompt greedily, `batch_size` at a time on each rank. Every rank must call this, and gets all."""
-    world, stop_ids, replies = model.world, list_stop_ids(model.model, chat_format), dict[int, Reply]()
-    prompts = [exchange.prompt_ids for exchange in exchanges]
-    if batch_size > 1 and len(prompts) > world.size and not all(world.gather(can_batch(model, stop_ids))):
-        batch_size = 1
-    batches = group_prompts(model, list(map(len, prompts)), max_new_tokens, batch_size * world.size)
-    is_shown = world.is_main and len(batches) > 1
-    with tqdm(desc="generating", total=len(prompts), unit=" replies", leave=False, disable=not is_shown or None) as bar:
-        for numbers in batches:
-            own = numbers[world.rank :: world.size] or numbers[-1:]  # a rank without a prompt must lend its shards
-            ids = [prompts[number].tolist() for number in own]
-            pictures = [picture for number in own for picture in exchanges[number].pictures]
-            generated = generate(model, ids, stop_ids, max_new_tokens, pictures=pictures)
-            replies |= zip(own, (decode_reply(ids, stop_ids, chat_format) for ids in generated), strict=True)
-            bar.update(len(numbers))
-    replies = {number: reply for theirs in world.gather(replies) for number, reply in theirs.items()}
-    return [replies[number] for number in range(len(prompts))]

@@ -57,11 +57,12 @@ def assert_first_step_is_plain(job, folder):
 
 def test_the_defaults_with_evaluation_saving_resuming_and_chat(gpu, command, models, data):
     settings = {"eval_dataset": data / "val.jsonl", "num_train_epochs": 2, "save_steps": 1}
-    settings |= {"eval_generations": 1, "eval_generation_tokens": 2}
+    settings |= {"eval_generations": 3, "eval_generation_tokens": 2}
     settings |= {"card": {"sums_in_any_order": False}}  # for the resumed run to be bit-identical
     job = gpu(**settings, faults=[(mistakes.note_free_bytes,)])
     assert job.kernels == job.checked == {"flash", *LIGER} and job.config["choices"]["dtype"] == "bfloat16"
     assert re.findall(r"Compiling (.*?)\.", job.output) == ["Liger's kernels"] and job.path["batching"] == "tree"
+    assert "own generate" not in job.output
     assert job.config["hardware"]["device"] == "a pretend GPU" and job.column("peak_memory_bytes")[-1] > 0
     assert job.notes["free_bytes"] <= job.card.size - NCCL_BYTES, "the plan comes after NCCL's buffers"
     assert_first_step_is_plain(job, models())

@@ -106,7 +106,7 @@ class CachedPass:
         for block in self._blocks[reach]:
             seen_keys, seen_values = (pool.index_select(0, block.keys).transpose(0, 1)[None] for pool in (keys, values))
             outputs.append(run(query[:, :, block.queries], seen_keys, seen_values, block.mask, scores).transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+        return torch.cat(outputs, dim=1).contiguous()  # as some models demand
 
     def carry(self, run: Callable[[slice, int, Tensor | None], tuple[Tensor, Tensor]]) -> Tensor:
         """Return a recurrent layer's outputs, [tokens, ...], and keep its states.
@@ -204,7 +204,7 @@ def _attend_by_cascade(query: Tensor, keys: Tensor, values: Tensor, cascade: _Ca
     mask = cascade.mask[:, None, None]
     if not (len(cascade.shared) or scores.is_reshaped):
         output = torch.nn.functional.scaled_dot_product_attention(query, own_keys, own_values, mask, scale=scores.scale)
-        return output.reshape(1, num_queries, num_heads, -1)
+        return output.contiguous().view(1, num_queries, num_heads, -1)
 
     def multiply_shared(left: Tensor, right: Tensor) -> Tensor:
         product = left.transpose(0, 1).flatten(1, 2) @ right  # [groups, queries * heads of a group, any]
@@ -215,4 +215,4 @@ def _attend_by_cascade(query: Tensor, keys: Tensor, values: Tensor, cascade: _Ca
     weights = scores.weigh(logits.flatten(1, 2)[:, :, None], mask).view_as(logits)
     shared_weights, own_weights = weights.tensor_split([len(cascade.shared)], dim=-1)
     output = multiply_shared(shared_weights, shared_values) + own_weights @ own_values
-    return output.reshape(1, num_queries, num_heads, -1)
+    return output.contiguous().view(1, num_queries, num_heads, -1)
