@@ -15,6 +15,7 @@ from shardtune.model.kernels.costs import LEAST_SAVING_FOR_TREE
 from shardtune.model.kernels.recurrence import has_fla
 from shardtune.model.lockstep import Mismatch, guard_collectives
 from shardtune.model.objective import FastPath, Objective
+from shardtune.model.parts import explain_failure_on_images
 from shardtune.model.selfcheck import SelfCheck
 from shardtune.model.sharding import reshard
 from shardtune.options.model import FastPathOptions
@@ -62,6 +63,8 @@ def choose_fast_path(
             check = _start_check(objective, world)
         except Mismatch as mismatch:
             fix = "Try --dtype bf16 or fp32." if objective.dtype == torch.float16 else ""
+            if objective.tower and not fix:
+                raise explain_failure_on_images(objective.model, str(mismatch)) from None
             raise UserError(f"The model's own forward and backward pass fails: {mismatch}. {fix}".strip()) from None
         path = _find_fastest(check, choices, saved, options, world)
     objective.take_path(path)
@@ -243,9 +246,11 @@ def _find_fastest(
                 path = dataclasses.replace(path, **setting)
                 break
             if setting is alternatives[-1]:
-                raise UserError(
-                    f"The self-check failed with {_describe(setting)}: {failure}. {_advise(setting, options, world)}"
-                )
+                fix = _advise(setting, options, world)
+                if check.objective.tower and not fix:
+                    raise explain_failure_on_images(check.objective.model, failure)
+                fix = fix or "The model may not be causal: check its config."
+                raise UserError(f"The self-check failed with {_describe(setting)}: {failure}. {fix}")
             announce(f"Turned off {_describe(setting)}: {failure}.")
     return path
 
@@ -257,11 +262,11 @@ def _describe(setting: Setting) -> str:
     )
 
 
-def _advise(setting: Setting, options: FastPathOptions, world: World) -> str:
+def _advise(setting: Setting, options: FastPathOptions, world: World) -> str | None:
     if "batching" in setting and world.context_size > 1:
         return "--cp_size needs packed rows; drop it."
     names = ("batching", "attn_impl") if "batching" in setting else ("liger",)
     chosen = [f"--{name} auto" for name in names if getattr(options, name) != "auto"]
     if options.compile:
         return "Drop --compile."
-    return f"Use {' and '.join(chosen)}." if chosen else "The model may not be causal: check its config."
+    return f"Use {' and '.join(chosen)}." if chosen else None
