@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,9 +18,15 @@ from shardtune.data.store import Indices, store_rows
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest
 from shardtune.files.rows import read_every_row
+from shardtune.inference.options import EvaluateOptions
 from shardtune.options.data import CleaningOptions, DatasetOptions
 from shardtune.options.parse import declared_fields
 from shardtune.world import World
+
+
+@dataclasses.dataclass(kw_only=True)
+class _PairRunOptions(DatasetOptions):
+    more_columns: ClassVar = EvaluateOptions.more_columns  # so that a table's header is found as the run found it
 
 
 @dataclasses.dataclass
@@ -46,7 +52,8 @@ class Selection:
             saved |= {key: tuple(value) for key, value in saved.items() if isinstance(value, list)}
             saved["max_length"] = int(run["fingerprint"]["--max_length"])
             saved["eval_split"] = run["fingerprint"].get("--eval_split", "rows")
-            options = DatasetOptions(**{key: saved[key] for key in declared_fields(DatasetOptions) if key in saved})
+            reading = _PairRunOptions if run["fingerprint"].get("rows") == pairs.KIND else DatasetOptions
+            options = reading(**{key: saved[key] for key in declared_fields(DatasetOptions) if key in saved})
         if (kind := run["fingerprint"].get("rows", pairs.KIND)) != pairs.KIND:
             raise UserError(
                 f"The run in {folder} trained on {kind}, and evaluate reads chats, text and pairs. Its evaluations "

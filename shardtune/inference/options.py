@@ -5,6 +5,7 @@ import os
 from typing import Any, ClassVar, Literal
 
 from shardtune.errors import UserError
+from shardtune.files.spellings import PREFERENCE_COLUMNS
 from shardtune.inference.serving_options import ServingOptions
 from shardtune.options.data import CleaningOptions, DataOptions, Length
 from shardtune.options.files import ROW_PARTS, PasswordOptions
@@ -52,6 +53,7 @@ class EvaluateOptions(CleaningOptions, ServingOptions):
     command_name: ClassVar = "evaluate"
     omitted: ClassVar = ("mask_mode", "seed")
     row_parts: ClassVar = (*ROW_PARTS, "chosen", "rejected", "label")
+    more_columns: ClassVar = (*PREFERENCE_COLUMNS["chosen"], *PREFERENCE_COLUMNS["rejected"])
     # These describe the machine and not the rows, so --held_out never takes them from the run.
     local: ClassVar = ("tokenizer_path", "trust_remote_code", "askpass", "password_file", "cache_dir", "num_proc")
     reward_options: ClassVar = ("loss_type", "beta", "length_normalize")
