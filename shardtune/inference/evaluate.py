@@ -31,6 +31,7 @@ from shardtune.inference.report import Report
 from shardtune.inference.serving_options import ServingOptions
 from shardtune.inference.verbatim import Recall
 from shardtune.model.load import quieten_transformers
+from shardtune.options.hub_adapters import name_adapter
 from shardtune.options.model import read_adapter_record
 from shardtune.options.parse import parse_command
 from shardtune.run.log_files import make_finite
@@ -123,6 +124,7 @@ def _choose_rule(options: EvaluateOptions, rows: Rows) -> RewardRule | None:
 
 
 def _is_same_model(first: str | None, second: str | None) -> bool:
+    first, second = name_adapter(first), name_adapter(second)  # a run records an adapter from the Hub by its name
     return bool(first and second) and Path(str(first)).expanduser().resolve() == Path(str(second)).resolve()
 
 
@@ -208,7 +210,7 @@ def _keep_shared(numbers: Indices, rival: Candidate) -> Indices:
 
 def _measure(candidate: Candidate, numbers: Indices, options: EvaluateOptions, world: World) -> Result:
     """Load a model, and let it go again before the next."""
-    name, rows = candidate.loading.model_name_or_path, candidate.rows
+    name, rows = name_adapter(candidate.loading.model_name_or_path), candidate.rows
     announce(f"Evaluating {name}.")
     dataset = rows.take(numbers)
     model, packing = load_candidate(candidate, dataset, options.micro_batch_tokens, options.cache_dir, world)

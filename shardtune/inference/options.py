@@ -116,6 +116,9 @@ class MergeOptions(PasswordOptions, ServingOptions):
     output_dir: str = option(dataclasses.MISSING, "a new folder for the merged model")
     save_dtype: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "the merged model's type; auto is the base's")
     encrypt_weights: bool | None = option(None, "encrypt the result (default: if the adapter or its base is encrypted)")
+    template_kwargs: dict[str, Any] = option(
+        {}, "arguments of the chat template, for the Modelfile (default: those of the run that holds the adapter)"
+    )
 
 
 @dataclasses.dataclass(kw_only=True)
