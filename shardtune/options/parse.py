@@ -6,14 +6,16 @@ import dataclasses
 import inspect
 import itertools
 import json
+import os
 import re
+import shlex
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
-from shardtune.errors import UserError, exit_on_user_error, say_once, suggest
+from shardtune.errors import UserError, exit_on_user_error, explain_errors, say_once, suggest
 from shardtune.options.config_file import SCRIPTS, TRUTH, Entry, adapt_commands, name_program, read_config_or_preset
 from shardtune.options.review import Review, list_alternatives, name_type
 
@@ -216,8 +218,8 @@ def run_command(
     commands: Mapping[str, Callable[[Sequence[str]], None]], argv: Sequence[str] | None, description: str | None
 ) -> None:
     """Call the command that the first argument names, with the others."""
-    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     with exit_on_user_error():
+        name, *arguments = _list_words(argv) or ["--help"]
         if name in ("-h", "--help"):
             print(adapt_commands(description or ""))
         elif name in commands:
@@ -228,8 +230,30 @@ def run_command(
 
 def spell_options(values: dict[str, Any]) -> list[str]:
     """Return keyword arguments as a command line, so that a Python caller gets the same checks."""
-    given = {name: value for name, value in values.items() if value is not None}
-    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}" for name, value in given.items()]
+    return [f"--{name}={_spell_word(value)}" for name, value in values.items() if value is not None]
+
+
+def _list_words(argv: Sequence[Any] | None) -> list[str]:
+    """Return the arguments of a `main` as a shell would have given them."""
+    if isinstance(argv, str):
+        with explain_errors("The arguments cannot be split", "Give them as a list.", (ValueError,)):
+            return shlex.split(argv)
+    return [_spell_word(word) for word in (sys.argv[1:] if argv is None else argv)]
+
+
+def _spell_word(value: Any) -> str:
+    if isinstance(value, dict):
+        return json.dumps(value, default=_spell_word)
+    if isinstance(value, list | tuple):
+        return ",".join(map(_spell_word, value))
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, str | typing.SupportsFloat):
+        return str(value)
+    raise UserError(
+        f"An argument is of the type {type(value).__name__}. Give text, a number, a path, or a list or dict of such. "
+        "Save a model or a dataset first, and give its path."
+    )
 
 
 def repeat_options(options: Options, *names: str) -> list[str]:
@@ -237,9 +261,7 @@ def repeat_options(options: Options, *names: str) -> list[str]:
     words = []
     for name, field in declared_fields(type(options)).items():
         if name in names and (value := getattr(options, name)) and value != field.default:
-            value = ",".join(value) if isinstance(value, tuple) else value
-            text = json.dumps(value) if isinstance(value, dict) else str(value)
-            words += [f"--{name}"] if value is True else [f"--{name}", text]
+            words += [f"--{name}"] if value is True else [f"--{name}", _spell_word(value)]
     return words
 
 
@@ -250,7 +272,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _normalise_flags(argv: Sequence[str] | None) -> list[str]:
     words = []
-    for word in sys.argv[1:] if argv is None else argv:
+    for word in _list_words(argv):
         if word.startswith("--"):
             flag, equals, value = word[2:].partition("=")
             word = f"--{flag.replace('-', '_')}{equals}{value}"
