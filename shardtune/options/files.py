@@ -1,5 +1,7 @@
 """The options that say how files are opened and read."""
 
+import fnmatch
+import os
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, Literal
 
@@ -40,6 +42,9 @@ class FileOptions(PasswordOptions):
     roles: dict[str, Any] = option({}, "what your roles mean, as in customer=user,agent=assistant,note=skip")
     group_by: tuple[str, ...] = option((), "for a row per message: the columns that name its chat, or whole_file")
     order_by: str | None = option(None, "the numbers or times that order a grouped chat (default: the file's order)")
+    system_prompt: str | None = option(None, "the system prompt of each chat that has none of its own")
+    system_prompts: dict[str, Any] = option({}, "the same for single files, folders or Hub names: DATA=PROMPT, or JSON")
+    max_samples: int | None = option(None, "read only this many rows from the start of each file", at_least=1)
     encoding: str | None = option(None, "the encoding of files that are not Unicode, as in cp1251 (default: detected)")
     text_rows: Literal["file", "paragraph", "line"] = option("file", "what makes one row of a plain text file")
 
@@ -59,6 +64,8 @@ class FileOptions(PasswordOptions):
                     f"--roles takes YOURS=ROLE, as in agent=assistant, and {role} in {name}={role} is not a role. "
                     f"Use {', '.join(CHAT_ROLES)} or skip."
                 )
+        if not all(isinstance(prompt, str) for prompt in self.system_prompts.values()):
+            raise UserError('--system_prompts takes a text for each dataset, as in {"a.jsonl": "Be brief."}.')
         for condition in self.where:
             Condition.parse(condition)
         if self.order_by and not self.group_by:
@@ -67,6 +74,14 @@ class FileOptions(PasswordOptions):
             "a".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise UserError(f"--encoding {self.encoding} is unknown. Use a name such as cp1251 or gbk.") from None
+
+    def find_system_prompt(self, path: str) -> str | None:
+        """`path` is a source's: a file, or a Hub name with its split."""
+        for name, prompt in self.system_prompts.items():
+            own, named = (os.path.abspath(os.path.expanduser(each)) for each in (path, name))
+            if own in (named, f"{named}@train") or own.startswith(f"{named}/") or fnmatch.fnmatchcase(own, named):
+                return prompt
+        return self.system_prompt
 
 
 @dataclass(kw_only=True)
