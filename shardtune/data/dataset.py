@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from shardtune.data.cleaning import clean_rows, number_rows
-from shardtune.data.entries import describe_entries, find_entry, open_entries
+from shardtune.data.entries import Entry, describe_entries, find_entry, open_entries
 from shardtune.data.length import settle_length
 from shardtune.data.overlap import Overlaps
 from shardtune.data.pictures import Picture
@@ -21,11 +21,22 @@ from shardtune.data.store import Indices, Mapping, Store
 from shardtune.data.tally import Counts
 from shardtune.data.tokenizer import load_chat_format, make_chat_format
 from shardtune.errors import UserError
+from shardtune.files.in_memory import hold_rows
 from shardtune.options.data import CleaningOptions, DataOptions, Length
 from shardtune.options.parse import parse_options, spell_options
 from shardtune.world import World
 
 IGNORED = -100
+
+
+def _find_entries(data: Any, ignored_columns: Sequence[str]) -> list[Entry]:
+    items = data.split(",") if isinstance(data, str) else [data] if isinstance(data, os.PathLike) else data
+    if isinstance(items, Iterator):  # a glob, say
+        items = list(items)
+    if isinstance(items, list | tuple) and items and all(isinstance(item, str | os.PathLike) for item in items):
+        return [find_entry(os.fspath(item).strip()) for item in items]
+    source = hold_rows(items, ignored_columns)
+    return [Entry(source.name, [source])]
 
 
 class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
@@ -34,9 +45,10 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         dataset = SupervisedDataset("chats.jsonl", tokenizer)
         loader = DataLoader(dataset, batch_size=8, shuffle=True, collate_fn=dataset.collate)
 
-    `path` is anything that `--train_dataset` takes, or a list of such. `tokenizer` is a tokenizer or its path; it is
-    given the template and markers of `sample_format`, so resize the model's embeddings if it grew. Other keywords
-    are the data options. A conversation whose template rewrites history gives one item per sequence.
+    `path` is anything that `--train_dataset` takes, or a list of such, or the rows themselves: a `datasets.Dataset`
+    or a list. `tokenizer` is a tokenizer or its path; it is given the template and markers of `sample_format`, so
+    resize the model's embeddings if it grew. Other keywords are the data options. A conversation whose template
+    rewrites history gives one item per sequence.
 
     Data with weights other than 0 and 1 needs `weights=True`. Items then have each token's, for the loss to apply.
     """
@@ -49,7 +61,7 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        path: Any,
         tokenizer: Any,
         max_length: Length = DataOptions.max_length,
         *,
@@ -62,8 +74,7 @@ class SupervisedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             chat_format = load_chat_format(str(tokenizer), chosen, weights)
         else:
             chat_format = make_chat_format(tokenizer, chosen, weights)
-        items = path.split(",") if isinstance(path, str) else [path] if isinstance(path, os.PathLike) else path
-        entries = [find_entry(str(item).strip()) for item in items]
+        entries = _find_entries(path, chosen.ignore_columns)
         chosen = settle_length(chosen, entries, chat_format.tokenizer)
         opened = open_entries(entries, chosen, chat_format, password, World())
         if any(part.store.albums for part in opened):
