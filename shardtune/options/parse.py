@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from shardtune.errors import UserError, exit_on_user_error, explain_errors, say_once, suggest
 from shardtune.options.config_file import SCRIPTS, TRUTH, Entry, adapt_commands, name_program, read_config_or_preset
+from shardtune.options.hub_adapters import name_adapter
 from shardtune.options.review import Review, list_alternatives, name_type
 
 _CUMULATIVE = ("where", "skip_rows", "image")  # if only the last one counted, the others would be lost in silence
@@ -86,8 +87,8 @@ def declared_fields(cls: type[Options]) -> dict[str, dataclasses.Field[Any]]:
 
 
 def option_values(options: Options) -> dict[str, Any]:
-    """Return the options as they read back from JSON."""
-    values = {name: getattr(options, name) for name in declared_fields(type(options))}
+    """Return the options as they read back from JSON, with an adapter from the Hub by its name."""
+    values = {name: name_adapter(getattr(options, name)) for name in declared_fields(type(options))}
     return json.loads(json.dumps(values))
 
 
