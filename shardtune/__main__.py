@@ -14,6 +14,7 @@ from shardtune.decisions.options import DecideOptions, FreezeDecisionsOptions, I
 from shardtune.distillation.options import DistillOptions
 from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions, choose_dump_options
 from shardtune.errors import UserError, explain_os_errors
+from shardtune.grpo.options import GrpoOptions
 from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
 from shardtune.options.config_file import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
 from shardtune.options.data import FreezeOptions
@@ -26,6 +27,7 @@ from shardtune.preferences.options import FreezePairsOptions, InspectPairsOption
 SCRIPT_OPTIONS: dict[str, type[Options]] = {
     "sft": TrainingOptions,
     "dpo": PreferenceOptions,
+    "grpo": GrpoOptions,
     "distill": DistillOptions,
     "draft": DraftOptions,
     "decide": DecideOptions,
@@ -45,6 +47,7 @@ _HELP = """Fine-tune language models with PyTorch FSDP2.
 
     shardtune sft --config demo       fine-tune; on several ranks, torchrun --nproc-per-node 8 -m sft ...
     shardtune dpo --config dpo_demo   tune on preferences
+    shardtune grpo ...                train on its own replies, scored by --reward
     shardtune distill ...             teach a small model from a large one
     shardtune draft ...               train a draft model for speculative decoding
     shardtune decide ...              train a scorer that picks among options

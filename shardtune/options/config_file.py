@@ -13,7 +13,7 @@ from shardtune.errors import UserError, suggest, summarise
 
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # Each script's name, by its command.
-SCRIPTS = {name: name for name in ("sft", "dpo", "distill", "draft", "decide", "infer")} | {"data": "mydataset"}
+SCRIPTS = {name: name for name in ("sft", "dpo", "grpo", "distill", "draft", "decide", "infer")} | {"data": "mydataset"}
 _PACKAGE = Path(__file__).resolve().parents[1]
 _IS_INSTALLED = (_PACKAGE / "configs").is_dir()  # a wheel holds the checkout's folders inside the package
 
