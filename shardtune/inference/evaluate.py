@@ -28,6 +28,7 @@ from shardtune.inference.options import EvaluateOptions
 from shardtune.inference.ranking import RewardRule
 from shardtune.inference.regenerate import check_output
 from shardtune.inference.report import Report
+from shardtune.inference.sampler import Sampler
 from shardtune.inference.serving_options import ServingOptions
 from shardtune.inference.verbatim import Recall
 from shardtune.model.load import quieten_transformers
@@ -169,7 +170,8 @@ def _make_rival(
     other: ServingOptions, config: Any, rows: Rows, rule: RewardRule | None, password: str | None
 ) -> Candidate:
     """Return --against with its rows. The reference of a run on preferences is made what it was in that run."""
-    trained, rival = rows.selection.trained, Candidate(other, _fit_rows(rows, other, password))
+    trained, tokenizer = rows.selection.trained, load_served_tokenizer(other)
+    rival = Candidate(other, _fit_rows(rows, other.model_name_or_path, tokenizer, password))
     if not (rule and trained):
         return rival
     reference = trained.get("ref_model_name_or_path") or trained.get("init_adapter") or trained["model_name_or_path"]
@@ -178,15 +180,20 @@ def _make_rival(
             announce(f"For the rewards that the run logged, give its own reference as --against: {reference}")
         return rival
     _say_if_unrounded(other, trained, config)
-    if trained.get("load_in_4bit") and not other.find_base() and not hasattr(config, "quantization_config"):
-        return dataclasses.replace(rival, rounds_to_4bit=True, rounds_experts=trained["quantize_experts"])
-    return rival
+    if other.find_base():  # an adapter brings its own rounding and token rows
+        return rival
+    new_token_ids = set(rows.chat_format.tokenizer.get_vocab().values()) - set(tokenizer.get_vocab().values())
+    return dataclasses.replace(
+        rival,
+        new_token_ids=sorted(new_token_ids),
+        rounds_to_4bit=trained["load_in_4bit"] and not hasattr(config, "quantization_config"),
+        rounds_experts=trained.get("quantize_experts", False),
+    )
 
 
-def _fit_rows(rows: Rows, other: ServingOptions, password: str | None) -> Rows:
+def _fit_rows(rows: Rows, name: str, theirs: Any, password: str | None) -> Rows:
     """A base gets the very tokens that its fine-tune gets. A model with another vocabulary gets its own."""
-    name, ours = other.model_name_or_path, rows.chat_format.tokenizer
-    theirs = load_served_tokenizer(other)
+    ours = rows.chat_format.tokenizer
     if theirs.get_vocab().items() <= ours.get_vocab().items():
         if theirs.chat_template != ours.chat_template:
             announce(f"Both models get the first one's chat template, which is not that of {name}.")
@@ -220,8 +227,9 @@ def _measure(candidate: Candidate, numbers: Indices, options: EvaluateOptions, w
     if options.max_new_tokens and not result.counts["num_labels"]:
         announce("Every reply is rated as bad, so there is none to match a generated one with.")
     elif options.max_new_tokens:
-        wanted = rows.take_chosen(numbers)
-        add_matches(result, model, wanted, numbers, rows.chat_format, options.max_new_tokens, options.batch_size)
+        sizes = {"batch_size": options.batch_size, "micro_batch_tokens": packing.micro_batch_tokens}
+        sampler = Sampler(model, rows.chat_format, options.max_new_tokens, temperature=0, **sizes)
+        add_matches(result, sampler, rows.take_chosen(numbers), numbers)
     return result
 
 

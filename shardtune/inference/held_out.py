@@ -19,6 +19,7 @@ from shardtune.data.tokenizer import ChatFormat
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest
 from shardtune.files.rows import read_every_row
 from shardtune.inference.options import EvaluateOptions
+from shardtune.options.config_file import name_program
 from shardtune.options.data import CleaningOptions, DatasetOptions
 from shardtune.options.parse import declared_fields
 from shardtune.world import World
@@ -54,7 +55,15 @@ class Selection:
             saved["eval_split"] = run["fingerprint"].get("--eval_split", "rows")
             reading = _PairRunOptions if run["fingerprint"].get("rows") == pairs.KIND else DatasetOptions
             options = reading(**{key: saved[key] for key in declared_fields(DatasetOptions) if key in saved})
-        if (kind := run["fingerprint"].get("rows", pairs.KIND)) != pairs.KIND:
+        kind = run["fingerprint"].get("rows", pairs.KIND)
+        if kind == "prompts":
+            raise UserError(
+                f"The run in {folder} is one of {name_program('grpo')}, and evaluate runs no rewards. Those of its "
+                f"held-out prompts are in {folder / 'metrics.jsonl'}. For the base's, repeat its command with a new "
+                "--output_dir, --dry_run and --eval_on_start. To compare the two by exact match, give prompts with "
+                "their answers as --dataset in place of --held_out, and add --max_new_tokens."
+            )
+        if kind != pairs.KIND:
             raise UserError(
                 f"The run in {folder} trained on {kind}, and evaluate reads chats, text and pairs. Its evaluations "
                 f"are in {folder / 'metrics.jsonl'}. To evaluate on chats, give --dataset in place of --held_out."

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import measure_longest
 from shardtune.data.sample import Sample
 from shardtune.data.store import Indices
-from shardtune.data.tokenizer import ChatFormat
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
 from shardtune.inference.calls import choose_reader
@@ -34,7 +34,7 @@ from shardtune.model.kernels.quantize import round_weights
 from shardtune.model.lora.merge import merge_token_rows
 from shardtune.model.parts import check_positions, count_vocabulary, find_layers
 from shardtune.model.token_losses import TokenLosses
-from shardtune.model.vocabulary import resize_vocabulary
+from shardtune.model.vocabulary import resize_vocabulary, start_token_rows
 from shardtune.options.data import DataOptions
 from shardtune.world import World, announce
 
@@ -45,7 +45,9 @@ class Candidate:
 
     loading: ServingOptions
     rows: Rows
-    rounds_to_4bit: bool = False  # as a run did to its reference
+    # What a run did to its reference before step 1.
+    new_token_ids: Sequence[int] = ()
+    rounds_to_4bit: bool = False
     rounds_experts: bool = False
 
 
@@ -84,6 +86,8 @@ def load_candidate(
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise UserError(f"{name} is an adapter that acts on its prompt, which cannot be evaluated. Use a LoRA.")
         merge_token_rows(inner := inner.get_base_model())  # the fused loss needs a plain head
+    if candidate.new_token_ids:
+        start_token_rows(inner, list(candidate.new_token_ids))
     if candidate.rounds_to_4bit:
         announce(f"{name} is rounded to 4 bits, as it was in the run.")
         for layer in find_layers(inner):
@@ -144,16 +148,9 @@ def add_rankings(result: Result) -> None:
     result.counts |= count_pairs(result.sides)
 
 
-def add_matches(
-    result: Result,
-    model: TokenLosses,
-    dataset: SupervisedDataset,
-    numbers: Indices,
-    chat_format: ChatFormat,
-    max_new_tokens: int,
-    batch_size: int,
-) -> None:
+def add_matches(result: Result, sampler: Sampler, dataset: SupervisedDataset, numbers: Indices) -> None:
     """Generate every trained reply after the data's own earlier turns, and match it with the data's."""
+    chat_format = sampler.chat_format
     every = [exchange for index in range(len(dataset)) for exchange in list_exchanges(dataset, index, chat_format)]
     exchanges = [exchange for exchange in every if exchange.reference.is_whole]
     if not every:
@@ -165,7 +162,6 @@ def add_matches(
     reader = choose_reader(TurnCutter(chat_format.text, chat_format.template, DataOptions.reasoning))
     if reader is None:
         announce("This chat template's way of writing tool calls is unknown, so they count only towards exact_match.")
-    sampler = Sampler(model, chat_format, max_new_tokens, temperature=0, batch_size=batch_size)
     replies = [group[0] for group in sampler.sample([Prompt(each.prompt_ids, each.pictures) for each in exchanges])]
     sums, texts = {name: np.zeros((len(numbers), 2)) for name in MATCHES}, collections.defaultdict(list)
     for exchange, reply in zip(exchanges, replies, strict=True):
@@ -179,7 +175,7 @@ def add_matches(
     result.replies = dict(texts)
     if num_cut:
         num_long = sum(
-            len(chat_format.text.encode(exchange.reference.text)) >= max_new_tokens for exchange in exchanges
+            len(chat_format.text.encode(exchange.reference.text)) >= sampler.max_new_tokens for exchange in exchanges
         )
         ceiling = f", nor would {num_long:,} of the data's own, which so cannot match exactly" if num_long else ""
         announce(f"{num_cut:,} of its {len(replies):,} replies did not end within --max_new_tokens{ceiling}.")

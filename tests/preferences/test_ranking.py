@@ -92,11 +92,12 @@ def test_pairs_are_ranked_as_plain_transformers_does(evaluate, tuned, models, fi
         {"loss_type": "orpo", "train_dataset": "mixed", "skip_bad_rows": True},
         {"loss_type": "kto", "train_dataset": "mixed", "ref_model_name_or_path": "tuned"},
         {"lora": True, "load_in_4bit": True},
+        {"lora": True, "sample_format": "fourfourml", "model_name_or_path": "with spare rows"},
     ],
     ids=lambda settings: "-".join(settings),
 )
-def test_the_command_that_a_run_ends_with_gives_what_it_logged(dpo, tuned, files, capsys, settings):
-    paths = {"tuned": tuned, "mixed": files["mixed"]}
+def test_the_command_that_a_run_ends_with_gives_what_it_logged(dpo, tuned, models, files, capsys, settings):
+    paths = {"tuned": tuned, "mixed": files["mixed"], "with spare rows": models(vocab_size=320)}
     run = dpo(**{name: paths.get(value, value) for name, value in settings.items()})
     (command,) = (line for line in run.output.splitlines() if line.startswith("Compare it with"))
     infer.main([*shlex.split(command.partition("infer.py ")[2]), "--json", "--max_new_tokens", "1"])
@@ -164,3 +165,16 @@ def test_rewards_are_only_the_runs_own_beside_its_reference(evaluate, tuned, dat
         with pytest.raises(SystemExit):
             evaluate(model_name_or_path=tuned, beta=1, **rows)
         assert message in capsys.readouterr().err
+
+
+def test_a_grpo_run_is_refused_with_a_way_that_gives_the_bases_rewards(evaluate, train, tmp_path, capsys):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": letter, "answer": "a"} for letter in "abcd"])
+    (file := tmp_path / "mine.py").write_text("def first(completion_ids, **_): return [i[0] for i in completion_ids]")
+    settings = {"script": "grpo", "train_dataset": rows, "reward": f"{file}:first", "eval_fraction": 0.5}
+    settings |= {"max_new_tokens": 2, "num_generations": 2, "eval_on_start": True, "save_steps": 0}
+    run = train(**settings)
+    with pytest.raises(SystemExit):
+        evaluate(model_name_or_path=run.folder / "final", held_out=True)
+    assert "--dry_run and --eval_on_start" in capsys.readouterr().err
+    assert train(**settings, dry_run=True).column("eval_validation_reward") == run.column("eval_validation_reward")[:1]
+    assert "exact_match" in evaluate(model_name_or_path=run.folder / "final", dataset=rows, max_new_tokens=2, json=True)
