@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import ctypes
 import gc
 import itertools
 import multiprocessing
@@ -26,7 +25,7 @@ from shardtune.data.album import Album, AlbumWriter, Copies
 from shardtune.data.cache import cache_encrypted, cache_plainly, hold_in_memory, locate_cache
 from shardtune.data.encoder import Encoder
 from shardtune.data.sample import FlaggedTokens
-from shardtune.data.store import VERSION, Mapping, Store, StoreWriter, split_by_size
+from shardtune.data.store import VERSION, Mapping, Store, StoreWriter, split_by_size, trim_heap
 from shardtune.data.tally import Tally, count_represented
 from shardtune.data.tokenizer import RowFormat, hash_json
 from shardtune.errors import UserError, escape_controls
@@ -188,8 +187,7 @@ def _encode_chunks(chunks: Iterator[_Chunk], encoder: Encoder, num_proc: int) ->
 @contextlib.contextmanager
 def _lighten_heap() -> Iterator[None]:
     """Forked workers share this process's heap, and each page that any of them writes to is copied."""
-    with contextlib.suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)  # what loading the tokenizer left free
+    trim_heap()  # of what loading the tokenizer left free
     was_frozen = gc.get_freeze_count() > 0
     gc.freeze()  # a collection writes to every object
     try:

@@ -2,16 +2,11 @@
 
 import collections
 import contextlib
-import dataclasses
 import math
-import resource
-import signal
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -35,21 +30,15 @@ from shardtune.run.curves import describe_changes, draw_curves, pick_headline
 from shardtune.run.export.card import write_cards
 from shardtune.run.folder import OutputFolder
 from shardtune.run.log_files import encode_row
-from shardtune.run.published import explain_write_failure
+from shardtune.run.profiling import measure_peak_bytes, record_snapshot, record_trace, summarise_timing
+from shardtune.run.signals import defer_signals
 from shardtune.run.source_losses import SourceLosses
 from shardtune.run.trackers import Tracker
-from shardtune.world import World, announce
+from shardtune.world import announce
 
 _ETA_WINDOW_STEPS = 50
 _SECONDS_BETWEEN_CURVES = 300
 _SECONDS_BETWEEN_REPORTS = 1  # the device idles while a network disk replaces progress.json
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-
-
-def measure_peak_bytes(world: World) -> int:
-    if world.device.type == "cuda":
-        return torch.cuda.max_memory_allocated(world.device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class RunLog(contextlib.AbstractContextManager["RunLog"]):
@@ -230,9 +219,9 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         """Record, on rank 0, all that the loop does with a step that the options name."""
         stack = contextlib.ExitStack()
         if self._world.is_main and step == self._options.profile_step:
-            stack.enter_context(_trace(self._folder.path, self._world))
+            stack.enter_context(record_trace(self._folder.path, self._world))
         if self._world.is_main and step == self._options.memory_snapshot_step:
-            stack.enter_context(_snapshot(self._folder.path))
+            stack.enter_context(record_snapshot(self._folder.path))
         return stack
 
     def _finish(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
@@ -260,7 +249,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if best.stop_reason:
             announce(f"Stopped early after step {step}: {best.stop_reason}.")
         if self._timed:
-            announce(_summarise_timing(self._timed[WARM_UP_STEPS:], measure_peak_bytes(self._world)))
+            announce(summarise_timing(self._timed[WARM_UP_STEPS:], measure_peak_bytes(self._world)))
         elif changes := describe_changes(bytes(folder.metrics), best.step if options.keep_best else None):
             announce(changes)
         if merged := pick_headline(folder.progress.get("merged", {})):
@@ -289,55 +278,3 @@ def _seed_generators(seed: int, device: torch.device) -> None:
 def _to_python(value: Any) -> Any:
     value = value.full_tensor() if isinstance(value, DTensor) else value  # such as a sharded weight's norm
     return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
-
-
-def _summarise_timing(rows: list[dict[str, float]], peak_bytes: int) -> str:
-    seconds = sum(row["step_seconds"] for row in rows)
-    utilisation = sum(row["utilisation"] * row["step_seconds"] for row in rows) / seconds
-    num_tokens = sum(row["tokens"] for row in rows)
-    return (
-        f"{len(rows)} steps: {seconds / len(rows):.3f} s a step, {num_tokens / seconds:,.0f} "
-        f"tokens/s, utilisation {utilisation:.0%}, peak memory {peak_bytes / 2**30:.2f} GiB."
-    )
-
-
-@dataclasses.dataclass
-class Signals:
-    received: int = 0  # the number of the latest, on this rank
-
-
-@contextlib.contextmanager
-def defer_signals() -> Iterator[Signals]:
-    """Note signals instead of dying of them. Repeats change nothing: schedulers and torchrun both send."""
-    signals = Signals()
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in _SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
-                previous[number] = signal.signal(number, lambda got, _: setattr(signals, "received", got))
-    try:
-        yield signals
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-@contextlib.contextmanager
-def _trace(folder: Path, world: World) -> Iterator[None]:
-    with torch.profiler.profile(acc_events=True) as profiler:
-        yield
-    with explain_write_failure(path := folder / "trace.json"):
-        profiler.export_chrome_trace(str(path))
-    order = "self_device_time_total" if world.device.type == "cuda" else "self_cpu_time_total"
-    announce(profiler.key_averages().table(sort_by=order, row_limit=15, max_name_column_width=48))
-    announce(f"Wrote {path}, which Perfetto or chrome://tracing opens.")
-
-
-@contextlib.contextmanager
-def _snapshot(folder: Path) -> Iterator[None]:
-    torch.cuda.memory._record_memory_history(max_entries=200_000)
-    yield
-    with explain_write_failure(path := folder / "memory_snapshot.pickle"):
-        torch.cuda.memory._dump_snapshot(str(path))
-    torch.cuda.memory._record_memory_history(enabled=None)
-    announce(f"Wrote {path}, which PyTorch's memory_viz opens.")

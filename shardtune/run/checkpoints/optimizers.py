@@ -225,6 +225,14 @@ class TrainingTensors:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": {places[name]: states[name] for name in states}})
 
 
+def refuse_late_update(schedulers: Sequence[Any], state: RunState, optimizer: Any, *_: Any) -> None:
+    if state.is_reporting:
+        raise UserError("The step's evaluation would miss this update. Call optimizer.step() before should_evaluate.")
+    for scheduler in schedulers:
+        if scheduler.optimizer is optimizer and scheduler.last_epoch == state.step and not follows_metric(scheduler):
+            raise UserError("This update would take the next one's learning rate. Call scheduler.step() after it.")
+
+
 def _list_weights(optimizer: Optimizer) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 import shutil
@@ -16,17 +15,17 @@ from torch import Tensor
 from shardtune.data.batching.plan import StepPlan
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import describe_datasets, reads_protected
-from shardtune.errors import BAD_JSON, UserError, explain_errors
+from shardtune.errors import BAD_JSON, UserError
 from shardtune.files.atomic import begin_folder, finish_folder
 from shardtune.files.paths import suggest_path
-from shardtune.files.sources import hash_file
-from shardtune.model.files import find_adapter_weights, fits
-from shardtune.model.footprint import MemoryPlan
+from shardtune.model.files import fits
+from shardtune.model.memory_plan import MemoryPlan
 from shardtune.model.objective import FastPath
 from shardtune.model.parts import fingerprint_weights
-from shardtune.model.unlocked import release_plaintexts, unlock_file
+from shardtune.model.unlocked import release_plaintexts
 from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints import disk
+from shardtune.run.checkpoints.changes import carry_over, fingerprint_inputs, list_changes
 from shardtune.run.checkpoints.disk import Checkpoint, clear_marks, mark_checkpoint, require_newest
 from shardtune.run.checkpoints.state import FORMAT_VERSION, RunState
 from shardtune.run.checkpoints.verify import is_resumable, read_verified_json
@@ -35,16 +34,8 @@ from shardtune.run.folder import OutputFolder
 from shardtune.run.keys import choose_key, unlock_newest_checkpoint
 from shardtune.run.published import explain_write_failure, set_aside
 from shardtune.run.settle import warn_of_settings
-from shardtune.world import World, announce, list_differences
+from shardtune.world import World, announce
 
-_LENGTH_OPTIONS = ("max_steps", "num_train_epochs")
-_FIXED_OPTIONS = (
-    "seed", "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio",
-    "weight_decay", "max_grad_norm", "config_overrides", "lora", "optim", "load_in_4bit", "adam_beta1", "adam_beta2",
-    "quantize_experts", "use_rslora", "use_dora", "freeze_parameters", "unfrozen_parameters", "eos_token",
-    "added_tokens", "eval_split",
-)  # fmt: skip
-_BATCH_OPTIONS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _MEMORY_OPTIONS = (
     "micro_batch_tokens", "cpu_offload", "activation_checkpointing", "reshard", "shard_size", "cp_size", "dtype",
     "tiled_mlp", "activation_offloading",
@@ -149,12 +140,16 @@ class Resume:
                 folder.begin(state.describe(), metrics, options.overwrite_output_dir)
                 for step, path in disk.list_checkpoints(folder.path).items():
                     if step > state.step and options.resume:
-                        announce(
-                            f"{path} is in the way of this run, so it is now {set_aside(path, 'superseded').name}."
-                        )
+                        moved = set_aside(path, "superseded")
+                        announce(f"{path} is in the way of this run, so it is now {moved.name}.")
         if checkpoint is None:
             return
         announce(f"Resuming from {checkpoint.path}, after step {state.step}.")
+        self._fetch_best(checkpoint)
+
+    def _fetch_best(self, checkpoint: Checkpoint) -> None:
+        """Under --keep_best, bring the best step's checkpoint into the folder, or else forget that step."""
+        state, options, folder, world = self.state, self.options, self.folder, self.world
         best = folder.path / f"step_{state.best.step}"
         with world.together(), explain_write_failure(folder.path):
             earlier = checkpoint.path.parent / best.name
@@ -201,7 +196,7 @@ def find_resume(
     `metric_names` are those that evaluation will give, if they are not `evaluate`'s. One defines the best step.
     """
     metric_names = list_metrics(eval_sets) if metric_names is None else metric_names
-    fingerprint = _fingerprint_inputs(plan, eval_sets, options.init_adapter, world) | options.describe_method()
+    fingerprint = fingerprint_inputs(plan, eval_sets, options.init_adapter, world) | options.describe_method()
     if world.is_main:
         folder.data = describe_datasets((plan.rows, eval_sets), reads_protected(options))
     state = RunState.fresh(options, plan, fingerprint, choose_metric(options, metric_names), world)
@@ -210,9 +205,9 @@ def find_resume(
     checkpoint, overwrites = _find_checkpoint(options.resume, options.overwrite_output_dir, folder, world)
     options = options.replace(overwrite_output_dir=overwrites)
     if checkpoint:
-        if changes := _list_changes(checkpoint.state, state, options):
+        if changes := list_changes(checkpoint.state, state, options):
             raise checkpoint.refuse(changes)
-        state = _carry_over(checkpoint.state, state, metric_names, options.extend)
+        state = carry_over(checkpoint.state, state, metric_names, options.extend)
     elif world.is_main:
         warn_of_settings(options, plan)
     world.key = choose_key(options, checkpoint, world)
@@ -251,70 +246,3 @@ def _find_checkpoint(
     if is_other_run and not overwrites:
         raise UserError(f"{folder.path} holds another run. Add --overwrite_output_dir, or choose another folder.")
     return checkpoint, overwrites
-
-
-def _carry_over(saved: RunState, fresh: RunState, metric_names: Sequence[str], is_extended: bool) -> RunState:
-    """Return the saved run's state, with this start's options and hardware."""
-    # By default the metric is the first set's, and an added set may now come first.
-    is_default = fresh.options.get("best_metric") is None and saved.options.get("best_metric") is None
-    is_kept = saved.best.metric == fresh.best.metric or (is_default and saved.best.metric in metric_names)
-    best = dataclasses.replace(saved.best) if is_kept else fresh.best
-    if saved.best.metric not in (None, best.metric):
-        announce(f"The best step was judged by {saved.best.metric}. It is sought anew, by {best.metric}.")
-    settings = [name for name in saved.options if name in _LENGTH_OPTIONS or name.startswith("early_stopping")]
-    if is_extended and best.stop_reason and any(saved.options[name] != fresh.options[name] for name in settings):
-        best.stop_reason, best.num_stale_evaluations = None, 0
-    return dataclasses.replace(
-        saved,
-        options=fresh.options | {name: saved.options[name] for name in _BATCH_OPTIONS},
-        hardware=fresh.hardware,
-        fingerprint=fresh.fingerprint,
-        required={},
-        loss_scale=saved.loss_scale if saved.loss_scale.is_dynamic == fresh.loss_scale.is_dynamic else fresh.loss_scale,
-        best=best,
-        choices={},
-    )
-
-
-def _fingerprint_inputs(
-    plan: StepPlan, eval_sets: dict[str, SupervisedDataset], init_adapter: str | None, world: World
-) -> dict[str, str]:
-    """Return what nodes, and a resumed run, must agree on."""
-    fingerprint = dict(plan.rows.fingerprint)
-    if plan.order:
-        fingerprint["the order of rows"] = hashlib.sha256(plan.order_rows(0).tobytes()).hexdigest()[:32]
-    for number, (name, rows) in enumerate(eval_sets.items(), start=1):
-        fingerprint[f"eval set {number}"] = f"{name}:{rows.fingerprint.get('--eval_dataset', '')}"
-    if init_adapter:
-        problem = f"--init_adapter {init_adapter} is not the folder of a peft adapter"
-        with world.together(), explain_errors(problem, "Check the path.", (OSError,)):
-            fingerprint["--init_adapter"] = hash_file(unlock_file(find_adapter_weights(init_adapter)))
-    world.require_same(fingerprint)
-    return fingerprint
-
-
-def _list_changes(saved: RunState, fresh: RunState, options: TrainingOptions) -> list[str]:
-    """Describe each difference from the saved run that forbids resuming it."""
-    names = list(_FIXED_OPTIONS)
-    if not options.extend:
-        names += _LENGTH_OPTIONS
-    if options.lora:
-        names += [name for name in fresh.options if name.startswith("lora_")]
-    if "global_batch_size" not in options.given:
-        names += [name for name in _BATCH_OPTIONS if name in options.given]
-    changes = [
-        f"--{name} was {saved.options[name]} and is now {fresh.options[name]}"
-        + (" (--extend allows that)" if name in _LENGTH_OPTIONS else "")
-        for name in names
-        if name in fresh.options and saved.options.get(name, fresh.options[name]) != fresh.options[name]
-    ]
-    if fresh.global_batch_size != saved.global_batch_size:
-        changes.append(f"--global_batch_size was {saved.global_batch_size} and is now {fresh.global_batch_size}")
-    # Version 2 does not tell a name of a subclass's `describe_method` from one that the script has required.
-    earlier = {name: value for name, value in saved.required.items() if name in fresh.fingerprint} | saved.fingerprint
-    eval_sets = {value for name, value in fresh.fingerprint.items() if name.startswith("eval set")}
-    return changes + [
-        f"{name} changed"
-        for name in list_differences(earlier, fresh.fingerprint)
-        if not name.startswith("eval set") or earlier.get(name) not in (None, *eval_sets)  # more may be added, anywhere
-    ]

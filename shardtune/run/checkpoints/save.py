@@ -28,22 +28,14 @@ from shardtune.model.sharding import local_part
 from shardtune.model.unlocked import save_tensors
 from shardtune.options.training import follows_metric
 from shardtune.run.checkpoints import disk
-from shardtune.run.checkpoints.disk import mark_checkpoint
-from shardtune.run.checkpoints.optimizers import TrainingTensors
+from shardtune.run.checkpoints.optimizers import TrainingTensors, refuse_late_update
 from shardtune.run.checkpoints.resume import ReadyToResume, Resume
-from shardtune.run.checkpoints.space import count_state_bytes, require_room
+from shardtune.run.checkpoints.space import count_state_bytes, prune_checkpoints, require_room
 from shardtune.run.checkpoints.state import RunState
-from shardtune.run.checkpoints.verify import is_resumable
 from shardtune.run.evaluation import Best, EarlyStopping
 from shardtune.run.export.exporter import Exporter
 from shardtune.run.log_files import encode_row
-from shardtune.run.published import (
-    explain_write_failure,
-    publish,
-    remove_folder,
-    require_space,
-    set_aside,
-)
+from shardtune.run.published import explain_write_failure, publish, require_space, set_aside
 from shardtune.world import announce
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
@@ -96,7 +88,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._begin(resume)
         self._finished = self.state.step, self.state.stream
         for optimizer in optimizers:
-            optimizer.register_step_pre_hook(functools.partial(_refuse_late_update, schedulers, self.state))
+            optimizer.register_step_pre_hook(functools.partial(refuse_late_update, schedulers, self.state))
 
     def _begin(self, resume: Resume) -> None:
         if checkpoint := resume.checkpoint:
@@ -255,7 +247,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 shards = disk.write_shards(tensors, partial / disk.TENSORS, self._group, in_background, world.key)
             else:
                 disk.write_gathered(tensors, partial / disk.TENSORS, world)
-                mark_checkpoint(self._folder.path, state.step, 0, world)
+                disk.mark_checkpoint(self._folder.path, state.step, 0, world)
         weights = None if self._options.save_state_only else self._exporter.full_state_dict()
         best_step = state.best.step if self._options.keep_best else None
         self._pending = self._writer.submit(self._finish, shards, weights, target, best_step)
@@ -291,7 +283,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 if adapter and adapter.start:
                     save_tensors(adapter.start, partial / disk.LORA_START, self._world.key)
                 publish(target, self._folder.run_config["run_id"])
-                self._prune(best_step)
+                prune_checkpoints(self._folder, self._options.save_total_limit, best_step)
 
     @contextlib.contextmanager
     def _discard_on_failure(self, target: Path) -> Iterator[None]:
@@ -302,20 +294,3 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             if self._world.is_main:
                 shutil.rmtree(name_partial(target), ignore_errors=True)  # gives a full disk its space back
             raise
-
-    def _prune(self, best_step: int | None) -> None:
-        num_kept = 0
-        for step, path in disk.list_checkpoints(self._folder.path).items():
-            if step != best_step and self._folder.may_remove(path):
-                if num_kept < self._options.save_total_limit and is_resumable(path):
-                    num_kept += 1
-                else:
-                    remove_folder(path)
-
-
-def _refuse_late_update(schedulers: Sequence[Any], state: RunState, optimizer: Any, *_: Any) -> None:
-    if state.is_reporting:
-        raise UserError("The step's evaluation would miss this update. Call optimizer.step() before should_evaluate.")
-    for scheduler in schedulers:
-        if scheduler.optimizer is optimizer and scheduler.last_epoch == state.step and not follows_metric(scheduler):
-            raise UserError("This update would take the next one's learning rate. Call scheduler.step() after it.")

@@ -1,4 +1,4 @@
-"""Work out the most disk that a run will hold at once, so that too little is found before step 1."""
+"""Work out the most disk that a run will hold at once, so that too little is found before step 1, and keep to it."""
 
 import shutil
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 from shardtune.data.batching.plan import StepPlan
 from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints.disk import list_checkpoints
+from shardtune.run.checkpoints.verify import is_resumable
 from shardtune.run.export.exporter import Exporter
 from shardtune.run.folder import OutputFolder
-from shardtune.run.published import find_existing, list_files, require_space
+from shardtune.run.published import find_existing, list_files, remove_folder, require_space
 from shardtune.world import announce
 
 _PIECE_BYTES = 2048  # the archive around each stored shard, and its entry in the index
@@ -85,6 +86,17 @@ def require_room(
             f"If this run lasts over half an hour, the disk of {folder.path} will fill: {purpose} needs "
             f"{most_bytes / 2**20:,.0f} MiB. {_FIX}"
         )
+
+
+def prune_checkpoints(folder: OutputFolder, limit: int, best_step: int | None) -> None:
+    """Remove the run's own checkpoints, but for the best and the newest `limit` that can be resumed."""
+    num_kept = 0
+    for step, path in list_checkpoints(folder.path).items():
+        if step != best_step and folder.may_remove(path):
+            if num_kept < limit and is_resumable(path):
+                num_kept += 1
+            else:
+                remove_folder(path)
 
 
 def _count_bytes(published: Path) -> int:
