@@ -18,6 +18,7 @@ from shardtune.data.processor import Processor
 from shardtune.data.template import Template, TemplateFailure
 from shardtune.data.text import TextEncoder, compile_tokens
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest, summarise
+from shardtune.files.faults import notify
 from shardtune.files.paths import find_file, refuse_mistyped, suggest_path
 from shardtune.files.sources import Source
 from shardtune.options.data import DataOptions
@@ -217,6 +218,9 @@ def make_chat_format(
         raise UserError(f"The chat template fails on a plain chat ({error}). See --sample_format.") from None
     for key in options.template_kwargs:
         if key not in (words := re.findall(r"\w+", template.source)):
+            if key == "enable_thinking":  # no slip: other trainers' configs set it for any model
+                notify("the chat template never reads enable_thinking, so that has no effect.")
+                continue
             hint = suggest(key, words) or " Remove it."
             raise UserError(f"--template_kwargs sets {key}, which the chat template never reads.{hint}")
     processor = Processor(tokenizer.name_or_path, options.processor_kwargs, revision, options.trust_remote_code)
