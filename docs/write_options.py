@@ -43,7 +43,8 @@ def render() -> str:
     from shardtune.distillation.options import DistillOptions
     from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions
     from shardtune.grpo.options import GrpoOptions
-    from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
+    from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions
+    from shardtune.inference.regenerate_options import RegenerateOptions
     from shardtune.options.data import DatasetOptions, FreezeOptions, InspectOptions
     from shardtune.options.files import DecryptOptions, EncryptOptions
     from shardtune.options.model import ModelOptions
