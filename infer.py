@@ -3,6 +3,7 @@
     python infer.py chat --model_name_or_path outputs/final
     python infer.py chat --model_name_or_path outputs/final --prompt "Where is the station?"
     python infer.py chat --model_name_or_path outputs/final --tools tools.json --messages earlier.json
+    python infer.py chat --model_name_or_path OWNER/ADAPTER
     python infer.py evaluate --model_name_or_path outputs/final --dataset val.jsonl
     python infer.py evaluate --model_name_or_path outputs/final --held_out --against BASE --max_new_tokens 128
     python infer.py merge --model_name_or_path outputs/final --output_dir merged
@@ -22,7 +23,7 @@ from shardtune.drafts.evaluate import run_speculate
 from shardtune.drafts.teachers.dump import run_dump
 from shardtune.inference.chat import run_chat as chat
 from shardtune.inference.evaluate import run_evaluate
-from shardtune.inference.load import run_merge
+from shardtune.inference.merge import run_merge
 from shardtune.inference.regenerate import run_regenerate
 from shardtune.options.parse import run_command
 from shardtune.run.hardware import keep_freed_memory

@@ -1,7 +1,6 @@
-"""Load a model, or an adapter on its base, to run it or to write it as one plain model (`infer.py merge`)."""
+"""Load a model, or an adapter on its base, to run it or to merge it."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +9,15 @@ import torch
 import transformers
 
 from shardtune.data.tokenizer import load_tokenizer
-from shardtune.errors import UserError, explain_errors, say
-from shardtune.files.password import obtain_password
-from shardtune.files.paths import refuse_mistyped
-from shardtune.files.vault import Key, list_encrypted_models, open_key
-from shardtune.inference.options import MergeOptions, ServingOptions
+from shardtune.errors import UserError
+from shardtune.inference.serving_options import ServingOptions
 from shardtune.model.load import load_config, load_pretrained, quieten_transformers
 from shardtune.model.lora.load import apply_adapter
 from shardtune.model.lora.merge import merge_adapter
 from shardtune.model.unlocked import release_plaintexts
-from shardtune.options.config_file import name_program, spell_command
-from shardtune.options.parse import parse_command
-from shardtune.run.export.companions import Companions, repair_generation_config
-from shardtune.run.export.engines import say_how_to_decrypt
-from shardtune.run.export.exporter import Contents, publish_checked
-from shardtune.run.export.model import ModelWriter
+from shardtune.options.config_file import name_program
 from shardtune.run.hardware import has_gpu, require_kernels
-from shardtune.run.published import NO_RUN
-from shardtune.world import DTYPES, World, set_gpu_defaults
+from shardtune.world import set_gpu_defaults
 
 
 def choose_device() -> torch.device:
@@ -85,42 +75,3 @@ def load_trained(options: ServingOptions) -> Any:
         if config.peft_type == "LORA" and not (config.alora_invocation_tokens or config.lora_bias):
             return merge_adapter(model)
     return model
-
-
-def run_merge(argv: Sequence[str]) -> None:
-    options = parse_command(MergeOptions, argv)
-    path, base = options.model_name_or_path, options.find_base()
-    target = Path(options.output_dir).expanduser().resolve()
-    refuse_mistyped(path)
-    if base is None:
-        raise UserError(f"{path} has no adapter_config.json. Name an adapter's folder, such as a LoRA run's final/.")
-    if Path(path, "scorer.json").exists():
-        raise UserError(f"{path} is a scorer. decide.py merges one, with --init_adapter, --dry_run and --save_merged.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} already exists. Choose another --output_dir.")
-    password, key = obtain_password(options, [], World()), None
-    if options.encrypt_weights is not False and (encrypted := list_encrypted_models(options)):
-        key = open_key(encrypted[0], password)
-    elif options.encrypt_weights and password:
-        key = Key.generate(password)
-    merged = merge_adapter(load_on_cpu(options, DTYPES.get(options.save_dtype, "auto")))
-    tokenizer = load_served_tokenizer(options)
-    end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    generation_config = repair_generation_config(merged, end_ids)
-    dtype = merged.get_input_embeddings().weight.dtype
-    with explain_errors(f"Cannot read {base} for the export", "Check its files."):
-        writer = ModelWriter(merged, options.for_base(), dtype)
-        companions = Companions(tokenizer, generation_config, base, options)
-
-    def write(folder: Path) -> Contents:
-        companions.write(folder)
-        return {folder: writer.write(merged.state_dict(), folder, key)}
-
-    num_bytes = merged.get_memory_footprint() + writer.count_extra_bytes() + companions.num_bytes
-    fix = "Choose another --output_dir."
-    with explain_errors(f"Cannot write {target}", fix):
-        if target.exists():
-            target.rmdir()
-        publish_checked(target, write, num_bytes, fix, owner=NO_RUN)
-    say_how_to_decrypt(target)
-    say(f"Saved {target}. Talk to it: {spell_command('chat', target)}")

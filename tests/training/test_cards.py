@@ -17,7 +17,7 @@ from support.runs import read_weights
 
 from shardtune.inference.options import ChatOptions, MergeOptions
 from shardtune.options.parse import parse_command
-from shardtune.run.export.card import spell_block, spell_table
+from shardtune.run.export.markdown import spell_block, spell_table
 from shardtune.run.published import list_files, remove_folder
 
 ODD = "a|b `c` <img src=x> [d](e) *f* $(g) 'h' #i: \\"

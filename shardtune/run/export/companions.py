@@ -36,7 +36,7 @@ _PROCESSORS = (*_IMAGE_CONFIGS, "video_preprocessor_config.json", "audio_tokeniz
 _VOCABULARY = re.compile(r"(tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?)\.model(\.v\w+)?")
 _BYTE_PAIRS = {"vocab.json", "merges.txt"}  # either alone may be a user's own file
 _NOT_MISSED = re.compile(  # an export has its own, or they describe the old weights or the run that made them
-    r"\..*|__pycache__/|README.*|(runs|wandb|state|onnx|original|additional_chat_templates)/|chat_template\.jinja"
+    r"\..*|__pycache__/|README.*|Modelfile|(runs|wandb|state|onnx|original|additional_chat_templates)/|chat_template\.jinja"
     r"|((generation_|tokenizer_|adapter_)?config|tokenizer|params|scorer|draft|trainer_state|\w+_results)\.json"
     r"|.*\.(safetensors|pth?|gguf|onnx|h5|msgpack|ot|tflite)(\.index\.json|\.age)?|key\.age"
     r"|(pytorch_model|adapter_model|training_args).*\.bin(\.index\.json|\.age)?"
@@ -192,8 +192,13 @@ def _list_code(path: str, revision: str | None, present: list[str]) -> list[str]
 
 def _find_inputs(values: dict[str, Any]) -> list[Path]:
     """Return the files that are the run's and no model's. To merge an adapter, those of the run that trained it."""
-    trained = read_json_or_empty(Path(values["model_name_or_path"]).parent / "run_config.json").get("options", {})
+    trained = read_run_config(values["model_name_or_path"]).get("options", {})
     return list(filter(Path.exists, find_data_files(values) | find_data_files(trained)))
+
+
+def read_run_config(export: str) -> dict[str, Any]:
+    """Return the record of the run whose folder holds an export, if one does."""
+    return read_json_or_empty(Path(export).absolute().parent / "run_config.json")
 
 
 def _tell_left_behind(source: str, revision: str | None, copied: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""The commands that use an export: ours, and those of vLLM and SGLang, with what keeps an engine from loading it."""
+"""The commands that use an export: ours, and those of vLLM, SGLang and Ollama, with what keeps one from loading it."""
 
 import json
 import re
@@ -18,6 +18,7 @@ from shardtune.options.model import read_adapter_record
 from shardtune.options.parse import repeat_options
 from shardtune.options.training import TrainingOptions
 from shardtune.run.export.companions import find_image_configs
+from shardtune.run.export.ollama import MODELFILE, NO_CHAT, read_limits
 from shardtune.run.folder import OutputFolder
 from shardtune.world import announce
 
@@ -56,7 +57,10 @@ def spell_serve_commands(folder: Path, shown_as: str | None = None) -> dict[str,
     vllm, sglang = ["vllm", "serve"], ["python", "-m", "sglang.launch_server", "--model-path"]
     if not (folder / "adapter_config.json").exists():
         pooling = ["--is-embedding"] if (folder / "scorer.json").exists() else []
-        return {"vLLM": shlex.join([*vllm, path]), "SGLang": shlex.join([*sglang, path, *pooling])}
+        whole = {"vLLM": shlex.join([*vllm, path]), "SGLang": shlex.join([*sglang, path, *pooling])}
+        if (folder / MODELFILE).exists() and not any(limit.startswith(NO_CHAT) for limit in read_limits(folder)):
+            whole["Ollama"] = f"ollama create tuned -f {shlex.quote(f'{path}/{MODELFILE}')} && ollama run tuned"
+        return whole
     config, names = _read_adapter(folder)
     source = config["base_model_name_or_path"]
     base = ["BASE" if shown_as and Path(source).is_absolute() else name_plain(source)]
@@ -127,13 +131,18 @@ def _find_obstacles(folder: Path) -> dict[str, str]:
 
 def say_how_to_serve(run: OutputFolder, has_merged: bool) -> None:
     """Print the commands for a run's export, or for its merged/, and how to merge an adapter."""
-    folder = run.path / "merged" if has_merged else run.final
+    say_serve_commands(run.path / "merged" if has_merged else run.final)
+
+
+def say_serve_commands(folder: Path) -> None:
     is_adapter = (folder / "adapter_config.json").exists()
     say_how_to_decrypt(folder)
     if is_adapter:
         say_how_to_decrypt(Path(_read_adapter(folder)[0]["base_model_name_or_path"]))
     for engine, command in spell_serve_commands(folder).items():
         announce(f"{engine}: {command}")
+    for limit in read_limits(folder):
+        announce(limit)
     if not is_adapter:
         return
     for engine, reason in _find_obstacles(folder).items():

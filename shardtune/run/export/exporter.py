@@ -11,6 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from shardtune.data.load import reads_protected
 from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError, explain_errors
 from shardtune.files.atomic import begin_folder
@@ -28,6 +29,7 @@ from shardtune.run.export.companions import Companions, repair_generation_config
 from shardtune.run.export.engines import say_how_to_serve, spell_chat, spell_comparison
 from shardtune.run.export.hub import name_repository, push_to_hub
 from shardtune.run.export.model import ModelWriter
+from shardtune.run.export.ollama import write_modelfile
 from shardtune.run.folder import OutputFolder
 from shardtune.run.published import FREE_AND_RESUME, explain_write_failure, publish, require_space
 from shardtune.world import DTYPES, World, announce
@@ -180,6 +182,7 @@ class ModelExporter(Exporter):
                 require_mergeable(model, "Drop it, or --save_merged.")
             self._record = _describe_training(adapter, options)
         companion_bytes = extra_bytes = 0
+        self._tokenizer, self._is_protected = tokenizer, reads_protected(options)
         with world.together(), explain_errors(f"Cannot read {path} for the export", "Check its files."):
             if world.is_main:
                 self._companions = Companions(tokenizer, generation, source, options)
@@ -201,7 +204,14 @@ class ModelExporter(Exporter):
         if self.adapter:
             write_adapter_record(self._record, folder)
             return {folder: self.adapter.write(weights, self.adapter_config, self.dtype, folder, self._whole, key)}
-        return {folder: self._writer.write(weights, folder, key)}
+        return self._write_whole(weights, folder)
+
+    def _write_whole(self, weights: dict[str, Tensor], folder: Path) -> Contents:
+        options, contents = self.options, {folder: self._writer.write(weights, folder, self.world.key)}
+        if self.generates_text:
+            max_length = 0 if options.auto_length else options.max_length
+            write_modelfile(folder, self._tokenizer, options.template_kwargs, self._is_protected, max_length)
+        return contents
 
     def _say_commands(self, folder: OutputFolder) -> None:
         say_how_to_serve(folder, self.writes_merged)
@@ -242,7 +252,7 @@ class ModelExporter(Exporter):
 
     def _write_merged(self, merged: Any, folder: Path) -> Contents:
         self._companions.write(folder)
-        return {folder: self._writer.write(merged.state_dict(), folder, self.world.key)}
+        return self._write_whole(merged.state_dict(), folder)
 
 
 def _describe_training(adapter: Adapter, options: TrainingOptions) -> dict[str, Any]:

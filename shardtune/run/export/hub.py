@@ -15,7 +15,7 @@ from shardtune.world import announce
 _REPLACED = [
     "model.safetensors*", "model-*.safetensors", "adapter_model.safetensors", "adapter_config.json", "config.json",
     "generation_config.json", "chat_template.j*", "added_tokens.json", "special_tokens_map.json", "tekken.json",
-    "scorer.json", "draft.json",
+    "scorer.json", "draft.json", "Modelfile",
 ]  # fmt: skip
 
 
