@@ -14,6 +14,7 @@ from shardtune.model.files import find_adapter_weights
 from shardtune.model.unlocked import unlock_file
 from shardtune.options.config_file import name_program, spell_command
 from shardtune.options.data import describe_options
+from shardtune.options.hub_adapters import name_adapter
 from shardtune.options.model import read_adapter_record
 from shardtune.options.parse import repeat_options
 from shardtune.options.training import TrainingOptions
@@ -154,16 +155,28 @@ def say_serve_commands(folder: Path) -> None:
     announce(f"{MERGE_ADVICE} {how}")
 
 
-def spell_comparison(options: TrainingOptions, folder: OutputFolder, has_eval_sets: bool) -> str:
-    """Return the command that compares a finished run's export with its base, on the run's eval set if it has one."""
-    words = ["--against", options.model_name_or_path]
+def find_reference(values: dict[str, Any]) -> tuple[str, str | None]:
+    """Return the model that a run on preferences with these options measures its rewards from, and its commit."""
+    if values.get("ref_model_name_or_path"):
+        return values["ref_model_name_or_path"], values.get("ref_revision")
+    return values.get("init_adapter") or values["model_name_or_path"], values.get("revision")
+
+
+def spell_comparison(options: TrainingOptions, folder: OutputFolder, has_eval_sets: bool, has_pairs: bool) -> str:
+    """Return the command that compares a finished run's export with its base or reference, on its eval set if any."""
+    values = vars(options)
+    other, revision = find_reference(values) if has_pairs else (options.model_name_or_path, options.revision)
+    words = ["--against", name_adapter(other)]
     words += ["--held_out", str(folder.path)] if has_eval_sets else ["--dataset", "FILE"]
     words += ["--max_new_tokens", "128", *repeat_options(options, *LOADING_OPTIONS, "cache_dir")]
     words += _repeat_password_file(options)
     if not has_eval_sets:  # so FILE is read and labelled as the training data was, but not cut
         words += repeat_options(options, *{flag[2:] for flag in describe_options(options)} - {"max_length"})
-        if options.revision:
-            words += ["--against_revision", options.revision]
+        if has_pairs:
+            words += ["--loss_type", values["loss_type"], "--beta", str(values["beta"])]
+            words += repeat_options(options, "length_normalize")
+        if revision:
+            words += ["--against_revision", revision]
     return f"{spell_command('evaluate', folder.final)} {shlex.join(words)}"
 
 

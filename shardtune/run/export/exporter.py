@@ -11,6 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from shardtune.data import pairs
 from shardtune.data.load import reads_protected
 from shardtune.data.tokenizer import RowFormat
 from shardtune.errors import UserError, explain_errors
@@ -215,9 +216,10 @@ class ModelExporter(Exporter):
 
     def _say_commands(self, folder: OutputFolder) -> None:
         say_how_to_serve(folder, self.writes_merged)
-        if "rows" not in folder.run_config["fingerprint"]:  # which names those that `evaluate` cannot read
-            has_eval_sets = bool(folder.data["sets"]["eval"])
-            announce(f"Compare it with the base: {spell_comparison(self.options, folder, has_eval_sets)}")
+        kind = folder.run_config["fingerprint"].get("rows")  # of chats and text, none
+        if kind in (None, pairs.KIND):  # `evaluate` reads no others
+            command = spell_comparison(self.options, folder, bool(folder.data["sets"]["eval"]), kind == pairs.KIND)
+            announce(f"Compare it with {'the reference' if kind else 'the base'}: {command}")
         announce(f"Saved {' and '.join(map(str, folder.exports))}. Talk to it: {spell_chat(self.options, folder)}")
 
     def save_merged(self, folder: OutputFolder, evaluate: Callable[[], dict[str, float]]) -> None:
