@@ -24,10 +24,10 @@ from shardtune.run.hiding import alias_eval_sets, drop_text_options, rename_metr
 from shardtune.run.published import add_file
 from shardtune.world import announce
 
-_PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format")  # of options' names
+_PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format", "reward")  # of options' names
 _ALWAYS_SHOWN = (
     "learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha", "loss_type",
-    "beta", "kl_weight",
+    "beta", "kl_weight", "num_generations", "max_new_tokens", "temperature",
 )  # fmt: skip
 _NEVER_SHOWN = (
     "output_dir", "save_path", "cache_dir", "teacher_dir", "resume", "overwrite_output_dir", "extend", "askpass",
@@ -114,7 +114,7 @@ def _describe_metrics(export: Path, keeps_best: bool, folder: OutputFolder, alia
         if row["step"] > step:
             continue
         for name, value in row.items():
-            if isinstance(value, float) and (name.startswith("eval_") or name.endswith(("loss", "accuracy"))):
+            if isinstance(value, float) and (name.startswith("eval_") or name.endswith(("loss", "accuracy", "reward"))):
                 last[name] = f"{value:.4f} at step {row['step']:,}"
                 first.setdefault(name, last[name])
 
