@@ -13,7 +13,7 @@ from shardtune.errors import UserError
 from shardtune.inference.serving_options import ServingOptions
 from shardtune.model.load import load_config, load_pretrained, quieten_transformers
 from shardtune.model.lora.load import apply_adapter
-from shardtune.model.lora.merge import merge_adapter
+from shardtune.model.lora.merge import merge_adapter, merge_token_rows
 from shardtune.model.unlocked import release_plaintexts
 from shardtune.options.config_file import name_program
 from shardtune.run.hardware import has_gpu, require_kernels
@@ -75,3 +75,14 @@ def load_trained(options: ServingOptions) -> Any:
         if config.peft_type == "LORA" and not (config.alora_invocation_tokens or config.lora_bias):
             return merge_adapter(model)
     return model
+
+
+def unwrap_adapter(model: Any) -> Any:
+    """Return what `TokenLosses` wraps: the model with its adapter's layers, or peft's if that acts on the prompt."""
+    if not isinstance(model, peft.PeftModel):
+        return model
+    config = model.active_peft_config
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        return model
+    merge_token_rows(inner := model.get_base_model())  # the fused loss needs a plain head
+    return inner
