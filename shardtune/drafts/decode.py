@@ -66,7 +66,8 @@ class Decoder:
     def decode_alone(self, prompt: list[int]) -> list[int]:
         model, reply = CachedModel(self.target), list[int]()
         while not reply or not self._is_done(reply):
-            reply.append(self.world.broadcast(self.sampler.pick(model.feed(reply[-1:] or prompt)[0][0])))
+            logits, _ = model.feed(reply[-1:] or prompt)
+            reply.append(self.world.broadcast(self.sampler.pick(logits[0])))
         return reply
 
     @torch.no_grad()
@@ -129,13 +130,14 @@ class Decoder:
         children, path = {pair: node for node, pair in enumerate(zip(parents, nodes, strict=True))}, [0]
         while True:
             # A tree's candidates were not sampled, so the target samples for itself and follows any that matches.
-            if tree or (node := path[-1]) == count:
-                token = self.sampler.pick(logits[path[-1]])
+            node = path[-1]
+            if tree or node == count:
+                token = self.sampler.pick(logits[node])
             else:
                 token = self.sampler.verify(nodes[node + 1], drafted[node], logits[node])
-            if (path[-1], token) not in children:
+            if (node, token) not in children:
                 break
-            path.append(children[path[-1], token])
+            path.append(children[node, token])
         path, token = self.world.broadcast((path, token))
         model.keep(path, len(nodes))
         return [*(nodes[node] for node in path[1:]), token], {name: value[path] for name, value in states.items()}

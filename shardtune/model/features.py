@@ -76,9 +76,8 @@ class FeatureCache:
 
     def _locate(self, picture: Picture) -> tuple[Path, bytes]:
         subject = f"{self._tower} {self.variant} {picture.digest}"
-        name, key = (
-            hmac.digest(picture.secret or b"", f"{use} {subject}".encode(), "sha256") for use in ("name", "key")
-        )
+        name = hmac.digest(picture.secret or b"", f"name {subject}".encode(), "sha256")
+        key = hmac.digest(picture.secret or b"", f"key {subject}".encode(), "sha256")
         return self.folder / f"{self._prefix}-{name.hex()[:32]}", key
 
     def _list_files(self) -> list[tuple[float, int, str]]:

@@ -59,7 +59,8 @@ class Feedback(Method):
             hidden = self.read(states)
             token_ids, caches, position = tokens[-len(hidden) :], kept, len(tokens) - 1 - len(hidden)
             for step in range(count):
-                positions = torch.arange(position, position := position + len(hidden), device=hidden.device)
+                positions = torch.arange(position, position + len(hidden), device=hidden.device)
+                position += len(hidden)
                 attends = [functools.partial(attend_to_past, past=past, is_causal=True) for past in caches]
                 rotation = self.rotary.turn(positions, hidden)
                 hidden, pairs = self.advance(hidden, positions.new_tensor(token_ids), rotation, attends)
@@ -144,12 +145,8 @@ class Eagle(Feedback):
         hidden, places = self.run_first_step(features, rows)[0][rows.send(chosen)], rows.mine[chosen]
         distances = F.smooth_l1_loss(hidden.float(), final[rows.send(places + 1)].float(), reduction="none").mean(1)
         extra = settings.loss_weights.get("regression", 0.0) * distances
-        terms, depths = [(hidden, self.target.head)], np.zeros_like(places)
-        return [
-            Prediction(
-                terms, places, places + 2, depths, np.ones(len(places)), lose_as(self.target), extra_losses=extra
-            )
-        ]
+        terms, depths, weights = [(hidden, self.target.head)], np.zeros_like(places), np.ones(len(places))
+        return [Prediction(terms, places, places + 2, depths, weights, lose_as(self.target), extra_losses=extra)]
 
     def name_weights(self) -> Weights:
         return super().name_weights() | {"embed_tokens.weight": self.target.model.get_input_embeddings().weight}

@@ -26,16 +26,8 @@ def choose_teacher(
     dumps = list_dumps(options.train_dataset + options.eval_dataset)
     is_frozen = (Path(options.train_dataset[0]).expanduser() / frozen.MANIFEST).exists()
     has_policies = not is_frozen and is_sparse(files[0], options, password)
-    if options.teacher_dir and options.teacher_url:
-        raise UserError("--teacher_dir and --teacher_url are two sources of the same states. Drop one of them.")
     if options.teacher_dir or options.teacher_url:
-        flag = "--teacher_dir" if options.teacher_dir else "--teacher_url"
-        if dumps or has_policies:
-            raise UserError(f"{flag} asks producers for what the data already holds. Drop it.")
-        if any(file.protected for file in files):
-            raise UserError(f"{flag} would leave protected tokens on a disk, in the clear. Drop it to run online.")
-        if list_encrypted_models(options):
-            raise UserError(f"{flag} would leave an encrypted model's states on a disk, in the clear. Drop it.")
+        _check_producers(options, bool(dumps) or has_policies, any(file.protected for file in files))
     provider: StateProvider
     if options.teacher_url:
         if not re.match(r"https?://\S+$", options.teacher_url):
@@ -62,6 +54,18 @@ def choose_teacher(
         return None, chat_format
     _check_method(provider.kind, options)
     return provider, chat_format
+
+
+def _check_producers(options: DraftOptions, data_has_states: bool, is_protected: bool) -> None:
+    if options.teacher_dir and options.teacher_url:
+        raise UserError("--teacher_dir and --teacher_url are two sources of the same states. Drop one of them.")
+    flag = "--teacher_dir" if options.teacher_dir else "--teacher_url"
+    if data_has_states:
+        raise UserError(f"{flag} asks producers for what the data already holds. Drop it.")
+    if is_protected:
+        raise UserError(f"{flag} would leave protected tokens on a disk, in the clear. Drop it to run online.")
+    if list_encrypted_models(options):
+        raise UserError(f"{flag} would leave an encrypted model's states on a disk, in the clear. Drop it.")
 
 
 def _check_filter(policy: dict[str, float], options: DraftOptions) -> None:

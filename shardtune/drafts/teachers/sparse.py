@@ -105,14 +105,11 @@ class SparseRows(StateProvider):
         self.policies[hash_sample(sample)] = tokens, probabilities
 
     def fetch(self, samples: Sequence[Sample]) -> list[States]:
-        found = []
-        for sample in samples:
-            policy = zip(("top_ids", "top_probabilities"), self.policies[hash_sample(sample)], strict=True)
-            before = (len(sample) - sample.num_labels - 1, 1)  # row j is the distribution that produced gen_ids[j]
-            found.append(
-                {
-                    name: torch.from_numpy(np.pad(rows, (before, (0, max(self.widths) - rows.shape[1]))))
-                    for name, rows in policy
-                }
-            )
-        return found
+        return [self._lay_out(sample) for sample in samples]
+
+    def _lay_out(self, sample: Sample) -> States:
+        """The distribution that produced a token goes to the token before it."""
+        ids, probabilities = self.policies[hash_sample(sample)]
+        padding = (len(sample) - sample.num_labels - 1, 1), (0, max(self.widths) - ids.shape[1])
+        tables = {"top_ids": ids, "top_probabilities": probabilities}
+        return {name: torch.from_numpy(np.pad(table, padding)) for name, table in tables.items()}
