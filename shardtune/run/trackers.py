@@ -22,7 +22,7 @@ from shardtune.errors import Stopped, UserError, escape_controls, summarise
 from shardtune.files.vault import list_encrypted_inputs
 from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints.state import RunState
-from shardtune.run.export.card import spell_table
+from shardtune.run.export.markdown import spell_table
 from shardtune.run.folder import OutputFolder
 from shardtune.run.hiding import alias_eval_sets, drop_text_options, rename_metric
 from shardtune.world import World, announce
