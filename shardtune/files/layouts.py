@@ -62,6 +62,9 @@ def to_record(
 ) -> Record:
     """Convert a row, or raise BadRow. Errors and notes name a file's own columns and roles only if not `protected`."""
     roles = roles or {}
+    if spellings.DEFAULT_SYSTEM in fields:
+        system = (fields := dict(fields)).pop(spellings.DEFAULT_SYSTEM)
+        return _open_with(system, to_record(fields, columns, protected, preformatted, roles))
     fields, mapped = find_columns(fields, columns)
     if "images" in mapped:  # a caller that takes them has taken their column out
         refuse_media("images")
@@ -126,6 +129,15 @@ def to_record(
         if spell_key(key) != "schema_version" and not _is_copy(key, value, record):
             number = list(fields).index(key) + 1 if key in fields else None
             _mention_unused(key, number, protected, isinstance(record, Conversation))
+    return record
+
+
+def _open_with(system: str, record: Record) -> Record:
+    """Give --system_prompt to a chat that has none."""
+    if not isinstance(record, Conversation) or len(record.messages) == 1:
+        notify("plain text has no place for --system_prompt, and is trained without it.")
+    elif record.messages[0]["role"] not in ("system", "developer"):
+        return record._replace(messages=[{"role": "system", "content": system}, *record.messages])
     return record
 
 

@@ -17,7 +17,7 @@ from shardtune.files.grouping import group_messages
 from shardtune.files.json_rows import read_json
 from shardtune.files.json_values import is_json_object
 from shardtune.files.sources import Source
-from shardtune.files.spellings import WHOLE_FILE, pick_data_files, split_name
+from shardtune.files.spellings import DEFAULT_SYSTEM, WHOLE_FILE, pick_data_files, split_name
 from shardtune.files.tables import read_table
 from shardtune.files.text import Entry, read_lines, read_text
 from shardtune.files.values import drop_columns
@@ -77,6 +77,10 @@ def read_every_row(source: Source, options: FileOptions, password: str | None, s
     if options.group_by:
         chats = enumerate(group_messages((row[1:4] for row in rows), options, source.protected))
         rows = (Row(index, *chat, Home(source.files[0])) for index, chat in chats if index >= start)
+    if options.max_samples:
+        rows = itertools.islice(rows, max(options.max_samples - start, 0))
+    if prompt := options.find_system_prompt(source.path):
+        rows = (row if row.error else row._replace(fields=row.fields | {DEFAULT_SYSTEM: prompt}) for row in rows)
     yield from rows
 
 
@@ -110,7 +114,7 @@ def _read_as_stored(source: Source, options: FileOptions, password: str | None, 
             for number, entry in entries:
                 previous, item = number, item + 1 if number == previous else 1  # `json.dump` puts all on one line
                 if index >= start:
-                    where = f"{file.where}, {unit} {number + offset}"
+                    where = f"{file.where}, {'row' if source.shards else unit} {number + offset}"
                     if item > 1:
                         where += f", item {item}"
                     fields, error = ({}, str(entry)) if isinstance(entry, BadRow) else (entry, None)
@@ -123,13 +127,14 @@ def _read_as_stored(source: Source, options: FileOptions, password: str | None, 
 def _open_files(source: Source, password: str | None) -> Iterator[_File]:
     for path in source.files:
         with source.open(path) as stream:
+            stored_bytes = os.path.getsize(path) if stream.seekable() else 0  # else its rows are in memory
             if not source.protected:
-                yield from _unpack(_File(stream, path, source.path, home=Home(path)), os.path.getsize(path), False)
+                yield from _unpack(_File(stream, path, source.path, home=Home(path)), stored_bytes, False)
                 continue
             plaintexts = open_protected(stream, path, password)
             for name, where in _label_members(list(plaintexts), path, True):
                 file = _File(plaintexts[name](), name, where, home=Home(path, name))
-                yield from _unpack(file, os.path.getsize(path), True)
+                yield from _unpack(file, stored_bytes, True)
 
 
 def _split_workbooks(files: Iterator[_File], source: Source, options: FileOptions) -> Iterator[_File]:

@@ -66,6 +66,7 @@ PREFERENCE_COLUMNS = {
     ),
     "label": ("label", "kto_tag"),
 }  # fmt: skip
+DEFAULT_SYSTEM = "--system_prompt"  # the key under which a row carries that option
 ROLE_KEYS = ("role", "from", "speaker")
 
 FORMATS = _invert({
