@@ -10,7 +10,7 @@ from shardtune.data.batching.plan import DataFailed, StepPlan
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import Sample
 from shardtune.data.tokenizer import hash_json
-from shardtune.errors import UserError
+from shardtune.errors import UserError, say_once
 from shardtune.files.sources import hash_file
 from shardtune.grpo.options import GrpoOptions
 from shardtune.grpo.plan import list_prompts
@@ -18,6 +18,11 @@ from shardtune.grpo.rows import COLUMN, PromptFormat, read_attachment
 from shardtune.inference.rewards import Groups, Rewards, TrainerState
 from shardtune.inference.sampler import Sampler
 from shardtune.world import World
+
+_NOTHING_TO_LEARN = (
+    "note: in this step the replies to each prompt all have the same reward, which teaches nothing. If `equal_share` "
+    "stays at 1, check --reward, raise --max_new_tokens or --num_generations, or fine-tune first."
+)
 
 
 class RewardFailed(DataFailed):
@@ -79,6 +84,11 @@ class Scorer:
         if compared := [own for own in (own[~np.isnan(own)] for own in total) if len(own) > 1]:
             metrics["reward_std"] = _average([own.std(ddof=1) for own in compared])  # within a group
             metrics["equal_share"] = _average([own.min() == own.max() for own in compared])
+        if name is None and len(sources := plan.rows.source_names) > 1:
+            for source in sorted({row.source for row in rows}):
+                metrics[f"train_{sources[source]}_reward"] = _average(total[[row.source == source for row in rows]])
+        if name is None and metrics.get("equal_share", 1) == 1 and world.is_main:
+            say_once(_NOTHING_TO_LEARN)
         metrics["reply_tokens"] = _average([len(reply.token_ids) for reply in replies])
         metrics["cut_share"] = _average([not reply.is_whole for reply in replies])
         return total, metrics

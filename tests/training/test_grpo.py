@@ -106,7 +106,7 @@ def ask_trl(policy, reference, rows, groups, folder, **settings):
 
     config = trl.GRPOConfig(
         folder, use_cpu=True, bf16=False, report_to="none", per_device_train_batch_size=SIZE * len(rows),
-        num_generations=SIZE, shuffle_dataset=False, reward_weights=[1, 0.5], gradient_checkpointing=False,
+        num_generations=SIZE, shuffle_dataset=False, reward_weights=[1, 0.5],
         max_steps=1, max_grad_norm=0, save_strategy="no", disable_tqdm=True, **settings,
     )  # fmt: skip
     trainer = trl.GRPOTrainer(
@@ -201,7 +201,7 @@ def unbroken(run, long):
 
 def test_two_ranks_equal_one_also_in_a_step_without_a_gradient(run, long, unbroken):
     two = run(2, **long)
-    assert 0 in two.column("computed_tokens")
+    assert 0 in two.column("computed_tokens") and two.output.count("which teaches nothing") == 1
     for name in ("reward", "loss", "total_grad_norm", "eval_prompts_reward"):
         assert two.column(name) == pytest.approx(unbroken.column(name), rel=1e-3, abs=1e-6)
     plain.assert_close(two.weights(), unbroken.weights(), 1e-3)
@@ -282,6 +282,12 @@ def test_protected_rows_reach_no_disk_log_or_error(run, tmp_path):
     cached = [path.read_bytes() for path in (tmp_path / "cache").rglob("*") if path.is_file()]
     assert any(cached) and not any(b"num_tokens" in content for content in cached)  # a plain store's footer
     assert not any(secret.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_each_source_has_its_own_reward(run, rows, tmp_path):
+    files = [tiny.write_rows(tmp_path / f"{row['tag']}.jsonl", [row]) for row in rows[:2]]
+    (found,) = run(train_dataset=",".join(map(str, files))).metrics
+    assert found["train_flat_reward"] == pytest.approx(0.1) == 2 * found["reward"] - found["train_a_reward"]
 
 
 def test_a_dry_run_samples_nothing(run, notes):

@@ -1,9 +1,12 @@
 """What the scripts make of rows with images: a resume knows its pictures, and those that cannot train them say so."""
 
 import pytest
+import torch
 import transformers
-from support import tiny
+from support import plain, reward_kit, tiny
 from support.pictures import draw, save_processor
+
+import grpo
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +40,26 @@ def test_a_resume_refuses_a_changed_picture(train, settings, tmp_path):
     train(**settings, fails="an image or a row of --train_dataset changed")
     draw(3).save(tmp_path / "3.png")
     train(**settings)
+
+
+def test_grpo_samples_and_trains_behind_each_rows_own_picture(train, settings, base, tmp_path):
+    (notes := tmp_path / "notes").mkdir()
+    rows = [{"image": f"{n}.png", "prompt": "What?", "tag": str(n), "notes": str(notes)} for n in range(2)]
+    tiny.write_rows(settings["train_dataset"], rows)
+    settings |= {"reward": reward_kit.name("mixed", "note"), "num_generations": 2, "max_new_tokens": 3}
+    run = train(script="grpo", **settings, record_gradients=True)
+    model, processor, found = plain.load(base), transformers.AutoProcessor.from_pretrained(base), []
+    for own in reward_kit.read_notes(notes):
+        parts = [{"type": "image"}, {"type": "text", "text": own["prompts"]}]
+        text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+        inputs, reply = processor(text=text, images=draw(int(own["tag"])), return_tensors="pt"), own["completion_ids"]
+        ids = torch.cat([inputs.input_ids, torch.tensor([reply])], 1)
+        logits = model(input_ids=ids, pixel_values=inputs.pixel_values).logits[0, -len(reply) - 1 : -1]
+        found.append((logits.log_softmax(1)[range(len(reply)), reply], reward_kit.mixed([reply], ["a"])[0]))
+    advantages = grpo.compute_advantages(torch.tensor([reward for _, reward in found]).view(2, 2)).flatten()
+    weighted = torch.cat([-advantage * logps for advantage, (logps, _) in zip(advantages, found, strict=True)])
+    weighted.mean().backward()
+    plain.assert_close(run.gradients[0], {name: model.get_parameter(name).grad for name in run.gradients[0]})
 
 
 @pytest.mark.parametrize("script", ["distill", "draft", "decide"])

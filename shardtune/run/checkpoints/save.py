@@ -124,7 +124,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         return self
 
     def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
-        if isinstance(error, DataFailed):
+        if isinstance(error, DataFailed) and not self.state.has_ended:
             if not self.state.is_reporting:  # a step may have begun, but it has changed no weight
                 self.state.step, self.state.stream = self._finished
             if self._has_unsaved_steps or self.state.step > self._finished[0]:
