@@ -22,7 +22,7 @@ from shardtune.drafts.target import locate_base, make_target
 from shardtune.drafts.teachers.provider import StateProvider
 from shardtune.errors import UserError
 from shardtune.inference.load import load_served_tokenizer
-from shardtune.model.activations import count_saved_bytes
+from shardtune.model.activations import count_saved_bytes, find_fused_mlps
 from shardtune.model.footprint import Footprint, Unit
 from shardtune.model.parts import find_layers
 from shardtune.options.model import ModelOptions
@@ -109,7 +109,8 @@ class DraftFootprint(Footprint):
             self.saved_bytes, self.factor_bytes, self.token_flops = [], [], self.token_flops / 2
         layers = draft.list_layers()
         for layer in layers:  # Liger patches only the target
-            size = passes * count_saved_bytes(layer, None, self.width, dtype, device_type, has_dropout=False)[0]
+            mlps = find_fused_mlps(layer)
+            size = passes * count_saved_bytes(layer, None, self.width, dtype, device_type, False, mlps)[0]
             self.saved_bytes.append((size, size))
         self.factor_bytes += [0] * len(layers)
         sharded = [layer for model in draft.list_models() for layer in find_layers(model)]

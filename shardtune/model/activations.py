@@ -1,5 +1,6 @@
 """Count what a layer holds for each token, from its shapes alone."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,16 +25,17 @@ def count_saved_bytes(
     dtype: torch.dtype,
     device_type: str,
     has_dropout: bool,
-    is_fused: bool = True,
+    fused_mlps: Sequence[nn.Module] | None,
 ) -> tuple[float, float]:
     """Return the bytes with the model's own norms and MLP, and with Liger's. `has_dropout` is about LoRA's.
 
     Each projection keeps its inner side once, and attention and the MLP keep their inputs. A plain gated MLP also
     keeps its activation, a plain norm an fp32 copy of its input, and a recurrent layer many intermediate values.
-    If the layer `is_fused`, a gated MLP keeps only gate and up, Llama's norm only its input, and dropout only its mask.
+    In a fused layer, `fused_mlps` keep only gate and up, Llama's norm only its input, and dropout only its mask.
+    For a layer that is not fused, they are None.
     """
     shared, plain, liger = 2.0 * width, 0.0, 0.0  # in elements of the compute type
-    in_fused_mlps = {weight for mlp in find_fused_mlps(layer) for weight in mlp.parameters()}
+    is_fused, in_fused_mlps = fused_mlps is not None, set(nn.ModuleList(fused_mlps).parameters())
     by_dropout = 1 / dtype.itemsize if is_fused and not list(find_dora_layers(layer)) else 1.5
     for name, weight in layer.named_parameters():
         if "lora_A" in name and "expert" not in name:
@@ -43,7 +45,7 @@ def count_saved_bytes(
         if weight.ndim < 2 or "lora_" in name or "A_log" in name:
             continue
         inner = share_in_use(name, weight, config) * weight.numel() / width
-        if is_fused and weight in in_fused_mlps:
+        if weight in in_fused_mlps:
             shared += inner * 2 / 3
             continue
         is_mlp = any(word in name for word in ("mlp", "expert", "ffn", "feed_forward"))
@@ -69,6 +71,7 @@ def count_saved_bytes(
 
 
 def find_fused_mlps(layer: nn.Module) -> list[Any]:
+    """This traces each MLP, which takes milliseconds."""
     return [module for module in layer.modules() if is_gated_mlp(module) and not list(find_dora_layers(module))]
 
 

@@ -135,12 +135,14 @@ class Footprint:
             device_type=self.device_type,
             has_dropout=has_dropout,
         )
-        self.saved_bytes = [count(layer) for layer in layers]
-        self._mlp_bytes = [count(join_tiled(layer)) for layer in layers]  # the part of that which tiles divide
-        unfused = [count(layer, is_fused=False) for layer in layers]
+        mlps = {layer: find_fused_mlps(layer) for layer in layers}
+        self.saved_bytes = [count(layer, fused_mlps=mlps[layer]) for layer in layers]
+        # The part of that which tiles divide.
+        self._mlp_bytes = [count(join_tiled(layer), fused_mlps=mlps[layer]) for layer in layers]
+        unfused = [count(layer, fused_mlps=None) for layer in layers]
         self._unfused_bytes = np.subtract(unfused, self.saved_bytes).reshape(-1, 2).max(0, initial=0).tolist()
         # A fused MLP's backward pass holds so many more tensors of its inner width, without Liger and with it.
-        inner = max((mlp.down_proj.in_features for layer in layers for mlp in find_fused_mlps(layer)), default=0)
+        inner = max((mlp.down_proj.in_features for layer in layers for mlp in mlps[layer]), default=0)
         self._product_bytes = [(num_held + has_dropout) * inner * item for num_held in (4, 2)]
         # Where a product expands no 4-bit weights, it holds two results for each expert that a token chose.
         self._routed_bytes = 2 * count_chosen_experts(config) * self.width * item if has_experts(model) else 0

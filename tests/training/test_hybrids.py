@@ -18,7 +18,7 @@ from benchmarks.tiny_configs import build_tiny
 from shardtune.data.batching.packing import pack
 from shardtune.data.sample import Sample
 from shardtune.model import fast_path
-from shardtune.model.footprint import count_saved_bytes
+from shardtune.model.activations import count_saved_bytes
 from shardtune.model.kernels import recurrence
 from shardtune.model.kernels.layout import LEAST_HANDED_TOKENS, Layout, follow
 from shardtune.model.objective import FastPath
@@ -178,7 +178,7 @@ def test_the_memory_count_is_near_what_a_recurrent_module_saves(family):
         module = recurrence.Mixers(model, config).scanning[0]
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             module(torch.empty(1, 512, config.hidden_size, dtype=torch.bfloat16, requires_grad=True))
-    counted, _ = count_saved_bytes(module, config, config.hidden_size, torch.bfloat16, "cpu", has_dropout=False)
+    counted, _ = count_saved_bytes(module, config, config.hidden_size, torch.bfloat16, "cpu", False, fused_mlps=[])
     assert counted == pytest.approx(sum(storage.nbytes() for storage in storages.values()) / 512, rel=0.15)
 
 
