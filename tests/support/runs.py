@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import io
 import json
+import os
 import runpy
 import types
 from pathlib import Path
@@ -80,6 +81,7 @@ def run_script(world, settings, script="sft", faults=(), record_gradients=False,
     with contextlib.ExitStack() as stack:
         output = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         stack.enter_context(mock.patch.object(log, "draw_curves", lambda _: b""))  # half of a tiny run's time
+        stack.enter_context(mock.patch.object(os, "fsync", os.fstat))  # the disk takes as long as the run's own work
         stack.enter_context(cheap_scrypt())
         if record_gradients:
             stack.enter_context(note_gradients(world, run))

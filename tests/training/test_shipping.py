@@ -139,6 +139,8 @@ def test_every_scripts_export_keeps_small_updates(train, models, settings, tmp_p
         "decide": {"train_dataset": tiny.write_rows(tmp_path / "groups.jsonl", groups.make_rows([3] * 10))},
         "draft": {"method": "standalone", "draft_model_path": source, "model_name_or_path": models(), "lora_r": None},
     }[script]
+    if script == "draft":
+        own["acceptance_steps"] = 0  # decoding changes no weight, and takes most of the time
     settings = settings | {"script": script, "eval_dataset": None, "lora_dropout": None, "dtype": dtype} | own
     exact, rounded = (train(save_dtype=dtype, **settings).weights() for dtype in ("fp32", "bf16"))
     base = {name: weight.float() for name, weight in read_weights(source).items() if ".layers." in name}
