@@ -14,6 +14,7 @@ from shardtune.decisions.options import DecideOptions, FreezeDecisionsOptions, I
 from shardtune.distillation.options import DistillOptions
 from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions, choose_dump_options
 from shardtune.errors import UserError, explain_os_errors
+from shardtune.files.other_configs import run_convert
 from shardtune.grpo.options import GrpoOptions
 from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
 from shardtune.options.config_file import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
@@ -54,6 +55,7 @@ _HELP = """Fine-tune language models with PyTorch FSDP2.
     shardtune infer COMMAND ...       chat, evaluate, merge, score, speculate, regenerate, dump
     shardtune data COMMAND ...        inspect, freeze, encrypt, decrypt
     shardtune launch HOW sft ...      torchrun with time to save when stopped: one_node, multi_node, elastic, slurm
+    shardtune convert THEIRS.yml      write a config from axolotl's, LLaMA-Factory's or TRL's
     shardtune presets [NAME]          list the names that --config takes, or print one
     shardtune --version
 
@@ -138,6 +140,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands: dict[str, Callable[[Sequence[str]], None]] = {
         **{command: functools.partial(run_script, name) for command, name in SCRIPTS.items()},
         "launch": functools.partial(run_command, launchers, description=_LAUNCH_HELP),
+        "convert": functools.partial(run_convert, SCRIPT_OPTIONS),
         "presets": print_presets,
         "--version": lambda _: print(__version__),
     }

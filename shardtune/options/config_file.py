@@ -43,6 +43,10 @@ def name_program(script: str) -> str:
     return f"python {shlex.quote(shorten(find_script(script)))}"
 
 
+def spell_convert(config: str) -> str:
+    return f"{'shardtune' if _IS_INSTALLED else 'python -m shardtune'} convert {shlex.quote(config)}"
+
+
 def adapt_commands(text: str) -> str:
     """Rewrite help that shows commands as they are typed in a checkout."""
     scripts = "|".join(SCRIPTS.values())
@@ -69,7 +73,7 @@ class Entry:
 def read_config_or_preset(name: str) -> list[Entry]:
     presets, path = list_presets(), Path(name).expanduser()
     if path.exists() and not path.is_dir():
-        return _read_config(str(path))
+        return read_config(str(path))
     if name not in presets:
         hint = suggest(path.stem, presets) or f" The presets are: {', '.join(presets)}."
         raise UserError(f"Cannot read --config {name}: it is neither a file nor a preset.{hint}")
@@ -78,31 +82,39 @@ def read_config_or_preset(name: str) -> list[Entry]:
         dataclasses.replace(entry, value=entry.value.replace("examples/", examples, 1))
         if str(entry.value).startswith("examples/")
         else entry
-        for entry in _read_config(str(presets[name]))
+        for entry in read_config(str(presets[name]))
     ]
 
 
-def _read_config(path: str) -> list[Entry]:
+def read_config(path: str) -> list[Entry]:
     """Return scalars as text, like the command line's: YAML would read 1e-5 as a string and `on` as a boolean."""
     try:
         content = Path(path).read_bytes()
-        root, typed = yaml.compose(content), yaml.safe_load(content)
+        if path.endswith(".json"):  # which is YAML, but for tabs
+            content = content.replace(b"\t", b" ")
+        loader = yaml.SafeLoader(content)
+        root = loader.get_single_node()
+        own = {id(key) for key, _ in root.value} if isinstance(root, yaml.MappingNode) else set()
+        typed = root and loader.construct_document(root)  # which also puts the lines of `<<: *other` into `root`
     except OSError as error:
-        raise UserError(f"Cannot read --config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         reason = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else summarise(error)
-        raise UserError(f"--config {path} is not valid YAML ({reason}).") from None
+        raise UserError(f"The config {path} is not valid YAML ({reason}).") from None
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode) or not isinstance(typed, dict):
-        raise UserError(f"--config {path} must hold lines of the form `name: value`.")
+        raise UserError(f"The config {path} must hold lines of the form `name: value`.")
+    last = {key.value: key for key, _ in root.value}
     entries = []
     for key, node in root.value:
+        if id(key) not in own and last[key.value] is not key:
+            continue
         value = typed.get(key.value)
         if isinstance(node, yaml.ScalarNode):
             value = None if node.tag.endswith(":null") else node.value
-        elif isinstance(value, list) and not any(isinstance(item, dict) for item in value):
+        elif isinstance(value, list) and not any(isinstance(item, dict | list) for item in value):
             value = ",".join(str(item) for item in value)
         elif isinstance(node, yaml.MappingNode) and isinstance(value, dict):
             value = _read_mapping(node, value)

@@ -4,7 +4,6 @@ Each takes the option's value, and the values of all the options that the user g
 """
 
 import dataclasses
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +12,10 @@ from typing import Any
 from shardtune.options.config_file import TRUTH
 
 Given = Mapping[str, Any]
-_COLUMN_KEYS = {"field_messages": "messages", "field": "text", "text_column": "text", "field_tools": "tools"}
-_DETECTED_KEYS = {"ds_type", "message_property_mappings", "message_field_role", "message_field_content"}
+_SIGNS = {  # options that only this trainer has, one of which each of its configs has
+    "axolotl": {"base_model", "sequence_len", "micro_batch_size", "num_epochs", "adapter", "rl", "pretraining_dataset"},
+    "LLaMA-Factory": {"stage", "finetuning_type", "dataset", "template", "cutoff_len", "lora_rank"},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Advice:
     defaults: dict[str, Any] = dataclasses.field(default_factory=dict)  # the other trainer's, unless the user set them
     verdict: str = ""  # why there is nothing to write
     note: str = ""  # printed when the option is taken as it is
+    template: str = ""  # Jinja, which sample_format takes only from a file
+    is_essential: bool = False  # whether the job would be another without the option
 
     @property
     def is_exact(self) -> bool:
@@ -45,49 +48,44 @@ def unsupported(remark: str = "") -> Advice:
     return Advice(remark=remark, verdict="not supported: delete it")
 
 
-def _is_on(value: Any) -> bool:
+def other_job(remark: str = "Without it, this would be another kind of training") -> Advice:
+    return Advice(remark=remark, verdict="not supported", is_essential=True)
+
+
+def is_on(value: Any) -> bool:
     return TRUTH.get(str(value).lower(), False)
+
+
+def name_trainer(given: Given) -> str:
+    if isinstance(items := given.get("datasets"), list) and any(isinstance(x, dict) and "type" in x for x in items):
+        return "axolotl"
+    return next((trainer for trainer, signs in _SIGNS.items() if signs & given.keys()), "TRL")
+
+
+def name_script(given: Given) -> str:
+    """TRL's configs do not say which of its scripts they are for, but their options tend to show it."""
+    names = {name for name, value in given.items() if value is not None}
+    if "teacher_model_name_or_path" in names or is_on(given.get("kd_trainer")):
+        return "distill"
+    if name_trainer(given) != "TRL":
+        kind = given.get("rl") or given.get("stage") or "sft"
+        return {"sft": "sft", "pt": "sft", "grpo": "grpo"}.get(str(kind), "dpo")
+    if names & {"num_generations", "reward_funcs", "max_completion_length", "reward"}:
+        return "grpo"
+    signs = {"beta", "label_smoothing", "desirable_weight", "undesirable_weight", "precompute_ref_log_probs"}
+    return "dpo" if names & signs or given.get("loss_type") not in (None, "nll", "chunked_nll", "dft") else "sft"
 
 
 def no_bf16(_: str, given: Given) -> Advice:
     """Without bf16 or fp16, the others compute in the weights' type, which in TRL is fp32."""
-    return NOTHING if _is_on(given.get("fp16")) else Advice(defaults={"dtype": "fp32"})
+    return NOTHING if is_on(given.get("fp16")) else Advice(defaults={"dtype": "fp32"})
 
 
 def dtype(value: str, given: Given) -> Advice:
     """TRL's is the type of the weights. With fp32 weights, bf16 or fp16 is mixed precision, which is how ours works."""
-    if value == "float32" and (_is_on(given.get("bf16")) or _is_on(given.get("fp16"))):
+    if value == "float32" and (is_on(given.get("bf16")) or is_on(given.get("fp16"))):
         return NOTHING
     return write(dtype={"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[value])
-
-
-def use_peft(_: str, given: Given) -> Advice:
-    note = "--use_peft adapts every linear layer, where peft would choose a few. See --lora_target_modules."
-    is_chosen = given.get("lora_target_modules") or given.get("init_adapter")
-    return Advice({"lora": "true"}, defaults={"lora_init": "standard", "lora_r": "16"}, note="" if is_chosen else note)
-
-
-def factory_lora(_: str, given: Given) -> Advice:
-    rank = given.get("lora_rank") or "8"
-    defaults = {"lora_init": "standard", "lora_r": rank, "lora_alpha": str(2 * int(rank)), "lora_dropout": "0"}
-    return Advice({"lora": "true"}, defaults=defaults)
-
-
-def all_linear(_: str, given: Given) -> Advice:
-    """axolotl adds every linear layer to the named ones, and we take them all where none is named."""
-    return automatic("Delete lora_target_modules too") if given.get("lora_target_modules") else NOTHING
-
-
-def layer_pattern(value: str, _: Given) -> Advice:
-    """peft takes a regular expression, which as a rule ends in the layers' names: ...(q|k|v)_proj."""
-    if re.fullmatch(r"[\w.,\s-]*", value):
-        return write(lora_target_modules=value)
-    group = r"\((?:\?:)?([\w|]+)\)"
-    match = re.search(rf"(\w*){group}(\w*)\$?$", value)
-    if not match or "|" in re.sub(group, "", value):  # another branch has other names
-        return unsupported("Name the layers in place of a pattern; the default is every linear layer of the text model")
-    names = ",".join(f"{match[1]}{part}{match[3]}" for part in match[2].split("|"))
-    return write("It takes names, which count in every layer of the text model", lora_target_modules=names)
 
 
 def share_of_run(value: str, _: Given) -> Advice | None:
@@ -102,13 +100,88 @@ def held_out(value: str, _: Given) -> Advice:
 
 
 def cosine(value: str, given: Given) -> Advice:
-    return write(lr_scheduler_type=value if given.get("cosine_min_lr_ratio") is None else "cosine_with_min_lr")
+    return write(lr_scheduler_type=value) if given.get("cosine_min_lr_ratio") is None else NOTHING
 
 
 def cosine_floor(value: str, given: Given) -> Advice:
-    if given.get("lr_scheduler") != "cosine":
+    if given.get("lr_scheduler") not in (None, "cosine"):
         return NOTHING
-    return write(lr_scheduler_kwargs={"min_lr_rate": float(value)})
+    return write(lr_scheduler_type="cosine_with_min_lr", lr_scheduler_kwargs={"min_lr_rate": float(value)})
+
+
+def max_steps(value: str, given: Given) -> Advice:
+    """In transformers it overrides the epochs. In axolotl, as here, it only shortens the run, unless that streams."""
+    is_streamed = given.get("pretraining_dataset") or is_on(given.get("streaming"))
+    if int(value) < 1 or (name_trainer(given) == "axolotl" and not is_streamed):
+        return write(max_steps=value)
+    return write("The epochs are raised so that max_steps ends the run", max_steps=value, num_train_epochs=value)
+
+
+def epochs(value: str, given: Given) -> Advice:
+    is_overridden = "num_train_epochs" in max_steps(given.get("max_steps") or "-1", given).settings
+    return NOTHING if is_overridden else write(num_train_epochs=value)
+
+
+def warmup_ratio(value: str, given: Given) -> Advice:
+    return NOTHING if float(given.get("warmup_steps") or 0) else write(warmup_ratio=value)
+
+
+def warmup_steps(value: str, given: Given) -> Advice:
+    return NOTHING if given.get("warmup_ratio") and not float(value) else write(warmup_steps=value)
+
+
+def batch_size(value: str, given: Given) -> Advice:
+    """axolotl's counts the rows of one GPU."""
+    return write(gradient_accumulation_steps=str(int(value) // int(given.get("micro_batch_size") or 1)))
+
+
+def resume(value: str, _: Given) -> Advice:
+    if re.search(r"checkpoint-\d+/?$", value):
+        return unsupported("That checkpoint is not ours. Start from it, as model_name_or_path or init_adapter")
+    return write(resume=value)
+
+
+def trackers(_: str, given: Given) -> Advice:
+    """axolotl has a switch for each, and a project implies it."""
+    is_used = {
+        "wandb": is_on(given.get("use_wandb", bool(given.get("wandb_project")))),
+        "tensorboard": is_on(given.get("use_tensorboard")),
+        "mlflow": is_on(given.get("use_mlflow", bool(given.get("mlflow_experiment_name")))),
+    }
+    is_used["wandb"] &= given.get("wandb_mode") not in ("disabled", "offline")
+    return Advice(defaults={"report_to": ",".join(name for name in is_used if is_used[name]) or "none"})
+
+
+def hub_model_id(value: str, given: Given) -> Advice:
+    if name_trainer(given) != "axolotl" or "push_to_hub" in given:
+        return write(hub_model_id=value)
+    return write("The result is uploaded, privately, at the end", hub_model_id=value, push_to_hub="true")
+
+
+def unfrozen(value: str, _: Given) -> Advice:
+    whole = re.sub(r"\[\d*:\d*\](?=,|$)", "", value)
+    return write(
+        "" if whole == value else "Whole weights train, not some rows: see lora_tokens", unfrozen_parameters=whole
+    )
+
+
+def rewards(value: str, _: Given) -> Advice:
+    """A name is one of TRL's own, or a function with its module. Anything else is a model, or a script's own."""
+    names = []
+    for name in value.split(","):
+        module, _dot, function = name.rpartition(".")
+        if "/" in name or not (
+            module or name in ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+        ):
+            return unsupported(f"{name} is no function in a module. Name each reward as FILE.py:FUNCTION")
+        file = f"{module.replace('.', '/')}.py"
+        names.append(f"{file if Path(file).is_file() else module or 'trl.rewards'}:{function}")
+    return write(reward=",".join(names))
+
+
+def sft_weight(value: str, given: Given) -> Advice:
+    """LLaMA-Factory adds it to what ORPO has anyway."""
+    return write(sft_weight=f"{float(value) + (given.get('pref_loss') == 'orpo'):g}")
 
 
 def evals_per_epoch(value: str, given: Given) -> Advice:
@@ -117,6 +190,10 @@ def evals_per_epoch(value: str, given: Given) -> Advice:
     if int(value) > 1:
         return automatic("The default is about ten evaluations a run; see eval_steps")
     return write(eval_strategy="epoch") if int(value) else NOTHING
+
+
+def factory_tokens(_: str, given: Given) -> Advice:
+    return write(added_tokens=",".join(filter(None, map(given.get, ("add_tokens", "add_special_tokens")))))
 
 
 def beta(value: str, given: Given) -> Advice:
@@ -128,7 +205,7 @@ def beta(value: str, given: Given) -> Advice:
 
 
 def temperature(value: str, given: Given) -> Advice:
-    return write(temperature=value) if "teacher_model_name_or_path" in given else unsupported()
+    return write(temperature=value) if name_script(given) in ("distill", "grpo") else unsupported()
 
 
 def kd_weights(_: str, given: Given) -> Advice:
@@ -143,7 +220,7 @@ def special_tokens(value: dict[str, Any], given: Given) -> Advice:
     remark = f"The tokenizer keeps its own {' and '.join(lost)}" if lost else ""
     if settings := {name: text for name, text in settings.items() if text}:
         return Advice(settings, remark)
-    return unsupported(remark) if lost else automatic("No pad token is needed")
+    return unsupported(remark) if lost else automatic()
 
 
 def tokens(value: Any, given: Given) -> Advice:
@@ -165,83 +242,4 @@ def template_path(value: str, _: Given) -> Advice:
 
 
 def template_text(value: str, _: Given) -> Advice:
-    if "{" in value:
-        return unsupported("Save the template as a file, and name that as sample_format")
-    return write(sample_format=value)
-
-
-def _name_dataset(path: str, config: str | None, split: str | None) -> str:
-    """Return a dataset as --train_dataset names it."""
-    is_default_split = split in (None, "train")
-    if Path(path).expanduser().exists() or path.startswith(("/", ".", "~")):
-        return path if is_default_split or Path(path).suffix else f"{path}/{split}"
-    name = f"{path}#{config}" if config else path
-    return name if is_default_split else f"{name}@{split}"
-
-
-def dataset_name(value: str, given: Given) -> Advice:
-    """TRL evaluates on the test split, if at all."""
-    config, split = given.get("dataset_config"), given.get("dataset_train_split")
-    if "[" in (split or ""):
-        return datasets([{"path": value, "name": config, "split": split}], given)
-    train, test = (_name_dataset(value, config, each) for each in (split, given.get("dataset_test_split") or "test"))
-    strategy = given.get("eval_strategy") or given.get("evaluation_strategy") or "no"
-    evaluates = strategy != "no" and test != train and not given.get("eval_fraction")
-    return Advice({"train_dataset": train}, defaults={"eval_dataset": test} if evaluates else {})
-
-
-def dataset_part(_: str, given: Given) -> Advice:
-    return NOTHING if given.get("dataset_name") else unsupported("A Hub dataset is named OWNER/NAME#CONFIG@SPLIT")
-
-
-def datasets(value: Any, _: Given, option: str = "train_dataset") -> Advice:
-    """Translate a list of `load_dataset`'s arguments, as TRL and axolotl have it."""
-    names: list[str] = []
-    weights, remarks = [], []
-    columns: dict[str, set[str | None]] = {part: set() for part in _COLUMN_KEYS.values()}
-    items = [{"path": value}] if isinstance(value, str) else value
-    for item in items:
-        item = {key: each for key, each in item.items() if each is not None}
-        path, (split, _bracket, rows) = item.pop("path"), str(item.pop("split", "train")).partition("[")
-        if "/" not in path and isinstance(files := item.get("data_files"), str | list):  # the path is a format
-            names.append(files if isinstance(files, str) else ",".join(files))
-            del item["data_files"]
-        else:
-            names.append(_name_dataset(path, item.pop("name", None), split))
-        share = re.fullmatch(r":(\d+)%\]", rows) if option == "train_dataset" else None
-        weights += [str(int(share[1]) / 100) if share else "1"] * len(names[-1].split(","))
-        if rows:
-            remarks.append("A weight takes a seeded share of the rows" if share else f"The slice [{rows} is lost")
-        found = {_COLUMN_KEYS[key]: item.pop(key) for key in _COLUMN_KEYS.keys() & item.keys()}
-        for part in columns:
-            columns[part].add(found.get(part))
-        if item.pop("type", None):
-            remarks.append("The layout is detected, and the chat template replaces the prompt of its type")
-        if lost := sorted(item.keys() - _DETECTED_KEYS):
-            remarks.append(f"Not supported in a dataset: {', '.join(lost)}")
-    settings = {option: ",".join(names)}
-    if set(weights) != {"1"}:
-        settings["dataset_weights"] = ",".join(weights)
-    shared = {part: name for part, found in columns.items() for name in found if name and len(found) == 1}
-    if any(len(found) > 1 for found in columns.values()):
-        remarks.append("One mapping of columns serves all datasets, and the usual names need none")
-    return Advice(settings, ". ".join(dict.fromkeys(remarks)), {"columns": shared} if shared else {})
-
-
-def registered(value: str, given: Given, option: str = "train_dataset") -> Advice:
-    """Translate LLaMA-Factory's names of datasets, which its dataset_info.json explains."""
-    if "dataset" not in given:
-        return Advice({option: value})
-    folder, names = Path(given.get("dataset_dir") or "data"), [name.strip() for name in value.split(",")]
-    try:
-        registry = json.loads((folder / "dataset_info.json").read_bytes())
-        paths = [
-            _name_dataset(item["hf_hub_url"], item.get("subset"), item.get("split"))
-            if "hf_hub_url" in item
-            else str(folder / item["file_name"])
-            for item in (registry[name] for name in names)
-        ]
-    except (OSError, ValueError, KeyError):
-        remark = f"It takes files or Hub names. These are guesses, since {folder}/dataset_info.json gave none"
-        return Advice({option: ",".join(str(folder / f"{name}.json") for name in names)}, remark)
-    return Advice({option: ",".join(paths)}, "The layout is detected; columns and roles map unusual names")
+    return Advice(template=value) if "{" in value else write(sample_format=value)

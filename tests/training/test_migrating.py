@@ -141,7 +141,7 @@ def test_an_axolotl_config_works_at_the_second_try(tmp_path):
         )
     )
     assert "sample_packing: automatic: delete it" in error and "adam_beta3: not supported" in error
-    assert "Here max_steps only shortens the run" in error and "Did you mean" not in error
+    assert f"convert {path}`" in error.splitlines()[-1] and "Did you mean" not in error
 
 
 def test_a_llama_factory_config_works_at_the_second_try(tmp_path, monkeypatch):
@@ -190,6 +190,7 @@ def test_another_option_with_a_like_name_is_not_suggested(name):
         ("--rl orpo", r"`--loss_type orpo`, and run .*dpo"),
         ("--beta 0.2", r"keep it, and run .*dpo"),
         ("--teacher_model_name_or_path t --beta 1", r"`--kl_direction reverse`, and run .*distill"),
+        ("--max_completion_length 9", r"`--max_new_tokens 9`, and run .*grpo"),
         ("--stage ppo", "another kind of training"),
     ],
 )
