@@ -16,7 +16,8 @@ from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions
 from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.other_configs import run_convert
 from shardtune.grpo.options import GrpoOptions
-from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions, RegenerateOptions
+from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions
+from shardtune.inference.regenerate_options import RegenerateOptions
 from shardtune.options.config_file import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
 from shardtune.options.data import FreezeOptions
 from shardtune.options.files import DecryptOptions, EncryptOptions

@@ -20,7 +20,8 @@ from shardtune.options.config_file import SCRIPTS, TRUTH, Entry, adapt_commands,
 from shardtune.options.hub_adapters import name_adapter
 from shardtune.options.review import Review, list_alternatives, name_type
 
-_CUMULATIVE = ("where", "skip_rows", "image")  # if only the last one counted, the others would be lost in silence
+# If only the last of these counted, the others would be lost in silence.
+_CUMULATIVE = ("where", "skip_rows", "image", "reward", "reward_weights")
 
 
 def option(
