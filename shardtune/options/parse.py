@@ -3,6 +3,7 @@
 import argparse
 import copy
 import dataclasses
+import functools
 import inspect
 import itertools
 import json
@@ -82,6 +83,7 @@ class Options:
 O = TypeVar("O", bound=Options)  # noqa: E741
 
 
+@functools.cache
 def declared_fields(cls: type[Options]) -> dict[str, dataclasses.Field[Any]]:
     fields = (field for field in dataclasses.fields(cls) if "help" in field.metadata)
     return {field.name: field for field in fields if field.name not in cls.omitted}
