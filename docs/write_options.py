@@ -10,30 +10,39 @@ MIGRATING = PAGE.with_name("migrating.md")
 MARK = "<!-- `make docs` writes the rest. -->\n"
 # Our options, for those of other trainers whose rule in the table is a function, or only a remark.
 LEADS_TO = {
+    "added_tokens": "add_tokens add_special_tokens",
     "added_tokens eos_token": "special_tokens tokens",
     "beta kl_direction": "beta",
     "best_metric": "metric_for_best_model",
     "columns": "dataset_text_field",
-    "config_overrides": "router_aux_loss_coef",
+    "config_overrides": "router_aux_loss_coef moe_aux_loss_coef",
     "cpu_offload": "fsdp_config",
     "dtype": "bf16 torch_dtype",
     "eval_dataset": "dataset_test_split test_datasets",
     "eval_fraction": "test_split_size val_set_size val_size",
     "eval_strategy": "evals_per_epoch",
-    "global_batch_size": "batch_size",
+    "gradient_accumulation_steps": "batch_size",
+    "init_adapter": "adapter_name_or_path",
     "kl_weight": "kd_alpha kd_ce_alpha",
-    "lora": "use_peft finetuning_type",
-    "lora_target_modules": "lora_target_linear",
+    "lora": "use_peft adapter finetuning_type",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "lora_target_linear lora_target",
     "lora_tokens": "peft_trainable_token_indices",
     "lr_scheduler_kwargs": "cosine_min_lr_ratio",
     "max_length": "sequence_len",
+    "num_train_epochs": "num_epochs",
     "per_device_train_batch_size": "micro_batch_size",
-    "ref_model_name_or_path": "ref_model_adapters",
-    "report_to": "use_wandb",
+    "ref_model_name_or_path": "ref_model ref_model_adapters",
+    "report_to": "use_wandb use_tensorboard use_mlflow",
+    "resume": "resume_from_checkpoint",
+    "reward": "reward_funcs",
     "sample_format": "chat_template_path chat_template_jinja",
+    "sft_weight": "pref_ftx",
     "temperature": "temperature",
     "template_kwargs": "enable_thinking",
     "train_dataset": "dataset_name datasets dataset_config dataset_train_split pretraining_dataset dataset",
+    "use_dora": "peft_use_dora",
+    "use_rslora": "peft_use_rslora",
 }
 sys.path.insert(0, str(PAGE.parent.parent))
 
@@ -96,7 +105,7 @@ def render() -> str:
 
 
 def render_migrating() -> str:
-    from shardtune.options.other_trainers import OTHER_MEANINGS, RULES, SCRIPT_OF, TABLE
+    from shardtune.options.other_trainers import RULES, SCRIPT_OF, TABLE
     from shardtune.options.translations import Advice
 
     def quote(names: typing.Iterable[str]) -> str:
@@ -114,13 +123,8 @@ def render_migrating() -> str:
             rows.setdefault(tuple(sorted(ours)), {trainer: [] for trainer in TABLE})[trainer].append(name)
         elif not any(each.verdict.startswith("automatic") for each in advice):
             unsupported.append(name)
-    meanings = (f"`{name}` {text}." for name, text in OTHER_MEANINGS.items() if isinstance(text, str))
-    lines = [""]
-    for text in (
-        f"**The same name, another meaning.** {' '.join(meanings)}",
-        f"**Not supported:** {quote(unsupported)}, and any name that is neither here nor ours.",
-    ):
-        lines += [textwrap.fill(text, 120, break_on_hyphens=False), ""]
+    text = f"**Not supported, or only at their defaults:** {quote(unsupported)}, and any other name that is not ours."
+    lines = ["", textwrap.fill(text, 120, break_on_hyphens=False), ""]
     lines += [f"| {' | '.join(TABLE)} | shardtune |", "|---|---|---|---|"]
     for options, theirs in sorted(rows.items()):
         cell = ", ".join(f"`{name}` ({SCRIPT_OF[name]}.py)" if name in SCRIPT_OF else f"`{name}`" for name in options)

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from shardtune.errors import UserError, suggest
-from shardtune.options.config_file import TRUTH, Entry, name_program, parse_scalar
+from shardtune.options.config_file import TRUTH, Entry, name_program, parse_scalar, spell_convert
 from shardtune.options.other_trainers import OTHER_MEANINGS, OTHER_VALUES, SCRIPT_OF, apply_rule, look_up
 from shardtune.options.translations import NOTHING, Advice, unsupported
 
@@ -27,7 +27,10 @@ _BOUNDS = {"at least": operator.ge, "at most": operator.le, "above": operator.gt
 
 
 class Review:
-    """`fields` and `hints` are the command's options. Other trainers' are looked up only if it `knows_others`."""
+    """`fields` and `hints` are the command's options. Other trainers' are looked up only if it `knows_others`.
+
+    The `convert` command, which `converts`, writes down the values that the advice leads to.
+    """
 
     def __init__(
         self,
@@ -35,6 +38,7 @@ class Review:
         fields: Mapping[str, dataclasses.Field[Any]],
         hints: Mapping[str, Any],
         knows_others: bool,
+        converts: bool = False,
     ) -> None:
         self.mistakes: dict[Entry, str] = {}
         self.changes: dict[Entry, str] = {}  # what to do with another trainer's option
@@ -42,10 +46,13 @@ class Review:
         self.notes: list[str] = []
         self._fields, self._hints, self._knows_others = fields, hints, knows_others
         self._written = {entry.name: entry.value for entry in entries}
-        self._is_foreign = any(self._look_up(entry.name) for entry in entries)
+        self._is_foreign = converts or any(self._look_up(entry.name) for entry in entries)
         self._set: dict[tuple[bool, str], tuple[Any, Entry]] = {}  # by whether it is a flag, and by name
-        self._advised: dict[Entry, Advice] = {}
-        self._cautions: list[str] = []
+        self.advised: dict[Entry, Advice] = {}
+        self._other_defaults = _OTHER_DEFAULTS
+        if path := next((entry.path for entry in entries if entry.path and self._look_up(entry.name)), None):
+            command = spell_convert(path)
+            self._other_defaults = f"Defaults differ between trainers. `{command}` writes our config, with theirs."
 
         firsts: dict[tuple[str, str], Entry] = {}
         for entry in sorted(entries, key=lambda entry: entry.name not in fields):  # ours first, so that they stay
@@ -56,13 +63,13 @@ class Review:
             else:
                 self._take_theirs(entry)
         # The advice is worded last, since it leaves out what other options already set.
-        if self._is_foreign and (self._advised or self.changes):
-            for entry in firsts.values():
+        if self._is_foreign and (converts or self.advised or self.changes):
+            for entry in sorted(firsts.values(), key=lambda entry: entry.name == "max_steps"):  # it sets the epochs
                 self._compare_meanings(entry)
-        for entry, advice in self._advised.items():
+        for entry, advice in self.advised.items():
             self.changes[entry] = self._word_advice(entry, advice)
         if self._is_foreign:
-            self.notes.append(_OTHER_DEFAULTS)
+            self.notes.append(self._other_defaults)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -75,15 +82,14 @@ class Review:
         entries = sorted(problems, key=lambda entry: (not entry.path, entry.line))
         lines = [f"line {entry.line}: {problems[entry]}" if entry.path else problems[entry] for entry in entries]
         path = entries[0].path
-        if len(lines) == 1 and not then and not self._cautions:
+        if len(lines) == 1 and not then and self._other_defaults == _OTHER_DEFAULTS:
             return UserError(f"{path}, {lines[0]}" if path else lines[0])
         title = f"Change these options of {path}:" if path else "Change these options:"
         lines = [title, *(f"  {line}" for line in lines)]
         if then:
             lines.append(f"After that: {then}")
-        lines += self._cautions
         if self._is_foreign:
-            lines.append(_OTHER_DEFAULTS)
+            lines.append(self._other_defaults)
         return UserError("\n".join(lines))
 
     def _look_up(self, name: str) -> tuple[str, Any] | None:
@@ -138,11 +144,11 @@ class Review:
         try:
             values = self._convert(advice.settings)
         except UserError as error:
-            self._advised[entry] = unsupported(str(error).removesuffix("."))
+            self.advised[entry] = unsupported(str(error).removesuffix("."))
             return
         lacking = advice.settings.keys() - values.keys()
         if lacking - SCRIPT_OF.keys():
-            self._advised[entry] = unsupported()
+            self.advised[entry] = unsupported()
             return
         is_taken, settings = is_trl and advice.is_exact and not lacking, dict(advice.settings)
         for name, value in values.items():
@@ -162,22 +168,20 @@ class Review:
             if advice.note:
                 self.notes.append(advice.note)
         else:
-            self._advised[entry] = dataclasses.replace(advice, settings=settings)
+            self.advised[entry] = dataclasses.replace(advice, settings=settings)
 
     def _compare_meanings(self, entry: Entry) -> None:
         rule, key = OTHER_MEANINGS.get(entry.name), (not entry.path, entry.name)
-        if not rule or key not in self._set or not TRUTH.get(str(entry.value).lower(), entry.value):
+        if not rule or entry.value is None or self._set.get(key, (None, None))[1] is not entry:
             return
-        if isinstance(rule, str):
-            self._cautions.append(f"Here {_spell_name(entry)} {rule}.")
-        elif (advice := apply_rule(rule, entry.value, self._written)) and not advice.is_exact:
+        if (advice := apply_rule(rule, entry.value, self._written)) and advice != Advice({entry.name: entry.value}):
             del self._set[key]
             self._follow(entry, advice)
 
     def _word_advice(self, entry: Entry, advice: Advice) -> str:
         """Say what to write, with those of the other trainer's defaults that no option replaces."""
         settings = dict(advice.settings)
-        spoken_for = {*self._written, *(name for other in self._advised.values() for name in other.settings)}
+        spoken_for = {*self._written, *(name for other in self.advised.values() for name in other.settings)}
         for name, value in advice.defaults.items():
             if name in self._fields and name not in self.values:
                 settings[name] = value
@@ -185,6 +189,8 @@ class Review:
             elif name not in self._fields and name in SCRIPT_OF and name not in spoken_for:
                 settings[name] = value
         text = advice.verdict or "changes nothing: delete it"
+        if advice.template:
+            settings["sample_format"] = "A_FILE_WITH_THE_TEMPLATE.jinja"
         if settings == {entry.name: entry.value}:
             text = "keep it"
         elif settings:
