@@ -10,6 +10,7 @@ from shardtune.files.faults import BadRow
 from shardtune.files.image_rows import MARK
 from shardtune.files.layouts import Conversation, Exchange
 from shardtune.files.prompt_rows import drop_last_reply, find_answer
+from shardtune.files.spellings import DEFAULT_SYSTEM
 
 PICTURE_MARK = re.compile(f"{MARK}[^{MARK}]*{MARK}")
 
@@ -47,5 +48,5 @@ def make_reward_row(
             text = text if answer["tool_calls"][0]["function"]["name"] in text else None
     elif answer:
         text = answer["content"]
-    others = {key: value for key, value in fields.items() if key not in ("prompt", "completion")}
+    others = {key: value for key, value in fields.items() if key not in ("prompt", "completion", DEFAULT_SYSTEM)}
     return RewardRow(where, protected, prompt, others, text and drop_end(text, cutter.template.stops))

@@ -9,7 +9,7 @@ from shardtune.files.faults import BadRow, notify
 from shardtune.files.image_rows import take_message_images
 from shardtune.files.parts import Part, read_calls, read_parts, read_result, weigh_ranges
 from shardtune.files.spellings import MARKS, PARTS, PROMPT_MARKS, ROLES, name_role, normalise_name, spell_key
-from shardtune.files.values import Fields, refuse_media, to_list, to_structure, to_text
+from shardtune.files.values import Fields, refuse_media, to_list, to_structure, to_text, to_weight
 from shardtune.options.config_file import name_program
 
 Message = dict[str, Any]
@@ -34,6 +34,7 @@ class _Turn(NamedTuple):
     names: dict[str, str]  # its name and tool_call_id
     joins: bool = False  # the reply before it, as a part of the same turn
     is_open: bool = False  # the next reply joins it
+    is_cut: bool = False  # it stops midway, so its end is not trained
 
 
 class MessageReader:
@@ -146,7 +147,9 @@ class MessageReader:
         given = {name: fields.take(name) for name in ("tool_call_id", "name")}
         names = {name: to_text(value, f"its {name}") for name, value in given.items() if value not in (None, "")}
         joins = is_piece or (role == "call" and not reasoning)
-        yield from self._split_results(_Turn("assistant" if is_reply else role, parts, weight, names, joins, is_piece))
+        is_cut = is_reply and bool(to_weight(fields.take("is_cut") or 0, "is_cut"))
+        turn = _Turn("assistant" if is_reply else role, parts, weight, names, joins, is_piece, is_cut)
+        yield from self._split_results(turn)
 
     def _split_results(self, turn: _Turn) -> Iterator[_Turn]:
         """Each tool result among a message's parts is a turn of its own."""
@@ -189,6 +192,8 @@ def _to_message(turn: _Turn) -> Message:
     own = 1.0 if turn.weight is None else turn.weight
     if not is_reply:
         return message | {"pieces": Pieces([], texts, 0.0)} if any(weights) else message
+    if turn.is_cut and not calls and any(weights or {own}):
+        return message | {"pieces": Pieces(thoughts, texts, 0.0)}
     if len(weights) > 1:
         return message | {"pieces": Pieces(thoughts, texts, of_calls.pop() if of_calls else own)}
     weight = weights.pop() if weights else own

@@ -43,15 +43,21 @@ class _Fault(Exception):
 
 
 class Rewards:
-    """`names` and `weights` are those of --reward and --reward_weights. Creating it runs the users' files."""
+    """`names` and `weights` are those of --reward and --reward_weights. Creating it runs the users' files.
 
-    def __init__(self, names: Sequence[str], weights: Sequence[str | float], chat_format: ChatFormat) -> None:
+    Set `is_protected` if the model's weights are: its replies are then kept out of errors, as a protected row is.
+    """
+
+    def __init__(
+        self, names: Sequence[str], weights: Sequence[str | float], chat_format: ChatFormat, is_protected: bool = False
+    ) -> None:
         functions = load_functions([name for name in names if name not in BUILT_IN])
         short = [name.rpartition(":")[2] for name in names]
         self.names = [own if short.count(own) == 1 else name for own, name in zip(short, names, strict=True)]
         self.weights = np.array([float(weight) for weight in weights] or [1.0] * len(names))
         self._functions = {own: functions[name] for own, name in zip(self.names, names, strict=True) if ":" in name}
         self._chat_format, self._columns = chat_format, dict[str, None]()
+        self._is_protected = is_protected
         self._reader = choose_reader(TurnCutter(chat_format.text, chat_format.template, "template"))
 
     def check(self, row: RewardRow) -> None:
@@ -102,7 +108,7 @@ class Rewards:
             values = call_function(self._functions[name], arguments | helpers)
             values = list(values) if np.iterable(values) and not isinstance(values, str | dict) else None
         except (Exception, SystemExit) as error:  # a reward may run a reply's code, which may call exit()
-            raise _Fault(describe_failure(error, any(row.protected for row in rows))) from None
+            raise _Fault(describe_failure(error, self._is_protected or any(row.protected for row in rows))) from None
         if values is None or len(values) != sum(map(len, groups)):
             count = "no list" if values is None else f"{len(values):,} values"
             raise _Fault(f"returned {count} for {sum(map(len, groups)):,} completions. Return one number for each.")

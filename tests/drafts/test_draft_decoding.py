@@ -227,6 +227,7 @@ def test_regenerate_answers_each_turn_as_the_target_would_alone(command, models,
                 prompt = tokenizer.apply_chat_template(row["messages"][:turn], add_generation_prompt=True)["input_ids"]
                 reply = model.generate(torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :]
                 earlier = earlier | {"content": tokenizer.decode(reply).removesuffix("<|im_end|>")}
+                earlier |= {} if reply[-1] == tokenizer.eos_token_id else {"is_cut": True}
             assert message == earlier
     with pytest.raises(UserError, match="already exists"):
         command("regenerate", output=tmp_path / "out.jsonl", **settings)
@@ -245,13 +246,13 @@ def test_regenerate_resumes_and_keeps_protected_rows_encrypted(command, models, 
         "password_file": tmp_path / "password",
     }
     monkeypatch.setattr(regenerate, "encrypt_bytes", make_age)  # the same format, without seconds of scrypt a part
-    rewrite, calls = regenerate._Writer.rewrite, []
+    rewrite, calls = regenerate.Rewriter.rewrite, []
 
     def fail_once(*args):
         calls.append(1)
         return rewrite(*args) if len(calls) != 2 else 1 / 0
 
-    monkeypatch.setattr(regenerate._Writer, "rewrite", fail_once)
+    monkeypatch.setattr(regenerate.Rewriter, "rewrite", fail_once)
     with pytest.raises(ZeroDivisionError):
         command("regenerate", **settings)
     assert not any(b"Be bri" in file.read_bytes() for file in private.rglob("*") if file.is_file())
@@ -306,7 +307,7 @@ def test_regenerate_passes_weights_and_template_arguments_on(command, models, tm
     settings = {"model_name_or_path": models(), "max_new_tokens": 1}
     command("regenerate", dataset=tmp_path / "in.jsonl", output=tmp_path / "out.jsonl", **settings)
     written = json.loads((tmp_path / "out.jsonl").read_text())
-    assert written["messages"][1]["content"] != "old"
+    assert written["messages"][1]["content"] != "old" and written["messages"][1].pop("is_cut")
     written["messages"][1]["content"] = "old"
     assert written == row
 

@@ -1,5 +1,6 @@
 """What is done with a model that saw images: its exports, its replies, and infer.py's evaluate and chat."""
 
+import base64
 import contextlib
 import functools
 import io
@@ -225,4 +226,30 @@ def test_images_that_cannot_be_shown_are_refused(base, models, rows, run_infer, 
     run_infer("chat", image="absent.png", fails="--image absent.png is no file", **seeing)
     run_infer("chat", image=picture, model_name_or_path=models(), fails="Images need a vision-language model")
     run_infer("evaluate", dataset=rows, against=models(), fails="Images need a vision-language model", **seeing)
-    run_infer("regenerate", dataset=rows, output=tmp_path / "own.jsonl", fails="has image content", **seeing)
+    run_infer(
+        "regenerate",
+        dataset=rows,
+        output=tmp_path / "own.jsonl",
+        fails="has image content",
+        model_name_or_path=models(),
+    )
+
+
+def test_regenerate_answers_about_pictures_in_rows_that_training_reads(base, rows, run_infer, tmp_path):
+    """The first picture is in the row itself, and the others are files beside it."""
+    given = [json.loads(line) for line in rows.read_text().splitlines()]
+    given[0]["images"] = [base64.b64encode(rows.with_name("0.png").read_bytes()).decode()]
+    del given[1]["messages"][-1]
+    folder, output = base("idefics3"), tmp_path / "own.jsonl"
+    dataset = tiny.write_rows(rows.with_name("mixed.jsonl"), given)
+    run_infer("regenerate", model_name_or_path=folder, dataset=dataset, output=output, max_new_tokens=COUNT)
+    written = [json.loads(line) for line in output.read_bytes().splitlines()]
+    with_replies = [write_row(*row) for row in ROWS]
+    for row, own in zip(with_replies, written, strict=True):
+        row["messages"][-1] = own["messages"][-1]
+    measure = functools.partial(run_infer, "evaluate", model_name_or_path=folder, json=True)
+    expected = json.loads(measure(dataset=tiny.write_rows(rows.with_name("answered.jsonl"), with_replies)))
+    assert json.loads(measure(dataset=output))["loss"] == pytest.approx(expected["loss"], rel=1e-6)
+    measure(dataset=rows, max_new_tokens=COUNT, output=tmp_path / "replies.jsonl")
+    replies = [json.loads(line)["replies"][0]["reply"] for line in (tmp_path / "replies.jsonl").open()]
+    assert [row["messages"][-1]["content"] for row in written] == replies
