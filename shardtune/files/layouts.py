@@ -263,7 +263,7 @@ def build_turns(value: Any, role: str, reader: MessageReader) -> list[Message]:
     """A prompt or a completion is a string, a message, or a list of messages."""
     items = to_list(value)
     keys = {spell_key(key) for item in items if isinstance(item, dict) for key in item}
-    if keys & {"role", "from"} or find_role(items[0], {}):
+    if keys & {"role", "from", reader.role_key} or find_role(items[0], {}):
         return reader.read(items)
     if isinstance(value, list) and isinstance(value[0], dict):  # parts of one message
         return reader.read([{"role": role, "content": value}])

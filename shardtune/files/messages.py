@@ -42,7 +42,7 @@ class MessageReader:
 
     def __init__(self, protected: bool, keys: Mapping[str, Any], roles: Mapping[str, str]) -> None:
         self.protected, self._keys = protected, keys  # the parts of --columns that may be keys of a message
-        self._roles = roles
+        self._roles, self.role_key = roles, spell_key(keys.get("role", "role"))
         self.keys_found: set[str] = set()
         self.tools: list[Any] = []  # any that the messages hold
 
