@@ -207,7 +207,11 @@ def _build_conversation(
         _add_system(messages, parts["system"], reader)
     if not (replies := [message for message in messages if message["role"] == "assistant"]):
         advice = advise_on_pair({"messages", *names})
-        raise BadRow(advice or "the conversation has no assistant message, so there is nothing to train on. Add one.")
+        raise BadRow(
+            advice
+            or "the conversation has no assistant message, so there is nothing to train on. Add one. "
+            f"`{name_program('grpo')}` trains on the model's own replies."
+        )
     if "reasoning" in parts:
         reasoning, key = to_text(parts["reasoning"], "the reasoning"), keys["reasoning"]
         is_guessed = spell_key(key) in spellings.FALLBACK_COLUMNS["reasoning"]

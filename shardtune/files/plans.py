@@ -162,5 +162,8 @@ def _explain_no_layout(
     shown = ", ".join(repr(key[:30]) for key in keys[:12])
     columns = "the row's columns" if protected or not keys else f"the row's columns ({shown})"
     if len(missing := {"prompt", "completion"} - found) == 1:
-        return f"{columns} include no {missing.pop()}. Add one, or name it with --columns PART=COLUMN."
+        advice = f"{columns} include no {min(missing)}. Add one, or name it with --columns PART=COLUMN."
+        if "prompt" in found:
+            advice += f" `{name_program('grpo')}` trains on the model's own replies."
+        return advice
     return f"{columns} match no known layout, such as messages, prompt and completion, or text. {_MAP_THEM}"
