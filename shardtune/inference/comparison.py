@@ -64,7 +64,7 @@ def estimate_share(sums: np.ndarray) -> Interval:
     value, low, high = compare(sums, sums * [0, 1]).values()
     if value is None or low is None or high is None:
         return {"value": value, "low": None, "high": None}
-    margin = high - value if high - low > 1e-12 else _find_unseen_share(np.count_nonzero(sums[:, 1]))
+    margin = high - value if high - low > 1e-12 else _find_unseen_share(int(np.count_nonzero(sums[:, 1])))
     return {"value": value, "low": max(value - margin, 0.0), "high": min(value + margin, 1.0)}
 
 

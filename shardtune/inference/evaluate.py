@@ -35,14 +35,9 @@ from shardtune.model.load import quieten_transformers
 from shardtune.options.hub_adapters import name_adapter
 from shardtune.options.model import read_adapter_record
 from shardtune.options.parse import parse_command
+from shardtune.run.export.engines import find_reference
 from shardtune.run.log_files import make_finite
 from shardtune.world import World, announce
-
-_MODELS_OF_A_RUN = {  # the options that name one, each with that of its commit
-    "model_name_or_path": "revision",
-    "init_adapter": "revision",
-    "ref_model_name_or_path": "ref_revision",
-}
 
 
 def run_evaluate(argv: Sequence[str]) -> None:
@@ -138,9 +133,14 @@ def _describe_other(options: EvaluateOptions, trained: dict[str, Any]) -> Servin
         base = options.base_model  # the run may have put it on another base than the one that it names
         if not base and Path(trained["model_name_or_path"]).is_dir():
             base = trained["model_name_or_path"]
-    for key, revision_key in _MODELS_OF_A_RUN.items():
-        if _is_same_model(name, trained.get(key)):
-            revision = revision or trained.get(revision_key)
+    commit_options = {
+        "model_name_or_path": "revision",
+        "init_adapter": "revision",
+        "ref_model_name_or_path": "ref_revision",
+    }
+    for model_option, commit_option in commit_options.items():
+        if _is_same_model(name, trained.get(model_option)):
+            revision = revision or trained.get(commit_option)
             overrides = trained.get("config_overrides", {}) | overrides
     path = Path(name).expanduser()
     is_bare = (path / "config.json").exists() and not (path / "tokenizer_config.json").exists()
@@ -174,7 +174,7 @@ def _make_rival(
     rival = Candidate(other, _fit_rows(rows, other.model_name_or_path, tokenizer, password))
     if not (rule and trained):
         return rival
-    reference = trained.get("ref_model_name_or_path") or trained.get("init_adapter") or trained["model_name_or_path"]
+    reference, _ = find_reference(trained)
     if not _is_same_model(other.model_name_or_path, reference):
         if rule.uses_reference:
             announce(f"For the rewards that the run logged, give its own reference as --against: {reference}")

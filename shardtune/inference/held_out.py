@@ -17,7 +17,9 @@ from shardtune.data.mixing import hold_out, select_rows
 from shardtune.data.store import Indices, store_rows
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest
-from shardtune.files.rows import read_every_row
+from shardtune.files.faults import collect_notes
+from shardtune.files.rows import read_every_row, read_rows
+from shardtune.files.spellings import PREFERENCE_COLUMNS, spell_key
 from shardtune.inference.options import EvaluateOptions
 from shardtune.options.config_file import name_program
 from shardtune.options.data import CleaningOptions, DatasetOptions
@@ -101,7 +103,8 @@ class Selection:
         elif "loss_type" in self.options.given or self.options.columns.keys() & {"chosen", "label"}:
             is_pairs = True
         else:
-            is_pairs = pairs.holds_pairs(self.entries[0], self.options, password)
+            first = self.entries[0]
+            is_pairs = pairs.holds_pairs(first, self.options, password) or _adds_rejected(first, self.options, password)
         takes_rated = self.trained.get("loss_type", "kto") == "kto"  # other runs have skipped such rows
         return pairs.PairFormat.extend(chats, takes_rated) if is_pairs else chats
 
@@ -110,6 +113,18 @@ class Selection:
         if self.run and self.side == "validation":
             return f"what --eval_fraction {self.trained['eval_fraction']:g} held out of {names}"
         return f"the training rows of {names}" if self.side else names
+
+
+def _adds_rejected(entry: Entry, options: CleaningOptions, password: str | None) -> bool:
+    """Return whether the first row is a chat that is also a pair, as in UltraFeedback and ms-swift."""
+    if entry.split or "completion" in options.columns:
+        return False
+    with collect_notes({}):
+        rows = (row for source in entry.sources for row in read_rows(source, options, password))
+        filled = {spell_key(key) for key, value in next((row.fields for row in rows), {}).items() if value}
+    if "chosen" not in filled:
+        filled.discard("rejected")  # on its own, it may be a flag
+    return not filled.isdisjoint((*PREFERENCE_COLUMNS["rejected"], "rejected_images"))
 
 
 class Rows:

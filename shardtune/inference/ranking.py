@@ -77,7 +77,7 @@ class RewardRule:
             rewards = self.beta * (sides.logps - reference.logps)
         margins = rewards[:, 0] - rewards[:, 1]
         return {
-            "reward_accuracy": _count(margins > 0, sides.is_present.any(1)),
+            "reward_accuracy": _count(margins > 0, sides.lengths.sum(1) > 0),
             "reward_margin": _count(margins, sides.is_pair),
             "chosen_reward": _count(rewards[:, 0], sides.is_present[:, 0]),
             "rejected_reward": _count(rewards[:, 1], sides.is_present[:, 1]),

@@ -11,6 +11,7 @@ from files.file_kit import make_age
 from support import pairs, plain, tiny
 
 import infer
+from benchmarks.tiny_images import save_pictures, save_tiny
 from shardtune.files.encryption import decrypt_bytes
 from shardtune.inference.comparison import compare, estimate_share
 from shardtune.model.token_losses import TokenLosses
@@ -178,3 +179,41 @@ def test_a_grpo_run_is_refused_with_a_way_that_gives_the_bases_rewards(evaluate,
     assert "--dry_run and --eval_on_start" in capsys.readouterr().err
     assert train(**settings, dry_run=True).column("eval_validation_reward") == run.column("eval_validation_reward")[:1]
     assert "exact_match" in evaluate(model_name_or_path=run.folder / "final", dataset=rows, max_new_tokens=2, json=True)
+
+
+def test_a_table_of_pairs_is_read_as_its_run_read_it(evaluate, dpo, tmp_path):
+    lines = ["Our pairs,2025", "chosen,rejected", *(f"{letter} is good,{letter} is bad" for letter in "abcd")]
+    (path := tmp_path / "pairs.csv").write_text("\n".join(lines))
+    run = dpo(train_dataset=path, loss_type="simpo", cache_dir=tmp_path / "cache")
+    report = evaluate(model_name_or_path=run.folder / "final", held_out=True, json=True)
+    assert report["reward_margin"] == pytest.approx(run.metrics[-1]["eval_validation_reward_margin"], abs=1e-4)
+    assert evaluate(model_name_or_path=run.folder / "final", dataset=path, json=True)["num_pairs"] == 4
+
+
+CHAT = [{"role": "user", "content": "p"}, {"role": "assistant", "content": "good"}]
+
+
+@pytest.mark.parametrize(
+    ("columns", "is_pair"),
+    [
+        ({"prompt": "p", "chosen": CHAT, "rejected": [CHAT[0], CHAT[1] | {"content": "bad"}]}, True),
+        ({"rejected_response": "bad"}, True),
+        ({"rejected": "no"}, False),
+    ],
+)
+def test_a_chat_that_has_a_rejected_reply_is_ranked(evaluate, models, tmp_path, columns, is_pair):
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": CHAT} | columns])
+    report = evaluate(model_name_or_path=models(), dataset=path, json=True)
+    assert ("accuracy" in report) == is_pair and report["num_labels"] == len("good") + 1
+
+
+def test_sides_that_differ_only_in_their_picture_are_scored_as_in_training(evaluate, dpo, tmp_path):
+    save_tiny("llava", model := tmp_path / "model")
+    save_pictures(tmp_path)
+    first, second = sorted(path.name for path in tmp_path.glob("*.png"))[:2]
+    rows = [{"messages": CHAT, "images": [first], "rejected_images": [second]}]
+    path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    (logged,) = dpo(model_name_or_path=model, train_dataset=path, eval_fraction=0).metrics
+    report = evaluate(model_name_or_path=model, dataset=path, json=True, max_new_tokens=1)
+    margin = logged["chosen_logp"] - logged["rejected_logp"]
+    assert report["margin"] == pytest.approx(margin, abs=2e-5) and abs(margin) > 1e-3 and report["num_pictures"] == 2
