@@ -139,7 +139,8 @@ class Processor:
         except _REFUSALS:  # its settings are at fault
             return
         problem = f"{type(self.loaded).__name__} cannot put an image where a chat has it"
-        with explain_errors(problem, "Use another model."):
+        fix = "Check --processor_kwargs, or use another model." if self.settings else "Use another model."
+        with explain_errors(problem, fix):
             self._run(image)
 
     def _lay_out_uncached(self, width: int, height: int) -> Layout:
