@@ -200,8 +200,10 @@ def unbroken(run, long):
 
 
 def test_two_ranks_equal_one_also_in_a_step_without_a_gradient(run, long, unbroken):
-    two = run(2, **long)
-    assert 0 in two.column("computed_tokens") and two.output.count("which teaches nothing") == 1
+    two = run(2, **long, record_gradients=True)
+    idle = two.gradients[two.column("computed_tokens").index(0)]
+    assert idle.keys() == two.weights().keys() and not any(gradient.any() for gradient in idle.values())
+    assert two.output.count("which teaches nothing") == 1
     for name in ("reward", "loss", "total_grad_norm", "eval_prompts_reward"):
         assert two.column(name) == pytest.approx(unbroken.column(name), rel=1e-3, abs=1e-6)
     plain.assert_close(two.weights(), unbroken.weights(), 1e-3)
