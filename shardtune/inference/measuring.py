@@ -24,14 +24,13 @@ from shardtune.inference.calls import choose_reader
 from shardtune.inference.comparison import MATCHES, Sums, average, match
 from shardtune.inference.decoding import list_exchanges
 from shardtune.inference.held_out import Rows
-from shardtune.inference.load import load_trained
+from shardtune.inference.load import load_trained, unwrap_adapter
 from shardtune.inference.ranking import Sides, count_pairs, rank_pairs
 from shardtune.inference.sampler import Prompt, Sampler
 from shardtune.inference.serving_options import ServingOptions
 from shardtune.inference.verbatim import Recall
 from shardtune.model.fast_path import prove_for_inference
 from shardtune.model.kernels.quantize import round_weights
-from shardtune.model.lora.merge import merge_token_rows
 from shardtune.model.parts import check_positions, count_vocabulary, find_layers
 from shardtune.model.token_losses import TokenLosses
 from shardtune.model.vocabulary import resize_vocabulary, start_token_rows
@@ -80,12 +79,9 @@ def load_candidate(
     """Return the model, proven on its fast path, and how its micro-batches are packed."""
     loading = candidate.loading.replace(has_images=dataset.has_pictures)
     name, num_tokens = loading.model_name_or_path, len(candidate.rows.chat_format.tokenizer)
-    inner = load_trained(loading).requires_grad_(False)
+    inner = unwrap_adapter(load_trained(loading).requires_grad_(False))
     if isinstance(inner, peft.PeftModel):
-        config = inner.active_peft_config
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise UserError(f"{name} is an adapter that acts on its prompt, which cannot be evaluated. Use a LoRA.")
-        merge_token_rows(inner := inner.get_base_model())  # the fused loss needs a plain head
+        raise UserError(f"{name} is an adapter that acts on its prompt, which cannot be evaluated. Use a LoRA.")
     if candidate.new_token_ids:
         start_token_rows(inner, list(candidate.new_token_ids))
     if candidate.rounds_to_4bit:
