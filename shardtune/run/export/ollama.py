@@ -8,8 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shardtune.data.template import Template, TemplateFailure
-from shardtune.errors import UserError
+from shardtune.data.template import Template
 from shardtune.run.export.go_template import Joints, follow_reasoning, learn_joints, spell_refusal, spell_template
 
 MODELFILE = "Modelfile"
@@ -30,7 +29,8 @@ def write_modelfile(
         json.loads((folder / f"{name}.json").read_bytes())
         for name in ("config", "generation_config", "tokenizer_config")
     )
-    stops = [tokenizer.convert_ids_to_tokens(token_id) for token_id in generation["eos_token_id"]]
+    end_ids = [token_id for token_id in generation.get("eos_token_id", []) if 0 <= token_id < len(tokenizer)]
+    stops = tokenizer.convert_ids_to_tokens(end_ids)
     try:
         if config["model_type"].startswith(_OWN_RENDERERS):
             raise _Inexact("it gives this family a template of its own")
@@ -52,7 +52,7 @@ def write_modelfile(
         text = spell_refusal("this Modelfile takes only raw prompts")
 
     context = max(_CONTEXT_TOKENS, max_length)
-    context = min(context, config.get("text_config", config).get("max_position_embeddings") or context)
+    context = min(context, (config.get("text_config") or config).get("max_position_embeddings") or context)
     parameters = [*_choose_sampling(generation).items(), ("num_ctx", context)]
     parameters += [("stop", f'"""{stop}"""') for stop in dict.fromkeys(stops) if stop and stop.isprintable()]
     lines = [*(f"# {limit}" for limit in limits), "FROM .", f'TEMPLATE """{text}"""']
@@ -70,7 +70,7 @@ def read_limits(folder: Path) -> list[str]:
 def _open_template(tokenizer: Any, template_kwargs: dict[str, Any]) -> Template:
     try:
         return Template(tokenizer, tokenizer.get_added_vocab(), template_kwargs)
-    except (TemplateFailure, UserError, ValueError):  # the last is transformers' word for none
+    except Exception:  # a template is a program, and no export is lost for its sake
         raise _Inexact("it has no chat template that renders a plain chat") from None
 
 
