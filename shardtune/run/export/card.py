@@ -83,6 +83,11 @@ def _list_parts(export: Path, options: TrainingOptions, folder: OutputFolder) ->
             for name, each in named.items()
         ],
     )
+    if "reward" in config["options"]:
+        yield (
+            "The rows are prompts, and the model was trained by GRPO on its own scored replies to them. "
+            "The labels are the rows' answers, which only the rewards read."
+        )
     if num_images := sets["train"].get("images"):
         yield f"The training data's files hold {num_images:,} distinct images. This folder's processor is the run's."
     for name, overlap in config["data"].get("overlaps", {}).items():
