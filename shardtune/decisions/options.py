@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from shardtune.errors import UserError
 from shardtune.files.spellings import DECISION_COLUMNS
-from shardtune.inference.options import ServingOptions
+from shardtune.inference.serving_options import ServingOptions
 from shardtune.options.data import DataOptions, FreezeOptions, Length
 from shardtune.options.parse import option
 from shardtune.options.training import InspectRunOptions, TrainingOptions

@@ -19,7 +19,7 @@ from shardtune.drafts.target import locate_base, make_target
 from shardtune.drafts.teachers.dump import Dumps, list_dumps
 from shardtune.errors import UserError
 from shardtune.inference.load import load_served_tokenizer
-from shardtune.inference.options import ServingOptions
+from shardtune.inference.serving_options import ServingOptions
 from shardtune.model.kernels.liger import Liger
 from shardtune.model.load import load_config
 from shardtune.model.lockstep import abandon_pass

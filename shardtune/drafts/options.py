@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from shardtune.drafts.settings import DEFAULTS, DraftSettings
 from shardtune.errors import UserError, suggest
-from shardtune.inference.options import SamplingOptions, ServingOptions
+from shardtune.inference.options import SamplingOptions
+from shardtune.inference.serving_options import ServingOptions
 from shardtune.options.config_file import name_program
 from shardtune.options.data import DataOptions, FreezeOptions
 from shardtune.options.parse import declared_fields, is_given, option, option_values

@@ -23,7 +23,7 @@ from shardtune.files.faults import BadRow
 from shardtune.files.layouts import Conversation
 from shardtune.files.sources import Source
 from shardtune.inference.load import choose_device, load_served_tokenizer
-from shardtune.inference.options import ServingOptions
+from shardtune.inference.serving_options import ServingOptions
 from shardtune.model.files import hash_weight_files, sample_weight_files
 from shardtune.model.kernels.loss import Squash, measure_squash, tap_head
 from shardtune.model.load import load_config, load_pretrained, quieten_transformers
