@@ -1,8 +1,7 @@
 """Train a causal language model on its own scored replies with FSDP2: GRPO, fully or with LoRA.
 
     python grpo.py --config grpo_demo
-    torchrun --nproc-per-node 8 grpo.py --config grpo --model_name_or_path Qwen/Qwen3-8B \
-        --train_dataset questions.jsonl --reward last_number,my_rewards.py:is_short
+    torchrun --nproc-per-node 8 grpo.py --config grpo --model_name_or_path MODEL --train_dataset FILE --reward REWARD
 
 Each step samples a group of replies to each prompt, scores them, and trains on each group as one tree.
 The repository's docs/grpo.md explains the rows, the loss and the metrics. It shares the functions of sft.py.

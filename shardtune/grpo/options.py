@@ -16,6 +16,7 @@ class GrpoOptions(RewardOptions, TrainingOptions):
     default_lora_init: ClassVar = "standard"
     keeps_adapters_dropout: ClassVar = False  # it would set the model that trains apart from the one that sampled
     omitted: ClassVar = ("no_mask", "mask_mode", "last_turn_only", "overlong", "min_completion_tokens")
+    first_in_help: ClassVar = (*TrainingOptions.first_in_help, "reward", "num_generations", "max_new_tokens", "beta")
     varying_defaults: ClassVar = {"learning_rate": "1e-06, or 1e-05 with --lora"}
 
     num_generations: int = option(8, "replies to each prompt, which are compared with each other", at_least=2)
