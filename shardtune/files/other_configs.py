@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import glob
+import itertools
 import json
 import os
 import shlex
@@ -22,6 +23,7 @@ from shardtune.options.conversion import Conversion, convert
 from shardtune.options.files import FileOptions
 from shardtune.options.other_trainers import look_up
 from shardtune.options.parse import Options, option, parse_command
+from shardtune.options.training import TrainingOptions
 from shardtune.options.translations import name_script, name_trainer
 
 # What marks a config as one for each of TRL's scripts. The values are its defaults.
@@ -62,6 +64,7 @@ def run_convert(scripts: Mapping[str, type[Options]], argv: Sequence[str]) -> No
         result = _convert(entries, script, scripts[script], source)
     if trainer == "TRL" and script == "sft" and not given.keys() & {"assistant_only_loss", "completion_only_loss"}:
         _label_as_trl(result)
+    _keep_earlier_results(result)
     files = {}
     if result.template:
         files[output.with_suffix(".jinja")] = result.template
@@ -164,6 +167,16 @@ def _label_as_trl(result: Conversion) -> None:
         return
     if "prompt" not in columns and columns.keys() & {"messages", "conversations"}:
         result.defaults["no_mask"] = True
+
+
+def _keep_earlier_results(result: Conversion) -> None:
+    """The other trainer's run may be in the folder, and ours needs one of its own."""
+    theirs = os.path.normpath(result.values.get("output_dir", TrainingOptions.output_dir))
+    names = (f"{theirs}-{number}" if number > 1 else theirs for number in itertools.count(1))
+    free = next(name for name in names if not any(Path(name).expanduser().glob("*")))
+    if free != theirs:
+        result.values["output_dir"] = free
+        result.changed.append(f"output_dir is {free}, since {theirs} holds files already.")
 
 
 def _write_report(result: Conversion) -> list[str]:

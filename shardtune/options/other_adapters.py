@@ -92,9 +92,9 @@ def layer_pattern(value: str, given: Given) -> Advice:
     if is_on(given.get("lora_target_linear")):  # which axolotl adds to the named ones
         return automatic("Every linear layer but the head is adapted")
     if re.fullmatch(r"[\w.,\s-]*", value):
-        names = [name for name in value.split(",") if name != "embed_tokens"]
-        remark = "The embedding takes no adapter: see lora_modules_to_save" if "embed_tokens" in value else ""
-        return write(remark, lora_target_modules=",".join(names))
+        names = ",".join(name for name in value.split(",") if name.strip() not in ("embed_tokens", "lm_head"))
+        remark = "The embedding and the head take no adapter: see lora_modules_to_save"
+        return write("" if names == value else remark, lora_target_modules=names)
     group = r"\((?:\?:)?([\w|]+)\)"
     match = re.search(rf"(\w*){group}(\w*)\$?$", value)
     if not match or "|" in re.sub(group, "", value):  # another branch has other names

@@ -266,7 +266,7 @@ def list_defaults(given: Given, script: str) -> dict[str, str]:
     """Return, as our options, what the other trainer does where its config is silent and we would do otherwise."""
     trainer, loss = (
         translate.name_trainer(given),
-        {given.get(name) for name in ("loss_type", "rl", "pref_loss", "dpo_loss_type")},
+        {str(given.get(name)) for name in ("loss_type", "rl", "pref_loss", "dpo_loss_type")},
     )
     defaults = {"gradient_accumulation_steps": "1", "report_to": "none"}
     if trainer == "axolotl":

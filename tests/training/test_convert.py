@@ -92,6 +92,7 @@ MEANINGS = [
         lr_scheduler_type="cosine_with_min_lr", report_to="wandb,tensorboard")),
     (BASE + HUB + "adapter: lora\nlora_target_linear: true\nlora_target_modules: [q_proj]\nwandb_project: p\n"
      "wandb_mode: offline", "sft", dict(lora_target_modules=[], report_to="none")),
+    (BASE + HUB + "adapter: lora\nlora_target_modules: [q_proj, lm_head]", "sft", dict(lora_target_modules=["q_proj"])),
     (BASE + HUB + "rl: simpo", "dpo", dict(loss_type="simpo", beta=0.1, sft_weight=1)),
     (BASE + "pretraining_dataset: [{path: a/b, text_column: body}]\nmax_steps: 9\nval_set_size: 0.1", "sft", dict(
         streaming=True, columns={"text": "body"}, eval_fraction=0)),
@@ -209,6 +210,12 @@ def test_what_is_lost_is_listed_as_text_and_without_secrets(convert):
 def test_a_job_that_we_cannot_do_writes_nothing(capsys, text, message):
     Path("theirs.yml").write_text(text)
     assert message in refuse(capsys, "theirs.yml") and not Path("theirs.shardtune.yaml").exists()
+
+
+def test_the_other_trainers_results_keep_their_folder(convert):
+    assert convert(f"{BASE}{HUB}output_dir: out")[1].output_dir == "out"
+    write_rows("out/adapter_config.json", {})
+    assert convert(f"{BASE}{HUB}output_dir: ./out/")[1].output_dir == "out-2"
 
 
 def test_no_file_is_replaced_unasked(capsys):
