@@ -54,7 +54,8 @@ def convert(entries: Sequence[Entry], script: str, cls: type[Options]) -> Conver
         _account_for(entry, review, script, result)
     result.changed += review.notes[:-1]  # the last is about the defaults, which follow
     values = review.values | {name: value for name, value in review.defaults.items() if name not in review.values}
-    result.values = {name: values[name] for name in fields if name in values and name not in _KERNELS}
+    names = [name for name in (*cls.first_in_help, *fields) if name in values and name not in _KERNELS]
+    result.values = {name: values[name] for name in names}
     if not values.get("lora") and not values.get("init_adapter"):  # the others ignore an adapter's lines then
         result.needless += [name for name in result.values if name.startswith("lora_")]
         result.values = {name: value for name, value in result.values.items() if not name.startswith("lora_")}

@@ -264,10 +264,8 @@ def look_up(name: str) -> tuple[str, Any] | None:
 
 def list_defaults(given: Given, script: str) -> dict[str, str]:
     """Return, as our options, what the other trainer does where its config is silent and we would do otherwise."""
-    trainer, loss = (
-        translate.name_trainer(given),
-        {str(given.get(name)) for name in ("loss_type", "rl", "pref_loss", "dpo_loss_type")},
-    )
+    trainer = translate.name_trainer(given)
+    loss = {str(given.get(name)) for name in ("loss_type", "rl", "pref_loss", "dpo_loss_type")}
     defaults = {"gradient_accumulation_steps": "1", "report_to": "none"}
     if trainer == "axolotl":
         defaults |= {"per_device_train_batch_size": "1", "lr_scheduler_type": "cosine", "warmup_ratio": "0.03"}

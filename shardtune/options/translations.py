@@ -30,7 +30,7 @@ class Advice:
 
     @property
     def is_exact(self) -> bool:
-        return not self.remark and not self.verdict
+        return not (self.remark or self.verdict or self.template)
 
 
 NOTHING = Advice()

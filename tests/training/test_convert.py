@@ -8,12 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
+import transformers
 from support.ranks import ROOT
 from training.test_migrating import AXOLOTL, follow
 
 from mydataset import SupervisedDataset
 from shardtune.__main__ import SCRIPT_OPTIONS, main
+from shardtune.errors import UserError
 from shardtune.files.spellings import COLUMNS, IMAGE_COLUMNS, KEYS, MARKS, PREFERENCE_COLUMNS
 from shardtune.options.other_datasets import USUAL_NAMES
 from shardtune.options.parse import option_values, read_options
@@ -147,7 +150,7 @@ def test_each_dataset_keeps_its_fields_roles_and_system_prompt(convert, models):
         "- {path: b.jsonl, type: chat_template, field_messages: conversations, roles_to_train: [it],\n"
         "   message_property_mappings: {role: who, content: value}, roles: {user: [me], assistant: [it]}}"
     )
-    assert report == ""
+    assert report == "" and Path(options.sample_format).read_text() == template
     chosen = {name: getattr(options, name) for name in ("columns", "roles", "system_prompts", "sample_format")}
     dataset = SupervisedDataset(options.train_dataset, models("llama"), **chosen)
     assert [dataset.tokenizer.decode(item["input_ids"]).split("<|im_end|>")[:-1] for item in dataset] == [
@@ -157,14 +160,21 @@ def test_each_dataset_keeps_its_fields_roles_and_system_prompt(convert, models):
     ]
 
 
+def test_config_names_the_command_and_loses_no_template():
+    Path("theirs.yml").write_text("model_name_or_path: m\ndatasets: [{path: a/b, chat_template_jinja: '{{ x }}'}]")
+    with pytest.raises(UserError, match=r"(?s)sample_format.*shardtune convert theirs.yml"):
+        read_options(SCRIPT_OPTIONS["sft"], ["--config", "theirs.yml"])
+
+
 def test_the_usual_names_are_ones_that_the_readers_know():
     known = COLUMNS | PREFERENCE_COLUMNS | {"images": IMAGE_COLUMNS, "weight": MARKS}
     known |= {part: KEYS[part][0] for part in ("role", "content", "reasoning")}
     assert not [name for part, names in USUAL_NAMES.items() for name in names.split() if name not in known[part]]
 
 
-def test_a_factory_dpo_config_goes_on_from_an_adapter_of_another_rank(convert, train, defaults):
-    adapter = train(lora=True, lora_r=16, lora_init="standard", max_steps=1).folder / "final"
+def test_a_factory_dpo_config_goes_on_from_an_adapter_of_another_rank(convert, defaults):
+    base = transformers.AutoModelForCausalLM.from_pretrained(defaults["model_name_or_path"])
+    peft.get_peft_model(base, peft.LoraConfig(r=16, task_type="CAUSAL_LM")).save_pretrained(adapter := "adapter")
     columns = {"messages": "talk", "chosen": "good", "rejected": "bad"}
     tags = {"role_tag": "r", "content_tag": "c", "user_tag": "me", "assistant_tag": "it"}
     register(mine={"file_name": "m.jsonl", "ranking": True, "formatting": "sharegpt", "columns": columns, "tags": tags})
