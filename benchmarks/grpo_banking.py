@@ -60,7 +60,8 @@ def spell_accuracy(hits: np.ndarray) -> str:
 
 def spell_gain(hits: np.ndarray, before: np.ndarray) -> str:
     """In points, with the interval of `evaluate --against`, which is paired by row."""
-    gain = compare(*(np.column_stack([own, np.ones(len(own))]) for own in (hits, before)), is_yes_or_no=True)
+    first, second = (np.column_stack([own, np.ones(len(own))]) for own in (hits, before))
+    gain = compare(first, second, is_yes_or_no=True)
     value, low, high = (100 * float(gain[name] or 0) for name in ("value", "low", "high"))
     return f"{value:+.1f} ({low:+.1f} to {high:+.1f})"
 

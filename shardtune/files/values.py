@@ -26,8 +26,8 @@ from shardtune.files.spellings import (
 )
 
 IMAGES_NEED = (
-    " Images need a vision-language model, and sft.py or dpo.py, on data that is neither streamed nor frozen. They go"
-    " in a message's parts, or in a column beside the whole chat."
+    " Images need a vision-language model, and sft.py or dpo.py (or grpo.py, or infer.py), on data that is neither"
+    " streamed nor frozen. They go in a message's parts, or in a column beside the whole chat."
 )
 _MAX_WEIGHT = 1_000_000
 _IGNORE = "If it says nothing about training, name it in --ignore_columns (a key of a message as messages.KEY)."

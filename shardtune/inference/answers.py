@@ -37,6 +37,9 @@ def exact_match(answer: str, reader: CallReader | None) -> Judge:
 def last_number(answer: str, reader: CallReader | None) -> Judge:
     if (number := find_last_number(answer)) is None:
         raise BadRow("its answer holds no number. Name the column that does with --columns completion=COLUMN.")
+    bare = answer.strip().lstrip("$€£").rstrip("$€£%. ")
+    if re.fullmatch(r"[\d\s.,'()−-]+", bare) and not _NUMBER.fullmatch(bare):  # 12,5 would be read as 5
+        raise BadRow("its answer is not one plain number. Write it as -1234.5, or use exact_match.")
     return lambda reply: reply.is_whole and find_last_number(reply.text) == number
 
 

@@ -69,8 +69,8 @@ async def _keep_loop_alive(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 def describe_failure(error: BaseException, is_protected: bool) -> str:
     """Name the exception of `call_function`, and the last line of the user's own code that it came through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if Path(frame.filename).parent != Path(__file__).parent]
     if not frames:  # the call itself failed, and Python's message names a parameter, or else a column
         reason = "" if is_protected and " required " not in str(error) else f" ({error})"
         return f"cannot be called{reason}. It gets completions, prompts and each column by name, and needs **kwargs."

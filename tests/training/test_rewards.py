@@ -124,6 +124,12 @@ def test_built_in_rewards(score):
         score(["last_number"], [{"prompt": "Q", "answer": "1"}, {"prompt": "Q", "answer": "one"}], ["1"])
 
 
+@pytest.mark.parametrize("answer", ["12,5", "1.234,5 €", "1\xa0234", "(3)", "3-", "2024-01-02"])
+def test_an_answer_that_would_be_misread_is_refused(score, answer):
+    with pytest.raises(UserError, match=r"line 1: .* not one plain number"):
+        score(["last_number"], [{"prompt": "Q", "answer": answer}], ["5"])
+
+
 FUNCTIONS = """
 import asyncio, dataclasses, functools, pickle
 from trl.rewards import get_repetition_penalty_reward, get_soft_overlong_punishment, think_format_reward
