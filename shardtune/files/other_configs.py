@@ -128,8 +128,8 @@ def _find_data(result: Conversion, beside: Path) -> None:
         names = []
         for name in result.values[key]:
             names.append(found := str(beside / name) if not _is_local(name) and _is_local(str(beside / name)) else name)
-            if name in (prompts := result.values.get("system_prompts", {})):
-                prompts[found] = prompts.pop(name)
+            if name in (own := result.values.get("dataset_options", {})):
+                own[found] = own.pop(name)
             if not _is_local(found) and (is_data_name(name) or name.count("/") != 1 or name.startswith((".", "/"))):
                 result.changed.append(f"{name} is neither here nor a Hub name, OWNER/NAME. Correct {key}, or fetch it.")
         result.values[key] = tuple(names)
@@ -144,7 +144,9 @@ def _read_local_rows(result: Conversion) -> Iterator[dict[str, Any]]:
     sources = [source for name in names for source in find_sources(name)] if all(map(_is_local, names)) else []
     if not sources or any(source.protected for source in sources):
         raise UserError("The data is not here in the clear.")
-    options = FileOptions(**{name: result.values[name] for name in result.values.keys() & {"max_samples", "text_rows"}})
+    options = FileOptions(
+        **{name: result.values[name] for name in result.values.keys() & {"max_samples", "text_rows", "dataset_options"}}
+    )
     return (row.fields for source in sources for row in read_rows(source, options, None))
 
 

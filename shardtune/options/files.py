@@ -43,8 +43,10 @@ class FileOptions(PasswordOptions):
     group_by: tuple[str, ...] = option((), "for a row per message: the columns that name its chat, or whole_file")
     order_by: str | None = option(None, "the numbers or times that order a grouped chat (default: the file's order)")
     system_prompt: str | None = option(None, "the system prompt of each chat that has none of its own")
-    system_prompts: dict[str, Any] = option({}, "the same for single files, folders or Hub names: DATA=PROMPT, or JSON")
     max_samples: int | None = option(None, "read only this many rows from the start of each file", at_least=1)
+    dataset_options: dict[str, Any] = option(
+        {}, 'system_prompt, max_samples or columns for single datasets, as in {"a.jsonl": {"max_samples": 100}}'
+    )
     encoding: str | None = option(None, "the encoding of files that are not Unicode, as in cp1251 (default: detected)")
     text_rows: Literal["file", "paragraph", "line"] = option("file", "what makes one row of a plain text file")
 
@@ -64,8 +66,8 @@ class FileOptions(PasswordOptions):
                     f"--roles takes YOURS=ROLE, as in agent=assistant, and {role} in {name}={role} is not a role. "
                     f"Use {', '.join(CHAT_ROLES)} or skip."
                 )
-        if not all(isinstance(prompt, str) for prompt in self.system_prompts.values()):
-            raise UserError('--system_prompts takes a text for each dataset, as in {"a.jsonl": "Be brief."}.')
+        for name, own in self.dataset_options.items():
+            self._check_own(name, own)
         for condition in self.where:
             Condition.parse(condition)
         if self.order_by and not self.group_by:
@@ -75,13 +77,36 @@ class FileOptions(PasswordOptions):
         except (LookupError, ValueError):
             raise UserError(f"--encoding {self.encoding} is unknown. Use a name such as cp1251 or gbk.") from None
 
+    def _check_own(self, name: str, own: Any) -> None:
+        kinds = {"system_prompt": str, "max_samples": int, "columns": dict}
+        is_typed = isinstance(own, dict) and all(type(value) is kinds.get(key) for key, value in own.items())
+        if not is_typed or own.get("max_samples", 1) < 1:
+            raise UserError(
+                f"--dataset_options for {name} takes system_prompt (a text), max_samples (1 or more) and columns."
+            )
+        for part, column in own.get("columns", {}).items():
+            if part not in self.row_parts or part in ("role", "content") or not isinstance(column, str):
+                raise UserError(
+                    f"--dataset_options for {name} maps {part}, and takes only the parts of a row, with names."
+                )
+        named = [*getattr(self, "train_dataset", ()), *getattr(self, "eval_dataset", ())]
+        if named and not any(_is_within(name, item) or _is_within(item, name) for item in named):
+            self.notes.append(
+                f"warning: --dataset_options names {name}, which is none of the data: {', '.join(named)}."
+            )
+
+    def find_own(self, path: str) -> dict[str, Any]:
+        """Return what --dataset_options can set, for a source: a file, or a Hub name with its split."""
+        own: Any = next((own for name, own in self.dataset_options.items() if _is_within(path, name)), {})
+        return {"system_prompt": self.system_prompt, "max_samples": self.max_samples, "columns": {}} | own
+
     def find_system_prompt(self, path: str) -> str | None:
-        """`path` is a source's: a file, or a Hub name with its split."""
-        for name, prompt in self.system_prompts.items():
-            own, named = (os.path.abspath(os.path.expanduser(each)) for each in (path, name))
-            if own in (named, f"{named}@train") or own.startswith(f"{named}/") or fnmatch.fnmatchcase(own, named):
-                return prompt
-        return self.system_prompt
+        return self.find_own(path)["system_prompt"]
+
+
+def _is_within(path: str, name: str) -> bool:
+    path, name = (os.path.abspath(os.path.expanduser(str(each))) for each in (path, name))
+    return path in (name, f"{name}@train") or path.startswith(f"{name}/") or fnmatch.fnmatchcase(path, name)
 
 
 @dataclass(kw_only=True)

@@ -16,7 +16,7 @@ _PARTS = {
     "messages", "prompt", "completion", "input", "system", "history", "tools", "images", "chosen", "rejected", "label",
     "role", "content",
 )}  # fmt: skip
-# Names that are recognised without --columns. A mapped one must be there, and all datasets share one mapping.
+# Names that are recognised without --columns. Unlike a mapped one, these may be absent from a row.
 USUAL_NAMES = {
     "messages": "messages conversations conversation", "prompt": "prompt instruction question query",
     "completion": "completion output response answer", "text": "text", "input": "input context",
@@ -182,21 +182,30 @@ def _read_record(item: dict[str, Any], name: str, folder: Path, given: Given) ->
     return dataset
 
 
-def _merge_columns(datasets: list[Dataset]) -> tuple[dict[str, str], bool]:
-    """Return one mapping, and whether it serves all. A row with none of its columns is recognised as usual."""
+def _share_out(datasets: list[Dataset], has_own_system_prompt: bool) -> dict[str, Any]:
+    """Return as options what all datasets have alike, and under dataset_options what each has for itself."""
+    options: dict[str, Any] = {}
+    own: list[dict[str, Any]] = [{} for _ in datasets]
     is_alike = all(dataset.columns == datasets[0].columns for dataset in datasets)
-    merged: dict[str, str] = {}
-    for dataset in reversed(datasets):
-        for part, column in dataset.columns.items():
-            if column not in USUAL_NAMES[part].split() or (is_alike and part in _MAIN_PARTS):
-                merged[part] = column
-
-    def is_served(own: dict[str, str]) -> bool:
-        needed = {part: column for part, column in merged.items() if part not in ("role", "content", "weight")}
-        unusual = {(part, column) for part, column in own.items() if column not in USUAL_NAMES[part].split()}
-        return unusual <= merged.items() and (needed.items() <= own.items() or not needed.items() & own.items())
-
-    return merged, all(is_served(dataset.columns) for dataset in datasets)
+    columns = [
+        {
+            part: column
+            for part, column in dataset.columns.items()
+            if column not in USUAL_NAMES[part].split() or (is_alike and part in _MAIN_PARTS)
+        }
+        for dataset in datasets
+    ]
+    # A message without such a key is read as usual, so these can serve all datasets.
+    keys = {part: each.pop(part) for each in columns for part in ("role", "content", "weight") if part in each}
+    prompts, limits = [dataset.system_prompt for dataset in datasets], [dataset.limit for dataset in datasets]
+    by_option: dict[str, list[Any]] = {"columns": columns, "system_prompt": prompts, "max_samples": limits}
+    for name, values in by_option.items():
+        if all(value == values[0] for value in values) and not (name == "system_prompt" and has_own_system_prompt):
+            options[name] = str(values[0] or "") if name == "max_samples" else values[0]
+        else:
+            own = [each | {name: value} if value else each for each, value in zip(own, values, strict=True)]
+    by_name = {name: each for dataset, each in zip(datasets, own, strict=True) for name in dataset.names if each}
+    return options | {"columns": options.get("columns", {}) | keys, "dataset_options": by_name}
 
 
 def _advise(train: list[Dataset], held_out: list[Dataset], given: Given) -> Advice:
@@ -217,23 +226,12 @@ def _advise(train: list[Dataset], held_out: list[Dataset], given: Given) -> Advi
     if set(weights) != {1}:
         settings["dataset_weights"] = ",".join(f"{weight:g}" for weight in weights)
     datasets = train + held_out
-    if limits := {dataset.limit for dataset in train} - {None}:
-        if len(limits) == 1 and all(dataset.limit for dataset in train):
-            defaults["max_samples"] = str(train[0].limit)
-        else:
-            remarks.append("All rows are read, since max_samples is one number for all files: see dataset_weights")
-    if "max_samples" in defaults and any(dataset.limit != train[0].limit for dataset in held_out):
-        remarks.append("max_samples limits the evaluation data too")
-    prompts = {name: dataset.system_prompt for dataset in datasets for name in dataset.names}
-    if any(prompts[name] != dataset.system_prompt for dataset in datasets for name in dataset.names):
-        remarks.append("A dataset that is listed twice has only its last system prompt: copy the file")
-    if len(set(prompts.values())) > 1 or given.get("default_system_message"):
-        defaults["system_prompts"] = {name: prompt for name, prompt in prompts.items() if prompt}
-    else:
-        defaults["system_prompt"] = datasets[0].system_prompt
-    defaults["columns"], serves_all = _merge_columns(datasets)
-    if not serves_all:
-        remarks.append("One mapping of columns must serve all datasets: give theirs the same names, or the usual ones")
+    defaults |= _share_out(datasets, bool(given.get("default_system_message")))
+    seen: dict[str, tuple[Any, ...]] = {}
+    for dataset in datasets:
+        own = dataset.limit, dataset.system_prompt, dataset.columns
+        if any(seen.setdefault(name, own) != own for name in dataset.names):
+            remarks.append("A dataset that is listed twice is read in one way: copy it under another name")
     defaults["roles"] = {name: role for dataset in datasets for name, role in dataset.roles.items()}
     if len({dataset.roles.get("system") == "skip" for dataset in datasets}) > 1:
         remarks.append("System messages are dropped from all datasets")

@@ -83,7 +83,11 @@ def test_a_system_prompt_opens_each_chat_that_has_none(tokens, tmp_path):
     for name in "ab":  # the same bytes, so the cache must go by the prompt
         (tmp_path / f"{name}.jsonl").write_text(f"{json.dumps(plain)}\n{json.dumps(own)}")
     paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
-    assert tokens(paths, system_prompts={str(paths[1]): "Be brief."}, max_samples=1) == tokens([plain, given[0]])
+    chosen = {str(paths[1]): {"system_prompt": "Be brief."}}
+    assert tokens(paths, dataset_options=chosen, max_samples=1) == tokens([plain, given[0]])
+    assert tokens(paths, dataset_options={str(paths[1]): {"max_samples": 1}}) == tokens([plain, own, plain])
+    with pytest.raises(UserError, match="takes system_prompt"):
+        tokens(paths, dataset_options={"a.jsonl": {"roles": {}}})
 
 
 def test_arguments_may_be_numbers_paths_lists_and_dicts():

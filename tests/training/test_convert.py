@@ -102,7 +102,7 @@ MEANINGS = [
     (BASE + "datasets: [{path: a/b, split: 'train[:90%]'}]\ntest_datasets: [{path: a/b, split: 'train[90%:]'}]", "sft",
      dict(eval_fraction=0.1, eval_dataset=[], dataset_weights=[])),
     (BASE + "datasets: [{path: a/b, split: 'train[:70]', weight: 0.5}]\ntest_datasets: [{path: a/b}]", "sft", dict(
-        max_samples=70, dataset_weights=["0.5"], eval_dataset=["a/b@test"])),
+        dataset_options={"a/b": {"max_samples": 70}}, dataset_weights=["0.5"], eval_dataset=["a/b@test"])),
     (FACTORY + "stage: dpo\npref_loss: orpo\npref_ftx: 0\nval_size: 2\nload_best_model_at_end: true", "dpo", dict(
         loss_type="orpo", sft_weight=1, eval_fraction=0.25, keep_best=True)),
     (FACTORY + "stage: pt\nfinetuning_type: full\nmax_samples: 3\neval_dataset: mine", "sft", dict(
@@ -142,20 +142,23 @@ def test_trls_script_can_be_named_and_its_labels_follow_the_rows(convert):
 def test_each_dataset_keeps_its_fields_roles_and_system_prompt(convert, models):
     write_rows("a.jsonl", {"Frage": "q1", "answer": "a1"}, {"Frage": "q2", "answer": "a2", "system": "Own."})
     write_rows("b.jsonl", {"conversations": [{"who": "me", "value": "q3"}, {"who": "it", "value": "a3"}]})
+    write_rows("c.jsonl", *[{"ask": "q4", "Frage": "a4", "answer": "no"}] * 2)
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
     template += "{% if add_generation_prompt %}assistant:{% endif %}"
     _, options, report = convert(
         f"{BASE}roles_to_train: [assistant]\nchat_template: jinja\nchat_template_jinja: '{template}'\ndatasets:\n"
         "- {path: a.jsonl, type: {system_prompt: 'One, \"word\": # no', field_instruction: Frage}}\n"
+        "- {path: c.jsonl, split: 'train[:1]', type: {field_instruction: ask, field_output: Frage}}\n"
         "- {path: b.jsonl, type: chat_template, field_messages: conversations, roles_to_train: [it],\n"
         "   message_property_mappings: {role: who, content: value}, roles: {user: [me], assistant: [it]}}"
     )
     assert report == "" and Path(options.sample_format).read_text() == template
-    chosen = {name: getattr(options, name) for name in ("columns", "roles", "system_prompts", "sample_format")}
+    chosen = {name: getattr(options, name) for name in ("columns", "roles", "dataset_options", "sample_format")}
     dataset = SupervisedDataset(options.train_dataset, models("llama"), **chosen)
     assert [dataset.tokenizer.decode(item["input_ids"]).split("<|im_end|>")[:-1] for item in dataset] == [
         ['system:One, "word": # no', "user:q1", "assistant:a1"],
         ["system:Own.", "user:q2", "assistant:a2"],
+        ["user:q4", "assistant:a4"],
         ["user:q3", "assistant:a3"],
     ]
 
