@@ -88,7 +88,7 @@ def prepare_store(
 
     suffixes = [Path(source.path).suffixes for source in sources]  # they can decide how the bytes are read
     settings = [describe_options(options), options.measures_every_cut]
-    settings += [options.find_system_prompt(source.path) for source in sources]
+    settings += [options.find_own(source.path) for source in sources]
     key = hash_json([VERSION, _hash_code(), row_format.cache_key, settings, encoder.key, hashes, suffixes])
     if copies.secret:
         return cache_encrypted(copies.folder, key, copies.secret, write, is_current)
