@@ -18,9 +18,10 @@ from shardtune.options.translations import Advice, name_trainer
 _NEEDS = {
     "model_name_or_path": ("MODEL", "model"),
     "train_dataset": ("DATA", ("data",)),
-    "teacher_model_name_or_path": ("TEACHER", "teacher"),
+    "teacher_model_name_or_path": ("TEACHER", "."),
     "reward": ("FILE.py:FUNCTION", ("exact_match",)),
 }
+_FETCHED = ("init_adapter", "ref_model_name_or_path", "teacher_model_name_or_path")  # by the checks, from the Hub
 _KERNELS = ("attn_impl", "liger")  # they change no result, and one that is named fails on a machine that lacks it
 _FOLLOWS_EVALUATION = ("keep_best", "best_metric", "early_stopping_patience", "eval_on_start", "eval_generations")
 _SECRET = re.compile(r"(?i)(^|hub_|auth_|hf_|access_|api_)token$|key|secret|pass|credential|webhook|_ur[il]$|^env")
@@ -68,6 +69,8 @@ def convert(entries: Sequence[Entry], script: str, cls: type[Options]) -> Conver
         del result.defaults["per_device_train_batch_size"], result.defaults["gradient_accumulation_steps"]
     elif script == "grpo":
         _count_prompts(result)
+    if script == "distill":
+        result.changed.append("The student learns on the data's text, and writes no replies of its own.")
     if not values.keys() & {"eval_dataset", "eval_fraction"}:
         for name in filter(values.get, _FOLLOWS_EVALUATION):
             result.drop(name, "It needs eval_dataset or eval_fraction.")
@@ -75,7 +78,10 @@ def convert(entries: Sequence[Entry], script: str, cls: type[Options]) -> Conver
     if "train_dataset" in needs and (name_trainer(given) != "TRL" or "model_name_or_path" in needs):
         raise UserError("It names no data to train on. Give a training config of axolotl, LLaMA-Factory or TRL.")
     result.needs = [word for name in needs for word in (f"--{name}", _NEEDS[name][0])]
-    _drop_refused(result, cls, {name: _NEEDS[name][1] for name in needs})
+    stand_ins = {name: _NEEDS[name][1] for name in needs} | dict.fromkeys(values.keys() & _FETCHED, ".")
+    if "reward" in needs:
+        stand_ins["reward_weights"] = ()
+    _drop_refused(result, cls, stand_ins)
     result.defaults = {name: value for name, value in result.defaults.items() if name not in result.values}
     return result
 
@@ -123,7 +129,7 @@ def _drop_refused(result: Conversion, cls: type[Options], stand_ins: dict[str, A
             return cls(given=frozenset(values), **values).check()
         except UserError as error:
             names = [name for name in re.findall(r"--(\w+)", str(error)) if name in values]
-            if not names or names[0] in _NEEDS:
+            if not names or names[0] in _NEEDS or names[0] in stand_ins:
                 raise
             result.drop(names[0], str(error))
 

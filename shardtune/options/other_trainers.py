@@ -20,10 +20,7 @@ _PACKING = {
     "false": NOTHING,
     "*": automatic("A step counts rows here, not packs, and so is smaller: see global_batch_size"),
 }
-_TEMPLATES = {
-    "chatml": write(sample_format="chatml"),
-    "*": automatic("The tokenizer's template is used; for another, or if it has none, see sample_format"),
-}
+_TEMPLATES = {"chatml": write(sample_format="chatml"), "*": translate.template_name}
 _NEAREST_8BIT = write("That is the nearest", optim="adamw_8bit")
 _OPTIM = {
     "adamw_torch": write(optim="adamw"), "adamw_torch_fused": write(optim="adamw"),
@@ -111,7 +108,7 @@ TABLE: dict[str, dict[str, Any]] = {
         "do_eval greater_is_better *_checkpointing_kwargs packing_strategy eval_packing pad_token "
         "pad_to_multiple_of shuffle_dataset group_by_length remove_unused_columns average_tokens_across_devices "
         "auto_find_batch_size liger_* dataloader_* ddp* local_rank tf32 use_cache bnb_4bit_quant_storage "
-        "precompute_ref_* logging_first_step save_safetensors eval_accumulation_steps": automatic(),
+        "precompute_ref_* logging_first_step log_* save_safetensors eval_accumulation_steps": automatic(),
     },
     "axolotl": {
         "base_model": "model_name_or_path", "revision_of_model": "revision", "tokenizer_config": "tokenizer_path",
@@ -277,7 +274,9 @@ def list_defaults(given: Given, script: str) -> dict[str, str]:
         defaults |= {"learning_rate": "5e-5", "max_length": "2048"}
     if trainer == "TRL":
         defaults["learning_rate"] = "2e-5" if script == "sft" else "1e-6"
-        if script != "grpo" and "max_length" not in given:  # where null is no limit
+        if script == "distill":
+            defaults |= {"kl_weight": "1", "kl_direction": "reverse"}
+        elif script != "grpo" and "max_length" not in given:  # where null is no limit
             defaults["max_length"] = "1024"
     if "ipo" in loss:
         defaults["length_normalize"] = "true"

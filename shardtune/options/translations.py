@@ -82,10 +82,9 @@ def no_bf16(_: str, given: Given) -> Advice:
 
 
 def dtype(value: str, given: Given) -> Advice:
-    """TRL's is the type of the weights. With fp32 weights, bf16 or fp16 is mixed precision, which is how ours works."""
-    if value == "float32" and (is_on(given.get("bf16")) or is_on(given.get("fp16"))):
-        return NOTHING
-    return write(dtype={"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[value])
+    """TRL's is the type of the weights. Where bf16 or fp16 is set, that is the compute type, which ours is."""
+    advice = write(dtype={"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[value])
+    return NOTHING if is_on(given.get("bf16")) or is_on(given.get("fp16")) else advice
 
 
 def share_of_run(value: str, _: Given) -> Advice | None:
@@ -239,6 +238,12 @@ def template_path(value: str, _: Given) -> Advice:
     if value.endswith((".jinja", ".j2")):
         return write(sample_format=value)
     return write("This takes that whole tokenizer. For its template alone, see sample_format", tokenizer_path=value)
+
+
+def template_name(value: str, _: Given) -> Advice:
+    if "{" in value:
+        return Advice(template=value)
+    return automatic("The tokenizer's template is used; for another, or if it has none, see sample_format")
 
 
 def template_text(value: str, _: Given) -> Advice:

@@ -4,6 +4,7 @@
 import json
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -82,6 +83,8 @@ MEANINGS = [
         overwrite_output_dir=False, resume=False, report_to="none")),
     (TRL + "loss_type: [ipo]\nuse_peft: true\nlora_dropout: 0.1", "dpo", dict(
         loss_type="ipo", length_normalize=True, learning_rate=1e-6, lora_dropout=0)),
+    (TRL + "teacher_model_name_or_path: ./t\ntorch_dtype: float16\nbf16: true", "distill", dict(
+        kl_weight=1, kl_direction="reverse", dtype="bf16")),
     (TRL + "desirable_weight: 2", "dpo", dict(loss_type="kto", desirable_weight=2)),
     (TRL + "reward_funcs: [accuracy_reward, my.rewards.f]\nreward_weights: [1, 2]\nnum_generations: 4\n"
      "gradient_accumulation_steps: 3\nmax_completion_length: 9\ntemperature: 0.7\nloss_type: dapo", "grpo", dict(
@@ -223,6 +226,13 @@ def test_what_is_lost_is_listed_as_text_and_without_secrets(convert):
 def test_a_job_that_we_cannot_do_writes_nothing(capsys, text, message):
     Path("theirs.yml").write_text(text)
     assert message in refuse(capsys, "theirs.yml") and not Path("theirs.shardtune.yaml").exists()
+
+
+def test_an_adapter_on_the_hub_is_kept_and_not_fetched(monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it went to the network"))
+    Path("theirs.yml").write_text(f"{FACTORY}stage: dpo\nadapter_name_or_path: owner/adapter\nref_model: owner/model")
+    main(["convert", "theirs.yml"])
+    assert "init_adapter: owner/adapter\n" in Path("theirs.shardtune.yaml").read_text()
 
 
 def test_the_other_trainers_results_keep_their_folder(convert):
