@@ -40,6 +40,11 @@ class Result(NamedTuple):
     peak_gib: float
 
 
+def open_format(model: str) -> ChatFormat:
+    """SmolLM2's own template ignores tools."""
+    return load_chat_format(model, DataOptions(sample_format="chatml"))
+
+
 def list_prompts(workload: str, data: Path, chat_format: ChatFormat, count: int) -> list[list[int]]:
     """The long prompt is worked GSM8K problems. The agent's prompts are each turn of its first chats."""
     tokenizer, rows = chat_format.tokenizer, read_workload("agent" if workload == "agent" else "unrelated", data)
@@ -72,7 +77,8 @@ def generate_plainly(model: Any, prompts: list[list[int]], chat_format: ChatForm
     return [list(decode_reply(replies[n], stop_ids, chat_format).token_ids) for n in range(len(prompts))]
 
 
-def measure(is_ours: bool, prompts: list[list[int]], chat_format: ChatFormat, args: Any) -> Result:
+def measure(is_ours: bool, prompts: list[list[int]], args: Any) -> Result:
+    chat_format = open_format(args.model)
     world = World(device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     dtype = torch.bfloat16 if world.device.type == "cuda" else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(world.device)
@@ -101,12 +107,12 @@ def main() -> None:
     parser.add_argument("--max_new_tokens", type=int, default=64)
     parser.add_argument("--prompts", type=int, help="of each workload")
     args = parser.parse_args()
-    chat_format, is_met = load_chat_format(args.model, DataOptions(sample_format="chatml")), True
+    chat_format, is_met = open_format(args.model), True
     names = "prompts, and their mean tokens", "tokens/s", "generate's", "speed", "target", "peak GiB", "generate's"
     print_row("workload", *names, "equal replies", is_header=True)
     for workload in args.workloads:
-        prompts = run_apart(list_prompts, workload, args.data, chat_format, args.prompts or NUM_PROMPTS[workload])
-        ours, plain = (run_apart(measure, is_ours, prompts, chat_format, args) for is_ours in (True, False))
+        prompts = list_prompts(workload, args.data, chat_format, args.prompts or NUM_PROMPTS[workload])
+        ours, plain = (run_apart(measure, is_ours, prompts, args) for is_ours in (True, False))
         rates = [sum(map(len, side.replies)) / side.seconds for side in (ours, plain)]
         print_row(
             workload,
