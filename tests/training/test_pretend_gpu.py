@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from support import groups, pairs, plain, quantized, tiny, toy
+from support import groups, pairs, plain, quantized, reward_kit, tiny, toy
 from support.pretend_gpu import jobs, mistakes
 from support.pretend_gpu.card import NCCL_BYTES
 from support.ranks import ROOT
@@ -176,6 +176,13 @@ def test_pairs_train_without_a_wait_within_a_step(gpu, models, tmp_path):
     settings = {"train_dataset": rows, "eval_dataset": rows, "lora": True, "ref_model_name_or_path": models("qwen3")}
     job = gpu("dpo", loss_type="kto", **settings)
     assert "flash" in job.kernels and "Turned off" not in job.output and job.column("eval_pairs_loss")[-1] > 0
+
+
+def test_sampled_replies_train_against_the_starting_weights(gpu, tmp_path):
+    rows = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Why?", "tag": "a"}, {"prompt": "How?", "tag": "b"}])
+    settings = {"train_dataset": rows, "eval_dataset": rows, "num_generations": 2, "max_new_tokens": 3, "beta": 0.1}
+    job = gpu("grpo", reward=reward_kit.name("mixed"), num_train_epochs=2, **settings)
+    assert "flash" in job.kernels and "own generate" not in job.output and job.column("kl")[1] > 0
 
 
 def test_a_student_learns_from_a_teacher(gpu, models, data):
