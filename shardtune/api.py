@@ -9,7 +9,6 @@ from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError, exit_on_user_error
 from shardtune.inference.generations import Generations
 from shardtune.inference.sampler import Prompt, Sampler
-from shardtune.model.footprint import MemoryPlan
 from shardtune.model.gradients import accumulate, read_scalars
 from shardtune.model.kernels.liger import Liger, record_liger
 from shardtune.model.load import (
@@ -23,6 +22,7 @@ from shardtune.model.lora.adapter import start_adapter
 from shardtune.model.lora.load import fit_vocabulary, read_lora_config
 from shardtune.model.lora.targets import explain_peft, find_lora_targets
 from shardtune.model.memory import plan_memory
+from shardtune.model.memory_plan import MemoryPlan
 from shardtune.model.objective import Objective
 from shardtune.model.optimizers import AdamW8bit, Muon
 from shardtune.model.parts import fingerprint_weights, has_experts

@@ -18,7 +18,7 @@ from shardtune.data.batching.plan import StepPlan
 from shardtune.data.pictures import Picture
 from shardtune.errors import UserError
 from shardtune.model.copies import ComputeCopies
-from shardtune.model.footprint import Footprint, MemoryPlan
+from shardtune.model.footprint import Footprint
 from shardtune.model.kernels.attention import NAME, register_tree_attention, switch_flash_3
 from shardtune.model.kernels.layout import Folding, Layout, fold_rows, follow
 from shardtune.model.kernels.liger import Liger
@@ -26,6 +26,7 @@ from shardtune.model.kernels.linear import FusedLinears
 from shardtune.model.kernels.loss import tap_head
 from shardtune.model.kernels.masks import Kernel, TreeAttention
 from shardtune.model.kernels.recurrence import Mixers
+from shardtune.model.memory_plan import MemoryPlan
 from shardtune.model.parts import (
     find_layer_list,
     find_layers,
