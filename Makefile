@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint docs bench families gpu-check gpu-wheels interop interop-engines interop-transformers package-check readme-check slurm-check test-oldest test-newest
+.PHONY: demo test lint docs bench families gpu-check gpu-wheels interop interop-engines interop-ollama interop-transformers package-check readme-check slurm-check test-oldest test-newest
 
 demo: .venv/requirements.txt
 	examples/demo.sh
@@ -61,7 +61,7 @@ gpu-wheels:
 		$$(grep -oE '^(filelock|liger-kernel|peft)==[^;]*' requirements.txt)
 
 # Other programs load the drafts' exports. They need an environment of their own, and a C++ compiler.
-interop: .venv-interop/ready interop-engines interop-transformers
+interop: .venv-interop/ready interop-engines interop-ollama interop-transformers
 	.venv-interop/bin/pytest -q tests/interop/test_peers.py
 
 # vLLM and SGLang serve the exports on the CPU, each from an environment of its own.
@@ -71,6 +71,14 @@ interop-engines: .venv/requirements-dev.txt .venv-vllm/ready .venv-sglang/ready
 .venv-vllm/ready .venv-sglang/ready: .venv-%/ready: tests/interop/install_engine.sh
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	tests/interop/install_engine.sh $* $(@D)
+	touch $@
+
+# Ollama imports exports by their Modelfile, on the CPU. It comes from conda-forge, so this needs micromamba.
+interop-ollama: .venv/requirements-dev.txt .venv-ollama/ready
+	$(BIN)/pytest -q tests/interop/test_ollama.py
+
+.venv-ollama/ready:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge 'ollama=0.24.0=cpu*'
 	touch $@
 
 # transformers 4.57 reads the models' exports. It lies in a folder that only the reading process imports from.
