@@ -16,8 +16,9 @@ from shardtune.files.faults import MAX_LAYERS, BadRow, notify
 from shardtune.files.grouping import group_messages
 from shardtune.files.json_rows import read_json
 from shardtune.files.json_values import is_json_object
+from shardtune.files.plans import MAIN_PARTS
 from shardtune.files.sources import Source
-from shardtune.files.spellings import DEFAULT_SYSTEM, WHOLE_FILE, pick_data_files, split_name
+from shardtune.files.spellings import DEFAULT_SYSTEM, PART_OF_COLUMN, WHOLE_FILE, pick_data_files, spell_key, split_name
 from shardtune.files.tables import read_table
 from shardtune.files.text import Entry, read_lines, read_text
 from shardtune.files.values import drop_columns
@@ -77,11 +78,23 @@ def read_every_row(source: Source, options: FileOptions, password: str | None, s
     if options.group_by:
         chats = enumerate(group_messages((row[1:4] for row in rows), options, source.protected))
         rows = (Row(index, *chat, Home(source.files[0])) for index, chat in chats if index >= start)
-    if options.max_samples:
-        rows = itertools.islice(rows, max(options.max_samples - start, 0))
-    if prompt := options.find_system_prompt(source.path):
+    own = options.find_own(source.path)
+    if own["max_samples"]:
+        rows = itertools.islice(rows, max(own["max_samples"] - start, 0))
+    if own["columns"]:
+        rows = (row._replace(fields=_rename(row.fields, own["columns"])) for row in rows)
+    if prompt := own["system_prompt"]:
         rows = (row if row.error else row._replace(fields=row.fields | {DEFAULT_SYSTEM: prompt}) for row in rows)
     yield from rows
+
+
+def _rename(fields: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
+    """Name columns after their parts, and leave out those that would rival them."""
+    parts = set(columns)
+    if parts & {"messages", "text"} or parts >= {"prompt", "completion"}:
+        parts |= set(MAIN_PARTS)
+    others = (key for key in fields if key not in columns.values() and PART_OF_COLUMN.get(spell_key(key)) not in parts)
+    return {key: fields[key] for key in others} | {part: fields[key] for part, key in columns.items() if key in fields}
 
 
 def _sift(rows: Iterator[Row], source: Source, options: FileOptions, password: str | None) -> Iterator[Row]:
