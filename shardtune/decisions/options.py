@@ -20,7 +20,7 @@ class DecisionOptions(DataOptions):
     omitted: ClassVar[tuple[str, ...]] = (
         "sample_format", "template_kwargs", "reasoning", "preformatted", "last_turn_only", "no_mask", "mask_mode",
         "min_completion_tokens", "text_rows", "roles", "group_by", "order_by", "eos_token", "added_tokens",
-        "processor_kwargs", "image_folder", "system_prompt", "system_prompts",
+        "processor_kwargs", "image_folder", "system_prompt", "dataset_options",
     )  # fmt: skip
 
     columns: dict[str, Any] = option(
