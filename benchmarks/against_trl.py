@@ -59,6 +59,9 @@ CANDIDATES: dict[str, dict[str, Any]] = {
     "packing": LEAN | {"per_device_train_batch_size": 1, "packing": True},
 }
 
+# On a CPU, TRL would run its head on unlabelled tokens too. This makes it skip them, as it does on a GPU.
+with_head_on_labels = mock.patch("trl.trainer.utils._use_triton", lambda _: True)
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -163,6 +166,7 @@ def run_ours(job: Job, settings: dict[str, Any]) -> Result:
     )
 
 
+@with_head_on_labels
 def run_trl(job: Job, settings: dict[str, Any]) -> Result:
     settings = dict(settings)
     with contextlib.redirect_stderr(io.StringIO()):

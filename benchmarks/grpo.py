@@ -6,7 +6,6 @@ Both get the same model, prompts, group size, limit on replies, reward, precisio
 Each samples its own replies, whose mean length is shown. The prompts are GSM8K's questions, lengthened by worked
 examples that no two of them share. The reward is a reply's length in characters, so that every group is trained.
 TRL's best micro-batch, and then its best way to generate, are found by one step on the model's first few layers.
-On a CPU, TRL would run its head on the prompts' tokens too. Here it is made to skip them, as it does on a GPU.
 """
 
 import argparse
@@ -23,7 +22,6 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import datasets
 import peft
@@ -31,7 +29,7 @@ import transformers
 from trl import GRPOConfig, GRPOTrainer
 
 import grpo
-from benchmarks.against_trl import RANK, RATE, Job, measure_peak_bytes, time_script, time_trainer
+from benchmarks.against_trl import RANK, RATE, Job, measure_peak_bytes, time_script, time_trainer, with_head_on_labels
 from benchmarks.harness import print_row, run_apart
 from benchmarks.workloads import read_workload, write_rows
 from shardtune.model.load import quieten_transformers
@@ -94,6 +92,7 @@ def run_ours(job: GrpoJob) -> Result:
     return Result(statistics.mean(seconds), measure_peak_bytes(job), *means)
 
 
+@with_head_on_labels
 def run_trl(job: GrpoJob, settings: dict[str, Any]) -> Result:
     values = job.configure_trl(settings) | {"num_generations": GROUP, "max_completion_length": job.max_new_tokens}
     values["gradient_accumulation_steps"] = job.batch * GROUP // settings["per_device_train_batch_size"]
@@ -105,8 +104,7 @@ def run_trl(job: GrpoJob, settings: dict[str, Any]) -> Result:
             job.load_for_trl(), count_characters, GRPOConfig(folder, **values), rows,
             peft_config=adapter if job.lora else None,
         )  # fmt: skip
-        with mock.patch("trl.trainer.utils._use_triton", return_value=True):  # there, it decides only that
-            timed = time_trainer(trainer, job, time.perf_counter())
+        timed = time_trainer(trainer, job, time.perf_counter())
     logs = [entry for entry in trainer.state.log_history if "reward" in entry]
     means = (statistics.mean(log[name] for log in logs) for name in ("completions/mean_length", "frac_reward_zero_std"))
     return Result(statistics.mean(timed.step_seconds), timed.peak_bytes, *means)

@@ -29,7 +29,18 @@ import torch
 import transformers
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.against_trl import BATCH, LEAN, RANK, SEED, Job, Result, Runs, require_same_loss, run_ours, time_trainer
+from benchmarks.against_trl import (
+    BATCH,
+    LEAN,
+    RANK,
+    SEED,
+    Job,
+    Result,
+    Runs,
+    require_same_loss,
+    run_ours,
+    time_trainer,
+)
 from benchmarks.comparing import start_comparison
 from benchmarks.harness import print_row
 from benchmarks.workloads import write_rows

@@ -40,6 +40,7 @@ from benchmarks.against_trl import (
     measure_peak_bytes,
     time_script,
     time_trainer,
+    with_head_on_labels,
 )
 from benchmarks.comparing import start_comparison
 from benchmarks.harness import print_row, run_apart
@@ -103,6 +104,7 @@ def read_usable(data: Path, job: Job) -> list[bytes]:
     return [lines[rows.locate(row)[1]] for row in range(len(rows) // 2 * 2)]
 
 
+@with_head_on_labels
 def run_trl(job: Job, settings: dict[str, Any]) -> Result:
     (rows, tokenizer), items = load_pairs(job), []
     for row in np.random.RandomState([SEED, 0]).permutation(len(rows)):  # the order of dpo.py's first epoch

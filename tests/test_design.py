@@ -70,7 +70,10 @@ def test_every_option_that_the_manual_names_exists():
 
 @pytest.mark.parametrize(
     "module",
-    ["shardtune.api", *(f"shardtune.{part}.api" for part in ("decisions", "distillation", "drafts", "preferences"))],
+    [
+        "shardtune.api",
+        *(f"shardtune.{part}.api" for part in ("decisions", "distillation", "drafts", "grpo", "preferences")),
+    ],
 )
 def test_the_manual_lists_exactly_the_public_names(module):
     table = (ROOT / "docs/api.md").read_text().partition(f"| `{module}` |")[2].partition("\n\n")[0]
