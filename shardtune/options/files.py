@@ -100,9 +100,6 @@ class FileOptions(PasswordOptions):
         own: Any = next((own for name, own in self.dataset_options.items() if _is_within(path, name)), {})
         return {"system_prompt": self.system_prompt, "max_samples": self.max_samples, "columns": {}} | own
 
-    def find_system_prompt(self, path: str) -> str | None:
-        return self.find_own(path)["system_prompt"]
-
 
 def _is_within(path: str, name: str) -> bool:
     path, name = (os.path.abspath(os.path.expanduser(str(each))) for each in (path, name))

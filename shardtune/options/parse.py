@@ -83,10 +83,13 @@ class Options:
 O = TypeVar("O", bound=Options)  # noqa: E741
 
 
-@functools.cache
 def declared_fields(cls: type[Options]) -> dict[str, dataclasses.Field[Any]]:
     fields = (field for field in dataclasses.fields(cls) if "help" in field.metadata)
     return {field.name: field for field in fields if field.name not in cls.omitted}
+
+
+# As a decorator, this would make mypy refuse each caller's class as unhashable.
+declared_fields = functools.cache(declared_fields)  # type: ignore[assignment]
 
 
 def option_values(options: Options) -> dict[str, Any]:

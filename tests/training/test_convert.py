@@ -83,7 +83,7 @@ MEANINGS = [
         overwrite_output_dir=False, resume=False, report_to="none")),
     (TRL + "loss_type: [ipo]\nuse_peft: true\nlora_dropout: 0.1", "dpo", dict(
         loss_type="ipo", length_normalize=True, learning_rate=1e-6, lora_dropout=0)),
-    (TRL + "teacher_model_name_or_path: ./t\ntorch_dtype: float16\nbf16: true", "distill", dict(
+    (TRL + "teacher_model_name_or_path: t\ntorch_dtype: float16\nbf16: true", "distill", dict(
         kl_weight=1, kl_direction="reverse", dtype="bf16")),
     (TRL + "desirable_weight: 2", "dpo", dict(loss_type="kto", desirable_weight=2)),
     (TRL + "reward_funcs: [accuracy_reward, my.rewards.f]\nreward_weights: [1, 2]\nnum_generations: 4\n"
