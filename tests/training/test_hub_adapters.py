@@ -198,3 +198,21 @@ def test_an_adapters_record_sets_no_other_option(adapter, defaults, tmp_path):
     folder = shutil.copytree(adapter[0], tmp_path / "adapter")
     (folder / "shardtune.json").write_text(json.dumps({"format_version": 1, "trust_remote_code": True}))
     assert not parse_options(TrainingOptions, spell_options(defaults | {"init_adapter": folder})).trust_remote_code
+
+
+def test_a_name_may_change_between_a_model_and_an_adapter(adapter, hub, command, capsys):
+    def upload(source):
+        hub.files["me/changing"], hub.is_private["me/changing"] = hub.files[source], False
+        hub.commit("me/changing")
+
+    def chat(name):
+        return command("chat", model_name_or_path=name, prompt="Hi", max_new_tokens=8)
+
+    upload(BASE)
+    reply = chat("me/changing")
+    upload(NAME)
+    with pytest.raises(SystemExit):
+        chat("me/changing")
+    assert "Repeat the command" in capsys.readouterr().err and chat("me/changing") == chat(NAME) != reply
+    upload(BASE)
+    assert chat("me/changing") == reply
