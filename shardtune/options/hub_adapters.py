@@ -13,7 +13,7 @@ from shardtune.errors import explain_errors
 from shardtune.options.names import is_local
 
 _CONFIG = "adapter_config.json"
-_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:@(.+))?")
+_NAME = re.compile(r"(?!.*(?:--|\.\.))(\b[\w.-]+\b/\b[\w.-]{1,96}\b)(?:@(.+))?")  # as the Hub allows them
 _SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})")
 # A repository may also hold a trainer's checkpoints, or a merged model.
 _WANTED = ["adapter_model.*", "key.age", "README.md", "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
