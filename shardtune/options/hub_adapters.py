@@ -36,7 +36,9 @@ def is_hub_adapter(name: str, revision: str | None = None) -> bool:
 def _is_cached(name: str, file: str, revision: str | None) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
-    return isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+    with contextlib.suppress(ValueError, OSError):  # no repository can have such a name, or the cache is unreadable
+        return isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+    return False
 
 
 def fetch_adapter(name: str, revision: str | None = None, may_be_model: bool = True) -> str:

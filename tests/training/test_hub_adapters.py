@@ -125,7 +125,7 @@ def test_a_revision_is_the_adapters_unless_its_name_has_one(adapter, hub, online
 def test_a_cached_model_and_a_mistyped_folder_cost_no_request(hub, online):
     huggingface_hub.hf_hub_download(BASE, "config.json")
     hub.requests.clear()
-    for name in (BASE, "outputs/final"):
+    for name in (BASE, "outputs/final", "./final", "../final", "runs/a--b", "runs/a..b", "runs/b-"):
         assert parse_options(ChatOptions, ["--model_name_or_path", name]).model_name_or_path == name
     assert not hub.requests
 
