@@ -40,6 +40,7 @@ from benchmarks.against_trl import (
     require_same_loss,
     run_ours,
     time_trainer,
+    with_head_on_labels,
 )
 from benchmarks.comparing import start_comparison
 from benchmarks.harness import print_row
@@ -84,6 +85,7 @@ def run_sft(job: Job, settings: dict[str, Any]) -> Result:
         return run_ours(job, {"processor_kwargs": ONE_TILE, "cache_dir": cache} | settings)
 
 
+@with_head_on_labels
 def run_sft_trainer(job: ImageJob, settings: dict[str, Any]) -> Result:
     processor: Any = transformers.AutoProcessor.from_pretrained(job.model, **ONE_TILE)
 
