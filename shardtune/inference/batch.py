@@ -10,10 +10,11 @@ from torch import Tensor
 
 from shardtune.data.batching.packing import Integers, count_shared, find_last_slots, send, tell_pictures_apart
 from shardtune.data.pictures import Picture
-from shardtune.model.kernels.cached import Cache, CachedPass, Stretch
+from shardtune.model.kernels.cached import Cache, CacheCosts, CachedPass, Stretch
 from shardtune.model.kernels.layout import LEAST_HANDED_TOKENS, follow
 from shardtune.model.kernels.loss import tap_head
 from shardtune.model.token_losses import TokenLosses
+from shardtune.model.tower import Tower
 
 _GROWTH = 1.25  # of the cache, when it is full
 
@@ -22,16 +23,21 @@ _GROWTH = 1.25  # of the cache, when it is full
 class Row:
     """A prompt, and its reply so far."""
 
-    prompt_ids: Integers
+    prompt_ids: np.ndarray
     pictures: Sequence[Picture] = ()
     max_new_tokens: int = 1
     random: Any = None
     reply_ids: list[int] = dataclasses.field(default_factory=list)
+    is_finished: bool = False
     # The batch sets the others.
     keys: Integers = dataclasses.field(init=False)  # the prompt's ids, in which unlike pictures differ
     slots: Integers = dataclasses.field(init=False)  # of the whole prompt, and of what was read of the reply
     num_read: int = 0  # counting those that another row reads for it
     rope_positions: Integers | None = None  # [3, tokens] under M-RoPE
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt_ids) + self.max_new_tokens
 
     def count_shared(self, keys: Integers) -> int:
         count = count_shared(self.keys, keys)
@@ -47,9 +53,9 @@ class RunningBatch:
     rows were seen to part.
     """
 
-    def __init__(self, model: TokenLosses, max_slots: int, pass_tokens: int) -> None:
+    def __init__(self, model: TokenLosses, costs: CacheCosts, max_bytes: int, pass_tokens: int) -> None:
         self.model, self.device = model, model.world.device
-        self.max_slots, self.pass_tokens = max_slots, pass_tokens
+        self.costs, self.max_bytes, self.pass_tokens = costs, max_bytes, pass_tokens
         self.cache = Cache()
         self.rows: list[Row] = []
         self._finished: list[Row] = []
@@ -67,25 +73,22 @@ class RunningBatch:
             found.append(self._find_prefix(row, self._finished))
         self._finished = []
         is_used = self._sweep([*(row.slots for row in self.rows), *(slots for slots, _ in found)])
-        room = self.max_slots - is_used.sum() - sum(row.max_new_tokens - len(row.reply_ids) for row in self.rows)
-        for count, (row, earlier) in enumerate(zip(waiting, found, strict=True)):
-            running = self._find_prefix(row, self.rows)
-            slots, num_shared = max(earlier[0], running[0], key=len), max(earlier[1], running[1])
-            room -= len(row.keys) - len(slots) + row.max_new_tokens
-            if room < 0 and self.rows:
+        num_slots = int(is_used.sum()) + sum(row.max_new_tokens - len(row.reply_ids) for row in self.rows)
+        for count, (row, (earlier, earlier_shared)) in enumerate(zip(waiting, found, strict=True)):
+            running, running_shared = self._find_prefix(row, self.rows)
+            prefix = max(running, earlier, key=len)
+            num_slots += row.max_length - len(prefix)
+            num_states = len(self.rows) + len(self._forks) + 1
+            if self.rows and num_slots * self.costs.slot_bytes + num_states * self.costs.state_bytes > self.max_bytes:
                 return count
-            row.slots, row.num_read = np.append(slots, self._take_slots(len(row.keys) - len(slots))), len(slots)
-            if self._is_recurrent and slots.size:
-                self._forks.add(int(slots[-1]))
-            if self._is_recurrent and num_shared - len(slots) >= LEAST_HANDED_TOKENS:  # for the rows to come
-                self._forks.add(int(row.slots[num_shared - 1]))
-            if (
-                self.model.tower
-                and (own := self.model.tower.find_rope_positions(row.prompt_ids, row.pictures)) is not None
-            ):
-                row.rope_positions = np.hstack(
-                    [own, np.tile(int(own.max()) + 1 + np.arange(row.max_new_tokens), (3, 1))]
-                )
+            row.slots, row.num_read = np.append(prefix, self._take_slots(len(row.keys) - len(prefix))), len(prefix)
+            if self._is_recurrent:
+                if prefix is running and len(prefix):  # a finished row's last state is simply taken over
+                    self._forks.add(int(prefix[-1]))
+                if (num_shared := max(earlier_shared, running_shared)) - len(prefix) >= LEAST_HANDED_TOKENS:
+                    self._forks.add(int(row.slots[num_shared - 1]))  # for the rows to come
+            if self.model.tower:
+                row.rope_positions = _find_rope_positions(self.model.tower, row)
             self.rows.append(row)
         return len(waiting)
 
@@ -122,12 +125,16 @@ class RunningBatch:
     def _find_prefix(self, row: Row, others: list[Row]) -> tuple[Integers, int]:
         """Return the slots that a row can go on from, and how many tokens it shares. It reads its last itself."""
         best, most_shared = np.empty(0, np.int64), 0
+        has_state = np.zeros(self.cache.num_slots if self._is_recurrent else 0, np.bool_)  # or will have
+        has_state[[*self._states, *self._forks]] = True
         for other in others:
+            if len(best) < len(other.keys) and other.keys[len(best)] != row.keys[len(best)]:
+                continue  # most cannot do better, and one token shows it
             count = other.count_shared(row.keys[:-1])
             count = min([count, *(own.start for own in row.pictures if own.start < count < own.stop)])
             most_shared = max(most_shared, count)
             if self._is_recurrent and count > len(best):
-                known = np.flatnonzero(np.isin(other.slots[:count], [*self._states, *self._forks]))
+                known = np.flatnonzero(has_state[other.slots[:count]])
                 num_known = int(known[-1]) + 1 if len(known) else 0
                 if count <= other.num_read or count - num_known < LEAST_HANDED_TOKENS:  # it will not stop there
                     count = num_known
@@ -146,12 +153,13 @@ class RunningBatch:
         return is_used
 
     def _take_slots(self, count: int) -> Integers:
-        if len(self._free) < count and self.cache.num_slots + count > self.max_slots and self._finished:
+        max_slots = (self.max_bytes - self.cache.num_states * self.costs.state_bytes) // max(1, self.costs.slot_bytes)
+        if len(self._free) < count and self.cache.num_slots + count > max_slots and self._finished:
             self._finished = []
             self._sweep([row.slots for row in self.rows])
         if (lacking := count - len(self._free)) > 0:
             size = self.cache.num_slots
-            self.cache.num_slots = max(size + lacking, min(int(size * _GROWTH), self.max_slots))
+            self.cache.num_slots = max(size + lacking, min(int(size * _GROWTH), max_slots))
             self._free = np.append(self._free, np.arange(size, self.cache.num_slots))
         taken, self._free = self._free[:count], self._free[count:]
         return taken
@@ -190,6 +198,7 @@ class RunningBatch:
 
     def _run(self, ends: dict[Row, int], input_ids: Tensor, last_places: Tensor) -> Tensor:
         model = self.model
+        model.num_tokens = input_ids.numel()  # or the last micro-batch's length might have the MLPs run in tiles
         layout = CachedPass([self._describe(row, end) for row, end in ends.items()], self.cache, self.device)
         pictures = [own for row, end in ends.items() for own in row.pictures if row.num_read <= own.start < end]
         positions = send(_list_positions(ends), self.device)
@@ -201,6 +210,14 @@ class RunningBatch:
                 return model.model(input_ids=input_ids, **inputs).logits[0]
 
         return model.run_gathered(forward)
+
+
+def _find_rope_positions(tower: Tower, row: Row) -> Integers | None:
+    """Under M-RoPE, a reply counts on from its prompt's largest position."""
+    of_prompt = tower.find_rope_positions(row.prompt_ids, row.pictures)
+    if of_prompt is None:
+        return None
+    return np.hstack([of_prompt, np.tile(int(of_prompt.max()) + 1 + np.arange(row.max_new_tokens), (3, 1))])
 
 
 def _list_positions(ends: dict[Row, int]) -> Integers:

@@ -119,7 +119,7 @@ def draw_tokens(logits: Tensor, temperature: float, top_p: float, randoms: Seque
         return logits.argmax(1)
     logits = logits.float() / temperature
     if top_p < 1:
-        logits = transformers.TopPLogitsWarper(top_p)(None, logits)  # type: ignore[arg-type]
+        logits = transformers.TopPLogitsWarper(top_p)(None, logits)
     width = math.isqrt(logits.size(1) - 1) + 1
     blocks = F.pad(logits.softmax(1), (0, width**2 - logits.size(1))).view(-1, width, width)
     noise = send(np.array([random.gumbel(size=(2, width)) for random in randoms], np.float32), logits.device)

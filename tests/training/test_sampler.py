@@ -13,13 +13,15 @@ from support import faults, plain, tiny
 from benchmarks import tiny_images
 from benchmarks.tiny_configs import build_tiny
 from shardtune.api import Prompt, Sampler, TokenLosses, UserError, World
-from shardtune.data.pictures import make_picture, place_pictures
+from shardtune.data.pictures import make_picture
 from shardtune.data.processor import Processor
 from shardtune.data.tokenizer import make_chat_format
+from shardtune.inference.batch import RunningBatch
 from shardtune.inference.decoding import draw_tokens
 from shardtune.model.fast_path import prove_for_inference
-from shardtune.model.kernels.cached import CachedPass
+from shardtune.model.kernels.cached import CachedPass, Stretch
 from shardtune.model.kernels.masks import Reach
+from shardtune.model.objective import FastPath
 from shardtune.options.data import DataOptions
 
 STOP = 258
@@ -87,6 +89,21 @@ def watch(sampler):
         yield sizes, logits
 
 
+def limit_cache(sampler, num_slots, num_states=3):
+    slot_bytes, state_bytes = sampler._costs[sampler.model.fast_path]
+    return mock.patch(
+        "shardtune.inference.sampler.count_cache_bytes", lambda _: num_slots * slot_bytes + num_states * state_bytes
+    )
+
+
+@contextlib.contextmanager
+def watch_states():
+    """Note how many recurrent states the cache has room for in each pass."""
+    counts, advance = [], RunningBatch.advance
+    with mock.patch.object(RunningBatch, "advance", lambda own: (advance(own), counts.append(own.cache.num_states))[0]):
+        yield counts
+
+
 def assert_plain(model, logits):
     for (prompt, reply), found in logits.items():
         expected = model(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, -1]
@@ -110,7 +127,7 @@ def test_any_tree_in_any_batches_passes_and_cache_gives_the_plain_logits(family,
         )
     sampler = open_sampler(model, 3, batch_size=[2, 5, 64, 7][seed], micro_batch_tokens=[17, 700, 100, 50][seed])
     sampler.stop_ids = list(range(0, 259, 3))
-    with watch(sampler) as (sizes, logits), mock.patch.object(sampler, "_count_slots", lambda: [10**6, 90][seed % 2]):
+    with watch(sampler) as (sizes, logits), limit_cache(sampler, [10**6, 90][seed % 2]):
         sampler.sample(prompts[1:], 2, seed)
     assert_plain(model, logits)
     assert max(sizes) <= max(sampler.pass_tokens, sampler.batch_size)
@@ -145,6 +162,67 @@ def test_a_chats_next_turn_reads_only_what_is_new(family):
                 finals.append(len(prompt.token_ids) + len(reply.token_ids) - 1)
     assert sum(sizes) == sum(finals) and len(finals) == 5
     assert_plain(model, logits)
+
+
+def test_a_hybrids_states_stay_within_the_rows_and_the_memory():
+    model, queue = build("hybrid"), collections.deque([Prompt([20] * 40)])
+    sampler = open_sampler(model, 2, temperature=0)
+    with watch(sampler) as (_, logits), watch_states() as counts:
+        for prompt, (reply,) in sampler.stream(queue):
+            if len(prompt.token_ids) < 70:
+                queue.append(Prompt([*prompt.token_ids, *reply.token_ids, 30, 31]))
+        assert len(counts) > 10 and max(counts) == 1
+        with limit_cache(sampler, 40, num_states=4):
+            sampler.sample([[number, 9] for number in range(20, 32)])
+        assert 4 <= max(counts) < 12
+    assert_plain(model, logits)
+
+
+def test_one_long_prompt_does_not_pad_the_others():
+    stretches = [Stretch(np.array([slot]), 0) for slot in range(63)] + [Stretch(np.arange(63, 9063), 8999)]
+    cascade = CachedPass(stretches, None, torch.device("cpu"))._plan_cascade(Reach(), torch.float32)
+    assert len(cascade.shared) + len(cascade.own) < 9200
+    model = build("llama")
+    sampler = open_sampler(model, 2)
+    with watch(sampler) as (_, logits):
+        sampler.sample([list(range(20, 220)) * 2, *([number] for number in range(30, 38))])
+    assert_plain(model, logits)
+
+
+def test_the_callers_code_keeps_its_gradients_dropout_and_random_state():
+    sampler = open_sampler(build("gpt2"), 3)
+    sampler.model.train()
+    state = torch.get_rng_state()
+    stream = sampler.stream(collections.deque(map(Prompt, draw_tree())))
+    next(stream)  # and no further
+    assert torch.is_grad_enabled() and all(module.training for module in sampler.model.modules())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_sampler_follows_the_model_to_another_path():
+    sampler, prompts = open_sampler(build("llama"), 4), draw_tree()
+    groups = sampler.sample(prompts)
+    with sampler.model.evaluating(FastPath()):
+        assert sampler.sample(prompts) == groups
+
+
+def test_a_cache_that_raises_leaves_a_steps_gradients(capsys):
+    sampler = open_sampler(build("llama"), 2)
+    weight = next(sampler.model.parameters()).requires_grad_()
+    weight.grad = torch.ones_like(weight)
+    with mock.patch.object(CachedPass, "attend", side_effect=RuntimeError("no")):
+        sampler.sample([[5, 6]])
+    assert "own generate" in capsys.readouterr().err and weight.grad.all()
+
+
+@pytest.mark.parametrize("family", ["zaya", "hybrid"])
+def test_generate_gives_each_row_of_a_batch_its_plain_logits(family):
+    model, chat_format = build(family), make_chat_format(tiny.make_tokenizer(), DataOptions())
+    sampler = Sampler(TokenLosses(model, None, torch.float32, World()), chat_format, 3, temperature=0)
+    with watch(sampler) as (_, logits):
+        sampler.sample(draw_tree())
+    assert_plain(model, logits)
+    assert sampler._can_batch and any(reply for _, reply in logits)
 
 
 def test_a_sampled_reply_follows_from_the_seed_and_its_key_alone():
@@ -195,7 +273,17 @@ def test_a_cache_that_is_wrong_gives_way_to_generate(family, method, capsys):
 
 @pytest.mark.parametrize(
     ("prompt", "message"),
-    [([], "Prompt 1 is not"), ([[1, 2]], "flat"), ("Hi", "flat"), ([-100, 4], "padding"), ([5] * 256, "256 positions")],
+    [
+        ([], "Prompt 1 cannot"),
+        ([[1, 2]], "flat"),
+        ("Hi", "flat"),
+        ([-100, 4], "padding"),
+        ([5] * 256, "256 positions"),
+        ([5, 5000], "beyond the model's"),
+        ([5, 2**32 + 5], "beyond the model's"),
+        (Prompt([5], key=("a",)), "its key"),
+        (Prompt([5], [object()]), "loaded for text"),
+    ],
 )
 def test_a_bad_prompt_is_named(prompt, message):
     model = TokenLosses(build("gpt2"), None, torch.float32, World())
@@ -214,7 +302,7 @@ def test_a_picture_is_read_once_and_gives_the_plain_logits(family, tmp_path, cap
         images = {"images": [list(map(tiny_images.draw_picture, numbers))]} if numbers else {}
         own = processor(text=[text], **images, return_tensors="pt", add_special_tokens=False)
         ids = own["input_ids"][0].tolist()
-        prompts.append(Prompt(ids, place_pictures(ids, [pictures[number] for number in numbers])))
+        prompts.append(Prompt(ids, [pictures[number] for number in numbers]))
         inputs[tuple(ids), *(pictures[number].digest for number in numbers)] = own
     model.sees_images = True
     sampler = open_sampler(model, 3, temperature=0, micro_batch_tokens=30)
@@ -222,10 +310,16 @@ def test_a_picture_is_read_once_and_gives_the_plain_logits(family, tmp_path, cap
         sampler.sample(prompts)
     assert sampler.model.tower.num_encoded <= 4 and "own generate" not in capsys.readouterr().err
     for (ids, *digests), own in inputs.items():
-        output = model.generate(**own, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+        output = model.generate(
+            **own, max_new_tokens=3, eos_token_id=sampler.stop_ids, output_logits=True, return_dict_in_generate=True
+        )
         for count, expected in enumerate(output.logits):
             reply = tuple(output.sequences[0, len(ids) :].tolist()[:count])
             torch.testing.assert_close(logits[ids, reply, *digests], expected[0], rtol=0, atol=2e-4)
+    ids, own, _ = next(prompt for prompt in prompts if prompt.pictures)
+    for bad in (Prompt(ids), Prompt(ids[: ids.index(own[0].slot_id) + 1], own), Prompt([20, 21], own)):
+        with pytest.raises(UserError, match=r"Prompt 0 cannot be answered: .* picture"):
+            sampler.sample([bad])
 
 
 def sample_in_each_step(world, run):
@@ -245,3 +339,31 @@ def test_sharded_ranks_sample_what_one_does_and_train_as_without(train, models, 
     one, two = (train(size, faults=[(sample_in_each_step,)], **settings) for size in (1, 2))
     assert one.notes == two.notes and len(one.notes) == 2 and "own generate" not in two.output
     plain.assert_close(two.weights(), train(2, **settings).weights(), tolerance=0)
+
+
+def sample_wrongly(world, run):
+    """Each mistake is made on rank 1 alone, and every rank must hear of it."""
+
+    def sample(number, root):
+        sampler = Sampler(root, make_chat_format(tiny.make_tokenizer(), DataOptions()), 3)
+        calls = {
+            "different prompts": lambda: sampler.sample([[5, 6 + world.rank]]),
+            "or seeds": lambda: sampler.sample([[5, 6]], seed=world.rank),
+            "On rank 1: Prompt 0 cannot": lambda: sampler.sample([[5, 5000 * world.rank]]),
+            "On rank 1: Prompt 1 cannot": lambda: list(sampler.stream(collections.deque([[5, 5000 * world.rank]]))),
+        }
+        for message, call in calls.items():
+            with pytest.raises(UserError, match=message):
+                call()
+        prompts = [[5, 6]] * 3
+        own = [group for _, group in sampler.stream(collections.deque(prompts[world.rank :: 2]))]
+        assert own == sampler.sample(prompts)[world.rank :: 2]
+        run.notes[number] = own
+
+    return faults.before_each_clip(sample)
+
+
+@pytest.mark.parametrize("settings", [{"cp_size": 2}, {"reshard": "off", "lora": True}], ids=["cp", "gathered"])
+def test_ranks_stream_their_own_prompts_and_share_a_mistake(train, settings):
+    run = train(2, faults=[(sample_wrongly,)], max_steps=1, **settings)
+    assert run.notes and "own generate" not in run.output

@@ -19,6 +19,8 @@ from shardtune.model.kernels.masks import Reach
 from shardtune.model.kernels.scores import Scores, run_eager, run_sdpa
 
 _LEAST_SHARE_OF_READERS = 1 / 16  # every query meets the shared keys, so one that few of them see is gathered for each
+_MOST_PADDING = 4  # times the sequences' mean number of own keys; a longer one's would pad all the others as far
+_SHORT_KEYS = 256  # padding as far as this costs little
 _LEAST_SAVING = 0.3  # of the keys to gather; below this, SDPA's single call is the faster
 
 
@@ -37,6 +39,13 @@ class Pool:
         return self.entries.index_copy_(0, slots, entries.to(self.entries.dtype))
 
 
+class CacheCosts(NamedTuple):
+    """What all the layers keep of one token, and of one recurrent state."""
+
+    slot_bytes: int = 0
+    state_bytes: int = 0
+
+
 class Cache:
     """A pool for each call that a forward pass makes, in their order: some models run one layer several times."""
 
@@ -46,9 +55,11 @@ class Cache:
         self.states = collections.defaultdict[int, Pool](Pool)
         self.num_slots = self.num_states = 0
 
-    def count_bytes_per_slot(self) -> int:
-        pools = (*self.keys.values(), *self.values.values())
-        return sum(pool.entries[0].nbytes for pool in pools if pool.entries is not None)
+    def measure_costs(self) -> CacheCosts:
+        def count_bytes(pools: dict[int, Pool]) -> int:
+            return sum(pool.entries[0].nbytes for pool in pools.values() if pool.entries is not None)
+
+        return CacheCosts(count_bytes(self.keys) + count_bytes(self.values), count_bytes(self.states))
 
 
 class Stretch(NamedTuple):
@@ -72,7 +83,7 @@ class _Block(NamedTuple):
 
 
 class _Cascade(NamedTuple):
-    """The keys of one query a sequence: those that many see, and then each one's own."""
+    """The keys of one query a sequence: those that many see or that a very long one does, and then each one's own."""
 
     shared: Tensor  # [keys]
     own: Tensor  # [queries * keys], padded
@@ -139,6 +150,9 @@ class CachedPass:
         is_shared = np.bincount(slots) >= max(2, _LEAST_SHARE_OF_READERS * len(seen))
         if is_shared[slots].sum() - is_shared.sum() < _LEAST_SAVING * len(slots):
             is_shared[:] = False
+        counts = np.bincount(readers[~is_shared[slots]], minlength=len(seen))
+        for reader in np.flatnonzero(counts > max(_MOST_PADDING * counts.mean(), _SHORT_KEYS)):
+            is_shared[seen[reader]] = True
         sees_shared, is_own = np.zeros((len(seen), is_shared.sum()), np.bool_), ~is_shared[slots]
         sees_shared[readers[~is_own], (is_shared.cumsum() - 1)[slots[~is_own]]] = True
         counts = np.bincount(readers[is_own], minlength=len(seen))
