@@ -103,7 +103,8 @@ class PieceFinder:
         if last_key:
             core = twin[last_key].rstrip().removesuffix("</think>").rstrip()
             trail = twin[last_key][len(core) :]
-            twin[last_key] = core + self._add(end_weight, "", trail) + trail
+            is_cut_off = not end_weight and "</think>" in trail  # so reasoning that was cut does not teach its end
+            twin[last_key] = core + self._add(end_weight, "", "" if is_cut_off else trail) + trail
         return twin
 
     def _add(self, weight: float, before: str, after: str) -> str:

@@ -180,7 +180,11 @@ def _to_message(turn: _Turn) -> Message:
         [(part.value, float(is_reply) if part.weight is None else part.weight) for part in turn.parts if part.kind == k]
         for k in ("reasoning", "text", "call")
     )
-    message: Message = {"role": turn.role, "content": "".join(text for text, _ in texts)}
+    content = "".join(text for text, _ in texts)
+    if turn.is_cut and content.lstrip().startswith("<think>") and "</think>" not in content:
+        content += "\n</think>"  # untrained, as the end is. Without it a template takes the reasoning for the answer.
+        texts[-1] = texts[-1][0] + "\n</think>", texts[-1][1]
+    message: Message = {"role": turn.role, "content": content}
     if thoughts:
         message["reasoning_content"] = "".join(text for text, _ in thoughts)
     if calls:

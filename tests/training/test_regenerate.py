@@ -130,12 +130,22 @@ def test_an_adapter_of_any_kind_answers_as_in_peft(run, models, tmp_path, kind):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
-@pytest.mark.parametrize("text", ["It is", "<think>\nLet me", "<think>\nSo.\n</think>\n\nIt is"])
+@pytest.mark.parametrize("text", ["It is", "<think>\nSo.\n</think>\n\nIt is"])
 def test_training_does_not_teach_the_end_of_a_cut_reply(name, text):
     template = (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
     chat_format = make_chat_format(tiny.make_tokenizer(template), DataOptions())
     whole, cut = ({"messages": [ASK, SAY | {"content": text, "is_cut": is_cut}]} for is_cut in (False, True))
     assert read_labels(chat_format, whole) == read_labels(chat_format, cut) + "<|im_end|>"
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_5_think", "deepseek_r1_distill"])
+@pytest.mark.parametrize("text", ["Let me", "So.\n</think>\n\nIt is"])
+def test_cut_reasoning_trains_as_it_was_sampled_whether_or_not_the_template_opens_it(name, text):
+    template = (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
+    chat_format = make_chat_format(tiny.make_tokenizer(template), DataOptions())
+    cut = SAY | {"content": f"<think>\n{text}", "is_cut": True}
+    opened = "<think>\n" if chat_format.template.generation_prompt.endswith("<think>\n") else ""
+    assert opened + read_labels(chat_format, {"messages": [ASK, cut]}) == cut["content"]
 
 
 @pytest.mark.parametrize(
