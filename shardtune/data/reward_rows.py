@@ -1,4 +1,4 @@
-"""What the rewards are told of a row: its prompt in TRL's form, its other columns and its answer."""
+"""What the model is shown of a prompt, and what the rewards are told: it in TRL's form, the columns and the answer."""
 
 import contextlib
 import re
@@ -9,7 +9,7 @@ from shardtune.data.turns import TurnCutter
 from shardtune.files.faults import BadRow
 from shardtune.files.image_rows import MARK
 from shardtune.files.layouts import Conversation, Exchange
-from shardtune.files.prompt_rows import drop_last_reply, find_answer
+from shardtune.files.prompt_rows import drop_last_reply, find_answer, find_own_prompt
 from shardtune.files.spellings import DEFAULT_SYSTEM
 
 PICTURE_MARK = re.compile(f"{MARK}[^{MARK}]*{MARK}")
@@ -28,11 +28,23 @@ class RewardRow(NamedTuple):
         return f"RewardRow({self.where!r})"  # the rest may be protected
 
 
+def render_prompt(chat: Conversation, cutter: TurnCutter, is_new: bool = True) -> str:
+    """Return the text that a reply continues. Raises BadRow, also if the template omits any of a new reply's prompt."""
+    try:
+        messages, tools = cutter.prepare(chat.messages, chat.tools)
+        if is_new:
+            cutter.render_whole(messages, tools, 0)
+        return cutter.template.render(messages, tools, prompt=True)
+    except TemplateFailure as error:
+        reason = f" ({error})" if str(error) in cutter.template.source else ""  # else it may quote the row
+        raise BadRow(f"the chat template fails on this row{reason}. Fix it, or change --sample_format.") from None
+
+
 def make_reward_row(
     where: str, protected: bool, fields: dict[str, Any], columns: dict[str, Any], chat: Conversation, cutter: TurnCutter
 ) -> RewardRow:
     """`chat` is what `to_chat` made of these `fields` and --columns. Raises BadRow."""
-    prompt = fields.get("prompt")
+    prompt = find_own_prompt(fields, columns)
     if not isinstance(prompt, list):
         messages = [
             {key: value for key, value in message.items() if key not in ("weight", "pieces")}

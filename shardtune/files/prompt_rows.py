@@ -1,52 +1,77 @@
 """Read a row as something to answer: a chat that may lack its last reply, and the answer that the row expects."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardtune.files.faults import UNUSED, BadRow, collect_notes, notify
 from shardtune.files.layouts import Conversation, build_turns, to_record
 from shardtune.files.messages import Message, MessageReader
-from shardtune.files.plans import MAIN_PARTS
 from shardtune.files.spellings import COLUMNS, PART_OF_ANY_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.values import find_columns
 
 _ANSWERS = ("answer", "ground_truth", *COLUMNS["completion"])  # the first of these that a row has is its answer
-_OF_A_REPLY = (*_ANSWERS, *COLUMNS["reasoning"], *itertools.chain(*PREFERENCE_COLUMNS.values()))
+_OF_A_REPLY = (*_ANSWERS, *COLUMNS["reasoning"], *PREFERENCE_COLUMNS["chosen"], *PREFERENCE_COLUMNS["rejected"])
 _STAND_IN = "\0"  # for the missing reply, so that a bare prompt is read by the layouts that training reads
 
 
 def to_chat(fields: dict[str, Any], columns: dict[str, Any], protected: bool, roles: Mapping[str, str]) -> Conversation:
-    """Return the chat that training would read, or else the row's bare prompt. Raises BadRow."""
-    is_mapped = not columns.keys().isdisjoint(MAIN_PARTS)
-    is_whole_prompt = isinstance(fields.get("prompt"), list) and "completion" not in fields and not is_mapped
-    fault = None
-    if not is_whole_prompt:
+    """Return the chat that training would read, or else the row's bare prompt. Raises BadRow.
+
+    As in TRL, a column named `prompt` is the prompt, and the columns that it was made from are for the rewards alone.
+    """
+    fields, mapped = find_columns(fields, columns)
+    if "completion" not in fields:  # only there does a false label mark a bad reply, and elsewhere it is a class
+        fields = {key: value for key, value in fields.items() if spell_key(key) != "label" or key in mapped.values()}
+    prompt, fault = find_own_prompt(fields, columns), None
+    fields = {key: value for key, value in fields.items() if key in mapped.values() or not _is_told(key, value, prompt)}
+    if not isinstance(prompt, list):
         try:
             return _read_chat(fields, columns, protected, roles)
         except BadRow as error:
             fault = error
-    fields, mapped = find_columns(fields, columns)
+    if "completion" in columns.keys() - mapped.keys():
+        raise fault or BadRow(f"the row has no column {columns['completion']}, which --columns names. Check it.")
     kept = {key: fields[key] for part, key in mapped.items() if part != "completion"}
     others = {key: value for key, value in fields.items() if key not in mapped.values()}
     others = {key: value for key, value in others.items() if spell_key(key) not in _OF_A_REPLY}
-    parts = {key: PART_OF_ANY_COLUMN.get(spell_key(key)) for key in others}
-    if fault and {"messages", "prompt", "input"}.isdisjoint([*mapped, *parts.values()]):
+    parts = {PART_OF_ANY_COLUMN.get(spell_key(key)) for key in others}
+    if fault and {"messages", "prompt", "input"}.isdisjoint([*mapped, *parts]):
         raise fault
-    if others.get("prompt"):  # as in TRL, the columns that it was made from are for the rewards alone
-        sources = ("prompt", "messages", "input", "history") if is_whole_prompt else ("prompt",)
-        kept["prompt"] = others["prompt"]
-        others = {key: value for key, value in others.items() if parts[key] not in sources}
-        others = {key: value for key, value in others.items() if spell_key(key) not in ("choices", "options")}
     of_prompt = {part: column for part, column in columns.items() if part != "completion"}
     chat = _read_chat(others | kept | {"completion": _STAND_IN}, of_prompt, protected, roles)
     *messages, last = chat.messages
-    if fault and ("completion" in columns.keys() - mapped.keys() or last["content"] != _STAND_IN):
+    if fault and last["content"] != _STAND_IN:
         raise fault
     if messages and messages[-1]["role"] == "assistant":
         raise BadRow("its prompt ends with an assistant's message, and a reply cannot be continued. Remove that.")
     return chat._replace(messages=messages)
+
+
+def find_own_prompt(fields: dict[str, Any], columns: dict[str, Any]) -> Any:
+    """Return the column named `prompt`, unless --columns takes the prompt from elsewhere."""
+    is_elsewhere = "messages" in columns or "text" in columns or columns.get("prompt", "prompt") != "prompt"
+    return None if is_elsewhere else fields.get("prompt") or None
+
+
+def _is_told(key: str, value: Any, prompt: Any) -> bool:
+    """Whether a column that training would show the model is only for the rewards, since the row has this `prompt`."""
+    if prompt is None or key == "prompt":
+        return False
+    part = PART_OF_ANY_COLUMN.get(spell_key(key))
+    if part == "prompt" or spell_key(key) in ("choices", "options"):
+        return True
+    if isinstance(prompt, list):
+        return part in ("messages", "input", "history")
+    if part == "messages":  # unless the prompt only repeats one of them
+        return not _holds(value, str(prompt).strip())
+    return part == "input" and (not isinstance(value, str) or value.strip() in str(prompt))
+
+
+def _holds(value: Any, text: str) -> bool:
+    if isinstance(value, dict | list):
+        return any(_holds(item, text) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and text in value
 
 
 def _read_chat(
@@ -88,5 +113,6 @@ def find_answer(fields: dict[str, Any], columns: dict[str, Any], chat: Conversat
     value = next((value for value in values if value not in (None, "", [])), None)
     if value is not None and not (last and last.get("tool_calls")):
         with contextlib.suppress(BadRow), collect_notes({}):  # it may be anything that a user's own reward reads
-            return build_turns(value, "assistant", MessageReader(True, {}, {}))[-1]
+            turns = build_turns(value, "assistant", MessageReader(True, {}, {}))
+            return turns[0] if turns[0]["role"] == "assistant" else turns[-1]  # which repeat the prompt
     return last

@@ -11,7 +11,7 @@ from shardtune.data.album import mark_pictures
 from shardtune.data.encode import RowEncoder
 from shardtune.data.encoder import NO_WEIGHTS, Encoder
 from shardtune.data.pictures import Picture
-from shardtune.data.reward_rows import RewardRow, make_reward_row
+from shardtune.data.reward_rows import RewardRow, make_reward_row, render_prompt
 from shardtune.data.sample import LABEL, REPLY, START, Sample, write_attachment, write_pictures
 from shardtune.data.tally import Counts
 from shardtune.data.template import is_rendered
@@ -89,10 +89,7 @@ class PromptEncoder(RowEncoder):
                 raise BadRow("its prompt is taken as it stands, so other turns, tools or images have no place in it.")
             tokens, prefix = self.text.encode(text), self.text.prefix_ids
             return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
-        messages, tools = cutter.prepare([*chat.messages, {"role": "assistant", "content": "."}], chat.tools)
-        with self.explain_template():  # cutting refuses whatever the template would leave out
-            context, _ = next(cutter.cut(messages, tools, [len(chat.messages)]))
-        return self.text.encode(self.text.clip(context, self._room))
+        return self.text.encode(self.text.clip(render_prompt(chat, cutter), self._room))
 
 
 def read_attachment(row: Sample, where: str, protected: bool, column_names: Sequence[str]) -> RewardRow:

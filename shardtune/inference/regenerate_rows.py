@@ -11,8 +11,8 @@ from typing import Any
 from shardtune.data.encode import RowEncoder
 from shardtune.data.encoder import SKIP_THEM
 from shardtune.data.pictures import Picture, make_picture, place_pictures
-from shardtune.data.reward_rows import PICTURE_MARK, RewardRow, make_reward_row
-from shardtune.data.template import Message, TemplateFailure
+from shardtune.data.reward_rows import PICTURE_MARK, RewardRow, make_reward_row, render_prompt
+from shardtune.data.template import Message
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
@@ -45,14 +45,8 @@ class Chat:
 
     def make_prompt(self, turn: int, chat_format: ChatFormat) -> Prompt:
         """Return what stands before the message `turn`. Raises BadRow."""
-        try:
-            messages, tools = self.cutter.prepare(self.messages[:turn], self.record.tools)
-            if turn == len(self.messages):  # a new reply, whose prompt the template must show in full
-                self.cutter.render_whole(messages, tools, 0)
-            token_ids = chat_format.text.encode(self.cutter.template.render(messages, tools, prompt=True))
-        except TemplateFailure as error:
-            reason = f" ({error})" if str(error) in self.cutter.template.source else ""  # else it may quote the row
-            raise BadRow(f"the chat template fails on this row{reason}. Fix it, or change --sample_format.") from None
+        earlier = self.record._replace(messages=self.messages[:turn])
+        token_ids = chat_format.text.encode(render_prompt(earlier, self.cutter, turn == len(self.messages)))
         return Prompt(token_ids, place_pictures(token_ids, self.pictures))
 
     def spell(self, key: str = "messages") -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -115,11 +116,11 @@ class Rewards:
         return values
 
     def _list_arguments(self, rows: Sequence[RewardRow], groups: Groups) -> dict[str, list[Any]]:
-        """Return lists with an item for each reply."""
+        """Return lists with an item for each reply. Each is a copy, since a reward may change it."""
         items = [(row, reply) for row, group in zip(rows, groups, strict=True) for reply in group]
         self._columns |= {name: None for row in rows for name in row.columns}
-        return {name: [row.columns.get(name) for row, _ in items] for name in self._columns} | {
-            "prompts": [row.prompt for row, _ in items],
+        return {name: [copy.deepcopy(row.columns.get(name)) for row, _ in items] for name in self._columns} | {
+            "prompts": [copy.deepcopy(row.prompt) for row, _ in items],
             "completions": [self._spell(reply, isinstance(row.prompt, str)) for row, reply in items],
             "completion_ids": [list(reply.token_ids) for _, reply in items],
         }

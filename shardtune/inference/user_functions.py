@@ -40,7 +40,11 @@ def _load_module(place: str) -> ModuleType:
         spec = importlib.util.spec_from_file_location(f"reward_{id(path)}" if is_taken else path.stem, path)
         assert spec is not None and spec.loader is not None
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        try:
+            spec.loader.exec_module(module)
+        except SystemExit:  # as argparse does, on our options; the run would end without a word of why
+            fix = 'Put its own program under `if __name__ == "__main__":`.'
+            raise UserError(f"--reward cannot load {place}, which calls exit(). {fix}") from None
         return module
 
 

@@ -22,6 +22,7 @@ from shardtune.options.data import DataOptions
 from shardtune.options.parse import parse_options
 
 ASK, SAY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+OTHER = ASK | {"content": "something else"}
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 2, "b": "x"}}}]}
 
 
@@ -65,6 +66,16 @@ def score(chat_format, tmp_path, monkeypatch):
         ({"prompt": [ASK], "question": "q", "context": "c", "messages": [SAY], "answer": "A"}, {}, [ASK], [ASK], "A"),
         ({"prompt": [ASK], "chosen": [SAY], "rejected": [SAY]}, {}, [ASK], [ASK], None),
         ({"prompt": [ASK], "completion": [SAY]}, {}, [ASK], [ASK], "A"),
+        ({"prompt": [ASK], "completion": [SAY], "context": "c"}, {}, [ASK], [ASK], "A"),
+        ({"prompt": [ASK], "completion": [SAY, ASK, SAY | {"content": "B"}]}, {}, [ASK], [ASK], "A"),
+        ({"prompt": [ASK], "messages": [OTHER, SAY], "gold": "B"}, {"completion": "gold"}, [ASK], [ASK], "B"),
+        ({"prompt": [ASK], "input": "c", "rule": {"is": 4}}, {"completion": "rule.is"}, [ASK], [ASK], "4"),
+        ({"prompt": [OTHER], "ask": "Q", "gold": "A"}, {"prompt": "ask", "completion": "gold"}, [ASK], "Q", "A"),
+        ({"prompt": "Q", "messages": [OTHER, SAY], "solution": "B"}, {}, [ASK], "Q", "B"),
+        ({"prompt": "Q", "messages": [ASK, SAY]}, {}, [ASK], [ASK], "A"),
+        ({"prompt": "Q", "context": "Q", "answer": "A"}, {}, [ASK], "Q", "A"),
+        ({"prompt": "Q", "inputs": [[1, 2]], "outputs": [3]}, {}, [ASK], "Q", None),
+        ({"question": "Q", "answer": "no", "label": False}, {}, [ASK], "Q", "no"),
         ({"messages": [ASK]}, {}, [ASK], [ASK], None),
         ({"messages": [ASK, SAY]}, {}, [ASK], [ASK], "A"),
         ({"messages": [ASK, SAY], "answer": "B"}, {}, [ASK], [ASK], "B"),
@@ -91,6 +102,7 @@ def test_a_row_gives_its_prompt_and_its_answer(chat_format, row, columns, messag
         ({"messages": [SAY]}, {}, "no prompt"),
         ({"question": "Q", "choices": ["A", "B"], "answer": 0}, {}, "choices, which its prompt would not show"),
         ({"prompt": "Q", "gold": "A"}, {"completion": "glod"}, "no column glod"),
+        ({"prompt": [ASK], "gold": "A"}, {"completion": "glod"}, "no column glod"),
         ({"prompt": [ASK], "image": "a.png"}, {}, "image content"),
     ],
 )
@@ -191,6 +203,29 @@ def test_a_text_prompt_gets_texts_and_a_missing_column_is_none(score):
     np.testing.assert_array_equal(total, [[np.nan, np.nan], [1, 0]])
 
 
+@pytest.mark.parametrize("prompt", ["Q", [ASK]])
+def test_a_reply_that_is_marked_as_bad_is_no_answer(prompt):
+    assert to_chat({"prompt": prompt, "completion": "A", "label": False}, {}, False, {}).weight == 0
+
+
+def test_a_reward_that_changes_its_arguments_spoils_no_other_reply(score):
+    source = (
+        "def f(prompts, completions, cases, **_):\n"
+        "    return [p.extend(c) or len(p) + own.pop() for p, c, own in zip(prompts, completions, cases)]\n"
+        "g = f"
+    )
+    scores = score(["own.py:f", "own.py:g"], [{"prompt": [ASK], "cases": [10, 20]}], ["A", "B"], source)
+    assert [own.tolist() for own in scores.by_reward.values()] == [[[22, 22]]] * 2
+
+
+@pytest.mark.parametrize(
+    "values", ["torch.tensor([1.0, 0])", "torch.tensor([[1], [0]])", "np.array([True, False])", "[np.float16(1), 0]"]
+)
+def test_a_reward_may_return_tensors_and_arrays(score, values):
+    source = f"import torch, numpy as np\ndef f(**_): return {values}"
+    assert score(["own.py:f"], [{"prompt": "Q"}], ["A", "B"], source).total.tolist() == [[1, 0]]
+
+
 def test_a_tokenizers_own_parser_splits_a_reply_as_in_trl(score, chat_format, monkeypatch):
     from trl.chat_template_utils import qwen3_template
 
@@ -229,6 +264,7 @@ def test_a_failure_names_the_reward_and_the_row(score, body, message, kind, prot
         ("def f(solution, **_): ...", "cannot be called .*'solution'"),
         ("def f(completions): ...", r"needs \*\*kwargs"),
         ("def ff(): ...", "has no function f. Did you mean ff?"),
+        ("raise SystemExit(0)", r"cannot load own.py, which calls exit"),
         ("import no_such_neighbour", "cannot load own.py .ModuleNotFoundError"),
     ],
 )
