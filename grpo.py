@@ -18,7 +18,7 @@ from torch import Tensor
 
 import sft
 import shardtune.api as st
-from shardtune.grpo.api import GrpoOptions, PromptPlan, Scorer, StartingWeights, list_prompts, load_prompt_format
+from shardtune.grpo.api import GrpoOptions, PromptPlan, Scorer, keep_reference, list_prompts, load_prompt_format
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -79,9 +79,7 @@ def train(options: GrpoOptions, world: st.World, folder: st.OutputFolder) -> Non
     model = st.TokenLosses(policy, liger, options.compute_dtype(world.device), world)
     packing = sft.shard_and_check(model, plan, eval_sets, resume, options, world)
     model.train(options.lora_dropout > 0)  # dropout would set the model that trains apart from the one that sampled
-    as_reference = model.as_base  # the model as the run began, if its adapter is new
-    if options.beta and (options.init_adapter or not options.lora):
-        as_reference = StartingWeights(model).put_in_place
+    as_reference = keep_reference(model, options)  # the model as the run began: `model.as_base` for a new adapter
     optimizer = sft.build_optimizer(model, options)
     scheduler = sft.build_scheduler(optimizer, options, plan.num_steps)
     checkpoints = st.Checkpoints(model, exporter, [optimizer], [scheduler], resume)
@@ -122,9 +120,6 @@ def train(options: GrpoOptions, world: st.World, folder: st.OutputFolder) -> Non
                 total = loss + model.balancing_weight * model.balancing_loss  # a mixture of experts' router loss
                 (total * loss_scale.value * world.size).backward()  # FSDP averages over ranks, and the parts must add
                 sums += torch.stack([loss, kl.sum() / num_tokens, model.balancing_loss]).detach()
-            if not step.micro_batches:  # the gradient is 0, with which Adam's momentum goes on
-                for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
-                    weight.grad = torch.zeros_like(weight)
             dist.all_reduce(sums)
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), options.max_grad_norm or math.inf)
             step_loss, step_kl, balancing_loss, grad_norm = st.read_scalars(*sums, norm)
@@ -142,7 +137,7 @@ def train(options: GrpoOptions, world: st.World, folder: st.OutputFolder) -> Non
             model.zero_grad()
 
             if log.should_evaluate(step):
-                metrics |= evaluate()
+                metrics |= log.evaluate(step, metrics, evaluate)  # which logs the step even if a reward fails
             log.write(step, metrics)  # to metrics.jsonl, and to wandb
             checkpoints.save_if_due(step, metrics, log.stop_signal)  # and ends the run on a signal
         sft.save_model(exporter, checkpoints, evaluate, options, folder)

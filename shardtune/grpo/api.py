@@ -2,6 +2,6 @@
 
 from shardtune.grpo.options import GrpoOptions
 from shardtune.grpo.plan import PromptPlan, list_prompts
-from shardtune.grpo.reference import StartingWeights
+from shardtune.grpo.reference import keep_reference
 from shardtune.grpo.rows import load_prompt_format
 from shardtune.grpo.scoring import Scorer

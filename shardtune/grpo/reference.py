@@ -1,41 +1,37 @@
 """The model that --beta keeps the policy near: the one with which the run began."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import torch
-
+from shardtune.grpo.options import GrpoOptions
 from shardtune.model.sharding import local_part
 from shardtune.model.token_losses import TokenLosses
 from shardtune.world import announce
 
 
-class StartingWeights:
-    """A copy of this rank's trained shards, on the host, for a run whose start is not `model.as_base()`.
+def keep_reference(model: TokenLosses, options: GrpoOptions) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Return what makes a block run the starting model, without gradients or dropout. Every rank must enter that.
 
-    Create it before `Checkpoints`, which loads a resumed run's weights.
+    Call this before `Checkpoints`, which loads a resumed run's weights.
     """
+    if not options.beta or (options.lora and not options.init_adapter):
+        return model.as_base
+    others = [local_part(own).detach().to("cpu", copy=True) for own in model.parameters() if own.requires_grad]
+    gib = sum(shard.nbytes for shard in others) / 2**30
+    announce(f"For --beta, each rank keeps the starting weights in {gib:.2f} GiB of host memory.")
 
-    def __init__(self, model: TokenLosses) -> None:
-        self._model = model
-        self._others = [shard.to("cpu", copy=True) for shard in self._list_shards()]
-        gib = sum(shard.nbytes for shard in self._others) / 2**30
-        announce(f"For --beta, each rank keeps the starting weights in {gib:.2f} GiB of host memory.")
+    def exchange() -> None:
+        for number, shard in enumerate(local_part(own).detach() for own in model.parameters() if own.requires_grad):
+            other, others[number] = others[number], shard.to("cpu", copy=True)
+            shard.copy_(other)
 
     @contextlib.contextmanager
-    def put_in_place(self) -> Iterator[None]:
-        """Be the starting model for the block, without gradients or dropout. Every rank must enter it."""
-        self._exchange()
+    def as_start() -> Iterator[None]:
+        exchange()
         try:
-            with self._model.evaluating(as_shipped=False):
+            with model.evaluating(as_shipped=False):
                 yield
         finally:
-            self._exchange()
+            exchange()
 
-    def _list_shards(self) -> list[torch.Tensor]:
-        return [local_part(weight).detach() for weight in self._model.parameters() if weight.requires_grad]
-
-    def _exchange(self) -> None:
-        for number, shard in enumerate(self._list_shards()):
-            other, self._others[number] = self._others[number], shard.to("cpu", copy=True)
-            shard.copy_(other)
+    return as_start

@@ -81,7 +81,12 @@ def accumulate(model: Any, step: Step, loss_scale: LossScale) -> Iterator[Any]:
     """Yield the step's micro-batches on the device. Every rank must iterate to the end.
 
     Multiply each loss by `loss_scale.value`. After the last micro-batch, the gradients are divided by it again.
+    A step without micro-batches has a gradient of zero, with which Adam's momentum goes on.
     """
+    if not step.micro_batches:
+        for weight in model.parameters():
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
     _scale_gradients(model, loss_scale.value)  # those of an earlier loop in the same step
     yield from iterate_micro_batches(model, step.micro_batches, model.memory.reshard, model.world.device)
     _scale_gradients(model, 1 / loss_scale.value)

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from shardtune.data.batching.dealing import Packing, Step
 from shardtune.data.batching.packing import Batch
-from shardtune.data.batching.plan import StepPlan
+from shardtune.data.batching.plan import DataFailed, StepPlan
 from shardtune.data.load import repeat_overlaps
 from shardtune.errors import Stopped, UserError, summarise
 from shardtune.model.gradients import note_call
@@ -27,6 +27,7 @@ from shardtune.model.objective import Objective
 from shardtune.options.training import WARM_UP_STEPS, TrainingOptions
 from shardtune.run.checkpoints.state import RunState
 from shardtune.run.curves import describe_changes, draw_curves, pick_headline
+from shardtune.run.evaluation import EarlyStopping
 from shardtune.run.export.card import write_cards
 from shardtune.run.folder import OutputFolder
 from shardtune.run.log_files import encode_row
@@ -37,6 +38,7 @@ from shardtune.run.trackers import Tracker
 from shardtune.world import announce
 
 _ETA_WINDOW_STEPS = 50
+_FAILED = "evaluation_failed"  # in a step's line. While that is the last, a resumed run begins with the evaluation.
 _SECONDS_BETWEEN_CURVES = 300
 _SECONDS_BETWEEN_REPORTS = 1  # the device idles while a network disk replaces progress.json
 
@@ -75,7 +77,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._seconds, self._is_evaluating = 0.0, False  # of the step that is running
         is_over = state.step >= plan.num_steps or state.best.stop_reason
         is_stale = bool(is_over and state.best.step and not state.is_measured)
-        self.should_evaluate_first = is_stale or (options.eval_on_start and state.step == 0)
+        self._owes_evaluation = self._world.broadcast(_FAILED.encode() in folder.metrics[:-1].rpartition(b"\n")[2])
+        self.should_evaluate_first = is_stale or self._owes_evaluation or (options.eval_on_start and state.step == 0)
 
     def __enter__(self) -> "RunLog":
         announce(self._plan.describe())
@@ -149,6 +152,14 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._is_evaluating = strategy != "no" and bool(is_due or step.is_last)
         return self._is_evaluating
 
+    def evaluate(self, step: Step, metrics: dict[str, Any], evaluate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Return `evaluate()`. If a reward fails in it, the step is still saved, so its `metrics` are logged first."""
+        try:
+            return evaluate()
+        except DataFailed:
+            self._write_row(metrics | self._source_losses.take_means() | self._measure(step) | {_FAILED: 1})
+            raise
+
     def write(self, step: Step, metrics: dict[str, Any]) -> None:
         """Log a step, by --logging_steps, with its size and speed. Values may be numbers, tensors or text."""
         note_call(step, "log.write")
@@ -163,6 +174,9 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
     def write_evaluation(self, metrics: dict[str, Any]) -> None:
         """Log an evaluation of the model as it stands, before or after the loop."""
         self._write_row(metrics)
+        if self._owes_evaluation and self._state.best.metric in metrics:
+            EarlyStopping.from_options(self._state.best, self._options).update(metrics, self._state.step)
+        self._owes_evaluation = False
         self.should_evaluate_first, self._times[0] = False, time.monotonic()
 
     def _measure(self, step: Step) -> dict[str, float]:

@@ -257,19 +257,25 @@ def test_a_failing_reward_stops_after_a_save_and_names_the_row(
             f"    return [{fault} if is_due and (own == 'b' or {num_done == 3}) else value\n"
             "        for own, value in zip(tag, sound(tag=tag, **others))]\n"
         )
-    settings = long | {"reward": f"{file}:mixed", "keep_best": False}
+    settings = long | {"reward": f"{file}:mixed"}
     failed = run(num_ranks, **settings, fails=f"the reward mixed {said}")
     assert f"Saved {failed.folder}/step_{num_done}," in failed.error
     assert ("prompts, row 2, counted" if num_done == 2 else "prompts.jsonl, row ") in failed.error
     shutil.copy(reward_kit.PATH, file)
     resumed = run(**settings, output_dir=failed.folder, resume=True)
     assert "warning: the code of --reward has changed" in resumed.output
-    assert resumed.column("loss")[-3:] == pytest.approx(unbroken.column("loss")[-3:], rel=1e-3, abs=1e-6)
+    for name in ("loss", "tokens", "eval_prompts_reward"):
+        found, expected = (
+            {row["step"]: row[name] for row in own.metrics if name in row} for own in (resumed, unbroken)
+        )
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    assert resumed.progress["best_step"] == unbroken.progress["best_step"]
 
 
 def test_protected_rows_reach_no_disk_log_or_error(run, tmp_path):
     secret = "swordfish" * 3
-    plaintext = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": secret, "tag": f"{secret}{n}"} for n in range(4)])
+    rows = [{"prompt": secret, "tag": f"{secret}{n}", secret: n} for n in range(4)]
+    plaintext = tiny.write_rows(tmp_path / "rows.jsonl", rows)
     (tmp_path / "rows.jsonl.age").write_bytes(make_age(plaintext.read_bytes()))
     plaintext.unlink()
     (tmp_path / "password").write_text(PASSWORD)
@@ -282,7 +288,9 @@ def test_protected_rows_reach_no_disk_log_or_error(run, tmp_path):
     failed = run(**settings, reward=f"{tmp_path}/leaky.py:leak", fails="raised ValueError")
     assert secret not in failed.error + failed.output and list((failed.folder / "step_1").glob("*.safetensors.age"))
     cached = [path.read_bytes() for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-    assert any(cached) and not any(b"num_tokens" in content for content in cached)  # a plain store's footer
+    assert any(cached) and not any(
+        b"num_tokens" in content for content in cached
+    )  # a plain store's footer
     assert not any(secret.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
