@@ -34,6 +34,7 @@ from shardtune.model.token_losses import TokenLosses
 
 Seed = int | Sequence[int] | None
 TakeRow = Callable[[], Row | None]  # gives the next row to answer, if there is one now
+Signal = Callable[[], object]
 _SECONDS_BEFORE_BAR = 10
 _TAIL_TOKENS = 32  # hold any end of a turn that is spelt as text
 
@@ -71,10 +72,13 @@ class Sampler:
         self._reader = PromptReader(model)
         self._costs: dict[FastPath, CacheCosts | None] = {}  # None where the model cannot run from the cache
 
-    def sample(self, prompts: Sequence[Prompt | Any], num_generations: int = 1, seed: Seed = 0) -> list[list[Reply]]:
+    def sample(
+        self, prompts: Sequence[Prompt | Any], num_generations: int = 1, seed: Seed = 0, should_stop: Signal = bool
+    ) -> list[list[Reply]]:
         """Return a group of replies for each prompt, which may be bare token ids.
 
         Every rank must call this with the same prompts. Each writes a share of the replies, and gets them all.
+        A rank whose `should_stop()` has become true writes no more, and leaves its replies cut or empty.
         """
         world = self.world
         world.require_every_rank("Sampler.sample")
@@ -92,7 +96,7 @@ class Sampler:
         waiting, is_quiet = iter(share), None if world.is_main else True  # None leaves it to the terminal
         bar = tqdm(None, "generating", len(share), False, unit=" replies", delay=_SECONDS_BEFORE_BAR, disable=is_quiet)
         with bar, self._aside():
-            for finished in self._answer(lambda: next(waiting, None)):
+            for finished in self._answer(lambda: next(waiting, None), should_stop):
                 bar.update(len(finished))
         replies = dict(zip(rows, itertools.chain(*world.gather(self._decode(share))), strict=True))
         return [[replies[row] for row in group] for group in groups]
@@ -164,7 +168,7 @@ class Sampler:
             if self._has_text_stops and not row.is_finished:
                 row.is_finished = decode_reply(row.reply_ids[-_TAIL_TOKENS:], [], self.chat_format).is_whole
 
-    def _answer(self, take: TakeRow) -> Iterator[list[Row]]:
+    def _answer(self, take: TakeRow, should_stop: Signal = bool) -> Iterator[list[Row]]:
         """Yield the rows whose replies have just finished. All ranks yield together, so some may yield no row."""
         if (path := self.model.fast_path) not in self._costs:
             self._costs[path] = check_cache(self.model)
@@ -182,18 +186,20 @@ class Sampler:
             return None
 
         while True:
-            yield from self._answer_from_cache(take_fit, costs or CacheCosts())
+            yield from self._answer_from_cache(take_fit, costs or CacheCosts(), should_stop)
             if not self.world.agree(bool(unfit))[0]:
                 return
-            yield from self._answer_by_generate(unfit)
+            yield from self._answer_by_generate(unfit, should_stop)
             unfit.clear()
 
-    def _answer_from_cache(self, take: TakeRow, costs: CacheCosts) -> Iterator[list[Row]]:
+    def _answer_from_cache(self, take: TakeRow, costs: CacheCosts, should_stop: Signal) -> Iterator[list[Row]]:
         batch = RunningBatch(self.model, costs, count_cache_bytes(self.world), self.pass_tokens)
         waiting, seats = list[Row](), self.batch_size
         while True:
             failure = None
-            if len(batch.rows) <= seats * 3 // 4:  # a pass for a single prompt would cost as much as one for many
+            if should_stop():
+                batch.rows.clear()
+            elif len(batch.rows) <= seats * 3 // 4:  # a pass for a single prompt would cost as much as one for many
                 try:
                     waiting += itertools.islice(iter(take, None), self.batch_size - len(batch.rows) - len(waiting))
                 except UserError as error:
@@ -217,7 +223,7 @@ class Sampler:
             if self.world.agree(bool(finished))[0]:
                 yield finished
 
-    def _answer_by_generate(self, rows: list[Row]) -> Iterator[list[Row]]:
+    def _answer_by_generate(self, rows: list[Row], should_stop: Signal) -> Iterator[list[Row]]:
         model, lengths = self.model, [len(row.prompt_ids) for row in rows]
         token_bytes = 2 * len(model.list_layers()) * getattr(model.config, "hidden_size", 1) * model.dtype.itemsize
         num_fitting = count_cache_bytes(self.world) // token_bytes // max((row.max_length for row in rows), default=1)
@@ -225,20 +231,22 @@ class Sampler:
         batches = [[rows[n] for n in own] for own in group_prompts(model, lengths, self.max_new_tokens, size)]
         batches += [[]] * (self.world.agree(len(batches))[0] - len(batches))
         for batch in batches:
-            if batch:
+            if not self.world.agree(not should_stop())[0]:  # no rank goes on
+                return
+            if batch and not should_stop():
                 prompts = [row.prompt_ids.tolist() for row in batch]
                 pictures = [picture for row in batch for picture in row.pictures]
-                draw = functools.partial(self._draw_for_generate, batch)
+                draw = functools.partial(self._draw_for_generate, batch, should_stop)
                 generate(model, prompts, self.stop_ids, self.max_new_tokens, draw, pictures=pictures)
             else:  # this rank must still lend its shards
                 generate(model, [model.draw_tokens(2, np.random.RandomState(0)).tolist()], self.stop_ids, 1)
             yield batch
 
-    def _draw_for_generate(self, rows: list[Row], logits: Tensor) -> Tensor:
+    def _draw_for_generate(self, rows: list[Row], should_stop: Signal, logits: Tensor) -> Tensor:
         """`generate` keeps a finished row in its batch, and ends once each has had a stop token."""
         if running := [number for number, row in enumerate(rows) if not row.is_finished]:
             self._extend([rows[number] for number in running], logits[running])
-        tokens = [self.stop_ids[0] if row.is_finished else row.reply_ids[-1] for row in rows]
+        tokens = [self.stop_ids[0] if row.is_finished or should_stop() else row.reply_ids[-1] for row in rows]
         return torch.tensor(tokens, device=logits.device)
 
     @functools.cached_property

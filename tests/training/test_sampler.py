@@ -199,6 +199,15 @@ def test_the_callers_code_keeps_its_gradients_dropout_and_random_state():
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("path", [None, FastPath()], ids=["cache", "generate"])
+def test_a_sampler_stops_when_it_is_told(path):
+    sampler = open_sampler(build("llama"), 30, batch_size=2)
+    with sampler.model.evaluating(path), watch(sampler) as (_, logits):
+        groups = sampler.sample(draw_tree(), should_stop=lambda: len(logits) >= 6)
+    assert sorted(len(reply.token_ids) for (reply,) in groups) == [0] * 5 + [3] * 2
+    assert not any(reply.is_whole for (reply,) in groups)
+
+
 def test_a_sampler_follows_the_model_to_another_path():
     sampler, prompts = open_sampler(build("llama"), 4), draw_tree()
     groups = sampler.sample(prompts)
