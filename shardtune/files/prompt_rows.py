@@ -21,17 +21,20 @@ def to_chat(fields: dict[str, Any], columns: dict[str, Any], protected: bool, ro
     As in TRL, a column named `prompt` is the prompt, and the columns that it was made from are for the rewards alone.
     """
     fields, mapped = find_columns(fields, columns)
-    if "completion" not in fields:  # only there does a false label mark a bad reply, and elsewhere it is a class
-        fields = {key: value for key, value in fields.items() if spell_key(key) != "label" or key in mapped.values()}
     prompt, fault = find_own_prompt(fields, columns), None
     fields = {key: value for key, value in fields.items() if key in mapped.values() or not _is_told(key, value, prompt)}
-    if not isinstance(prompt, list):
+    if "completion" not in fields and not {"answer", "ground_truth", "solution"}.isdisjoint(map(spell_key, fields)):
+        fields = _drop_label(fields, mapped)
+    lacks_column = "completion" in columns.keys() - mapped.keys()
+    if lacks_column or not isinstance(prompt, list):
         try:
             return _read_chat(fields, columns, protected, roles)
         except BadRow as error:
+            if lacks_column:
+                raise
             fault = error
-    if "completion" in columns.keys() - mapped.keys():
-        raise fault or BadRow(f"the row has no column {columns['completion']}, which --columns names. Check it.")
+    if "completion" not in fields:
+        fields = _drop_label(fields, mapped)
     kept = {key: fields[key] for part, key in mapped.items() if part != "completion"}
     others = {key: value for key, value in fields.items() if key not in mapped.values()}
     others = {key: value for key, value in others.items() if spell_key(key) not in _OF_A_REPLY}
@@ -50,8 +53,14 @@ def to_chat(fields: dict[str, Any], columns: dict[str, Any], protected: bool, ro
 
 def find_own_prompt(fields: dict[str, Any], columns: dict[str, Any]) -> Any:
     """Return the column named `prompt`, unless --columns takes the prompt from elsewhere."""
-    is_elsewhere = "messages" in columns or "text" in columns or columns.get("prompt", "prompt") != "prompt"
+    mapped = find_columns(fields, columns)[1]
+    is_elsewhere = "messages" in mapped or "text" in mapped or mapped.get("prompt", "prompt") != "prompt"
     return None if is_elsewhere else fields.get("prompt") or None
+
+
+def _drop_label(fields: dict[str, Any], mapped: dict[str, str]) -> dict[str, Any]:
+    """A false label marks a bad reply in unpaired preferences. Beside an answer or a bare prompt it is a class."""
+    return {key: value for key, value in fields.items() if spell_key(key) != "label" or key in mapped.values()}
 
 
 def _is_told(key: str, value: Any, prompt: Any) -> bool:

@@ -203,9 +203,16 @@ def test_a_text_prompt_gets_texts_and_a_missing_column_is_none(score):
     np.testing.assert_array_equal(total, [[np.nan, np.nan], [1, 0]])
 
 
-@pytest.mark.parametrize("prompt", ["Q", [ASK]])
-def test_a_reply_that_is_marked_as_bad_is_no_answer(prompt):
-    assert to_chat({"prompt": prompt, "completion": "A", "label": False}, {}, False, {}).weight == 0
+@pytest.mark.parametrize(
+    "row", [{"prompt": "Q", "completion": "A"}, {"prompt": [ASK], "completion": [SAY]}, {"messages": [ASK, SAY]}]
+)
+def test_a_reply_that_is_marked_as_bad_is_no_answer(row):
+    assert to_chat(row | {"label": False}, {}, False, {}).weight == 0
+
+
+def test_a_row_without_the_mapped_columns_is_read_as_usual_so_that_sources_can_be_mixed():
+    row, columns = {"prompt": [ASK], "question": "q", "answer": "A"}, {"prompt": "text", "completion": "intent"}
+    assert to_chat(row, columns, False, {}).messages == [ASK, SAY]
 
 
 def test_a_reward_that_changes_its_arguments_spoils_no_other_reply(score):
