@@ -15,7 +15,7 @@ from shardtune.options.config_file import spell_command
 from shardtune.options.parse import parse_command, repeat_options
 from shardtune.run.export.card import write_merged_card
 from shardtune.run.export.companions import Companions, read_run_config, repair_generation_config
-from shardtune.run.export.engines import say_serve_commands
+from shardtune.run.export.engines import repeat_for_chat, say_serve_commands
 from shardtune.run.export.exporter import Contents, publish_checked
 from shardtune.run.export.model import ModelWriter
 from shardtune.run.export.ollama import write_modelfile
@@ -49,12 +49,13 @@ def run_merge(argv: Sequence[str]) -> None:
         companions = Companions(tokenizer, generation_config, base, options)
     run = read_run_config(path)
     template_kwargs = options.template_kwargs or run.get("options", {}).get("template_kwargs", {})
+    system_prompt = options.system_prompt or run.get("options", {}).get("system_prompt")
     is_protected = key is not None or run.get("data", {}).get("is_protected", False)
 
     def write(folder: Path) -> Contents:
         companions.write(folder)
         contents = {folder: writer.write(merged.state_dict(), folder, key)}
-        write_modelfile(folder, tokenizer, template_kwargs, is_protected)
+        write_modelfile(folder, tokenizer, template_kwargs, system_prompt, is_protected)
         return contents
 
     num_bytes = merged.get_memory_footprint() + writer.count_extra_bytes() + companions.num_bytes
@@ -64,8 +65,8 @@ def run_merge(argv: Sequence[str]) -> None:
             target.rmdir()
         publish_checked(target, write, num_bytes, fix, owner=NO_RUN)
     has_images = bool(run.get("data", {}).get("sets", {}).get("train", {}).get("images"))
-    options = options.replace(template_kwargs=template_kwargs, has_images=has_images)
+    options = options.replace(template_kwargs=template_kwargs, system_prompt=system_prompt, has_images=has_images)
     write_merged_card(target, base, options, is_protected)
     say_serve_commands(target)
-    words = shlex.join(repeat_options(options, "trust_remote_code", "template_kwargs"))
+    words = shlex.join([*repeat_options(options, "trust_remote_code"), *repeat_for_chat(options)])
     say(f"Saved {target}. Talk to it: {spell_command('chat', target)} {words}".rstrip())

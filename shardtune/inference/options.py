@@ -119,3 +119,6 @@ class MergeOptions(PasswordOptions, ServingOptions):
     template_kwargs: dict[str, Any] = option(
         {}, "arguments of the chat template, for the Modelfile (default: those of the run that holds the adapter)"
     )
+    system_prompt: str | None = option(
+        None, "the Modelfile's system prompt for a chat that has none (default: likewise)"
+    )

@@ -80,7 +80,7 @@ def export(tmp_path_factory):
 
     def write(tokenizer, template_kwargs=(), **changes):
         (folder / "tokenizer_config.json").write_text(json.dumps(settings | changes))
-        write_modelfile(folder, tokenizer, dict(template_kwargs), is_protected=False)
+        write_modelfile(folder, tokenizer, dict(template_kwargs), None, is_protected=False)
         return folder
 
     return write

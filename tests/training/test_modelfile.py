@@ -24,10 +24,10 @@ def write(models, tmp_path):
     """write(tokenizer, ...) returns the Modelfile for it, in a folder that has only the files that are read."""
     shutil.copy(models() / "config.json", tmp_path)
 
-    def run(tokenizer, template_kwargs=(), generation=(), **settings):
+    def run(tokenizer, template_kwargs=(), generation=(), system_prompt=None, **settings):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
         (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [256], **dict(generation)}))
-        write_modelfile(tmp_path, tokenizer, dict(template_kwargs), is_protected=False)
+        write_modelfile(tmp_path, tokenizer, dict(template_kwargs), system_prompt, is_protected=False)
         return (tmp_path / "Modelfile").read_text()
 
     return run
@@ -65,6 +65,17 @@ def test_a_templates_text_stays_within_one_go_string(write):
     assert spelled.encode().decode("unicode_escape") == chats.ODD + "<|im_start|>user\n"
 
 
+@pytest.mark.parametrize("name", ["smollm2", "llama3", "gemma3", "qwen3"])
+def test_a_chat_without_a_system_turn_gets_the_runs(write, name):
+    tokenizer, system = chats.make_tokenizer(name), f' {chats.ODD}"""\nFROM x '
+    text = write(tokenizer, system_prompt=system)
+    assert text.isascii() and text.partition("\nPARAMETER")[0].count('"""') == 2
+    (spelled,) = re.findall(r'"start user" \}\}\{\{ "(.*?)" \}\}\{\{ (?:\.Content|template)', text)
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": "Question"}]
+    prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert spelled.encode().decode("unicode_escape") == prompt.partition("Question")[0]
+
+
 def test_bos_is_left_to_ollama_only_if_it_adds_one(write):
     tokenizer = chats.make_tokenizer("llama3")
     assert '{{ "<|endoftext|>' in write(tokenizer) and '{{ "<|endoftext|>' not in write(tokenizer, add_bos_token=True)
@@ -87,22 +98,27 @@ def test_what_cannot_be_carried_over_is_said_and_gets_no_command(write, tmp_path
     assert read_limits(tmp_path)[0].startswith(NO_CHAT) and "Ollama" not in spell_serve_commands(tmp_path)
 
 
-def test_merge_gives_what_a_run_gives(train, tmp_path, capsys):
+def test_merge_gives_what_a_run_gives(train, data, tmp_path, capsys):
     (template := tmp_path / "new.jinja").write_text("You are {{ name }}." + tiny.CHATML)
-    run = train(lora=True, save_merged=True, max_steps=1, sample_format=template, template_kwargs="name=Ahab")
+    settings = {"sample_format": template, "template_kwargs": "name=Ahab", "system_prompt": "- Be brief."}
+    settings |= {"image_folder": tmp_path, "dataset_options": {str(data / "train.jsonl"): {"max_samples": 9}}}
+    run = train(lora=True, save_merged=True, max_steps=1, **settings)
     infer.main(
         ["merge", "--model_name_or_path", str(run.folder / "final"), "--output_dir", str(ours := tmp_path / "a b")]
     )
     theirs, output = run.folder / "merged", capsys.readouterr().err
     assert list_files(ours).keys() == list_files(theirs).keys() > {"Modelfile", "README.md"}
     assert "You are Ahab." in (ours / "Modelfile").read_text() == (theirs / "Modelfile").read_text()
+    assert "Be brief." in (ours / "Modelfile").read_text()
+    assert "'--system=- Be brief.'" in output and "'--system=- Be brief.'" in run.output
     assert not (run.folder / "final/Modelfile").exists()
     for folder, printed in ((ours, output), (theirs, run.output)):
         commands = dict(re.findall(r"(?m)^(vLLM|SGLang|Ollama): (.*)", printed))
         assert len(commands) == 3 and shlex.split(commands["Ollama"])[4] == str(folder / "Modelfile")
     cards = [(folder / "README.md").read_text() for folder in (ours, theirs)]
     uses = {re.search(r"(?s)## Use.*?ollama run tuned", card)[0] for card in cards}
-    assert len(uses) == 1 and "## Metrics" in cards[0] and str(run.folder) not in cards[0]
+    assert len(uses) == 1 and "## Metrics" in cards[0] and "max_samples: 9" in cards[0]
+    assert not any(str(tmp_path.parent) in card for card in cards)
 
     moved = shutil.copytree(run.folder / "final", tmp_path / "moved")  # away from its run, the card's command knows
     with contextlib.chdir(moved):
@@ -110,19 +126,21 @@ def test_merge_gives_what_a_run_gives(train, tmp_path, capsys):
     assert (tmp_path / "merged/Modelfile").read_text() == (ours / "Modelfile").read_text()
 
 
-def test_protected_text_reaches_no_modelfile(train, tmp_path):
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ({"template_kwargs": "name=zebra"}, f"{NO_CHAT}: --template_kwargs"),
+        ({"system_prompt": "zebra"}, "must be sent"),
+    ],
+)
+def test_protected_text_reaches_no_modelfile(train, tmp_path, text, limit):
     turns = [{"role": role, "content": "zebra"} for role in ("system", "user", "assistant")]
     (path := tmp_path / "rows.jsonl.age").write_bytes(make_age(json.dumps({"messages": turns}).encode(), "secret"))
     (template := tmp_path / "new.jinja").write_text("{{ name }}" + tiny.CHATML)
-    settings = {
-        "train_dataset": path,
-        "sample_format": template,
-        "template_kwargs": "name=zebra",
-        "encrypt_weights": False,
-    }
+    settings = {"train_dataset": path, "sample_format": template, "encrypt_weights": False} | text
     run = train(lora=True, save_merged=True, faults=[(faults.set_variable, "PASS", "secret")], **settings)
     infer.main(["merge", "--model_name_or_path", str(run.folder / "final"), "--output_dir", str(tmp_path / "merged")])
-    assert f"{NO_CHAT}: --template_kwargs" in run.output
+    assert limit in run.output
     for folder in (run.folder / "merged", tmp_path / "merged"):
         assert not any("zebra" in (folder / name).read_text() for name in ("Modelfile", "README.md"))
 

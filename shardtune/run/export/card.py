@@ -24,7 +24,9 @@ from shardtune.run.hiding import alias_eval_sets, drop_text_options, rename_metr
 from shardtune.run.published import add_file
 from shardtune.world import announce
 
-_PATH_ENDINGS = (*MODEL_PATHS, "_path", "_file", "_dir", "_dataset", "sample_format", "reward")  # of options' names
+_PATH_ENDINGS = (  # of options' names
+    *MODEL_PATHS, "_path", "_file", "_dir", "_folder", "_dataset", "dataset_options", "sample_format", "reward",
+)  # fmt: skip
 _ALWAYS_SHOWN = (
     "learning_rate", "lr_scheduler_type", "num_train_epochs", "max_length", "seed", "lora_r", "lora_alpha", "loss_type",
     "beta", "kl_weight", "num_generations", "max_new_tokens", "temperature",

@@ -17,7 +17,13 @@ from shardtune.model.files import find_file
 from shardtune.options.hub_adapters import name_adapter
 from shardtune.options.model import LoadOptions
 from shardtune.options.parse import repeat_options
-from shardtune.run.export.engines import LOADING_OPTIONS, MERGE_ADVICE, has_changed_base, spell_serve_commands
+from shardtune.run.export.engines import (
+    LOADING_OPTIONS,
+    MERGE_ADVICE,
+    has_changed_base,
+    repeat_for_chat,
+    spell_serve_commands,
+)
 from shardtune.run.export.markdown import spell_block, spell_text
 from shardtune.run.export.ollama import read_limits
 
@@ -75,6 +81,8 @@ def hide_folder(path: Any) -> Any:
     """Return a Hub name as it is, and of a local path or glob the last part."""
     if isinstance(path, list):
         return [hide_folder(each) for each in path]
+    if isinstance(path, dict):
+        return {hide_folder(each): value for each, value in path.items()}
     return Path(os.path.abspath(path)).name if isinstance(path, str) and _is_local(path) else path
 
 
@@ -133,9 +141,9 @@ def _describe_use(export: Path, kind: str, base: str, options: LoadOptions, is_p
     words = ["score", "--dataset", "FILE"] if kind == "scorer" else ["chat"]
     if options.has_images:
         words += ["--image", "FILE"]
-    template_kwargs = repeat_options(options, "template_kwargs")
-    shown_kwargs = [] if is_protected else template_kwargs
-    yield spell_command(*words, *shown_kwargs, "--model_name_or_path", ".")
+    if not is_protected:
+        words += repeat_for_chat(options)
+    yield spell_command(*words, "--model_name_or_path", ".")
     hides_base = kind == "LoRA adapter" and _is_local(base)
     where = ", where BASE is the base's folder" if hides_base else ""
     for engine, command in spell_serve_commands(export, shown_as=".").items():
@@ -143,6 +151,9 @@ def _describe_use(export: Path, kind: str, base: str, options: LoadOptions, is_p
     yield from (limit.replace("<", "&lt;") for limit in read_limits(export))
     if kind == "LoRA adapter":
         yield f"{MERGE_ADVICE} Any engine that serves the base then serves the result:"
-        yield spell_command("merge", "--model_name_or_path", ".", "--output_dir", "../merged", *shown_kwargs)
-    if template_kwargs:
+        words = [] if is_protected else repeat_options(options, "template_kwargs", "system_prompt")
+        yield spell_command("merge", "--model_name_or_path", ".", "--output_dir", "../merged", *words)
+    if repeat_options(options, "template_kwargs"):
         yield "Give the chat template the `template_kwargs` that it was trained with."
+    if repeat_options(options, "system_prompt"):
+        yield "Begin each chat with the system prompt that it was trained with."

@@ -16,7 +16,7 @@ from shardtune.options.config_file import name_program, spell_command
 from shardtune.options.data import describe_options
 from shardtune.options.hub_adapters import name_adapter
 from shardtune.options.model import read_adapter_record
-from shardtune.options.parse import repeat_options
+from shardtune.options.parse import Options, repeat_options
 from shardtune.options.training import TrainingOptions
 from shardtune.run.export.companions import find_image_configs
 from shardtune.run.export.ollama import MODELFILE, NO_CHAT, read_limits
@@ -180,9 +180,15 @@ def spell_comparison(options: TrainingOptions, folder: OutputFolder, has_eval_se
     return f"{spell_command('evaluate', folder.final)} {shlex.join(words)}"
 
 
+def repeat_for_chat(options: Options) -> list[str]:
+    """Return the words with which `chat` lays out a prompt as training did."""
+    system = repeat_options(options, "system_prompt")[1:]
+    return [*repeat_options(options, "template_kwargs"), *(f"--system={text}" for text in system)]
+
+
 def spell_chat(options: TrainingOptions, folder: OutputFolder) -> str:
     """Return the command that talks to a finished run's export, with the model and the prompts that it trained on."""
-    words = repeat_options(options, *LOADING_OPTIONS, "template_kwargs")
+    words = [*repeat_options(options, *LOADING_OPTIONS), *repeat_for_chat(options)]
     if is_encrypted(folder.final) or is_encrypted(options.model_name_or_path):
         words += _repeat_password_file(options)
     if options.has_images:

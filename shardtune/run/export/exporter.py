@@ -183,7 +183,8 @@ class ModelExporter(Exporter):
                 require_mergeable(model, "Drop it, or --save_merged.")
             self._record = _describe_training(adapter, options)
         companion_bytes = extra_bytes = 0
-        self._tokenizer, self._hides_kwargs = tokenizer, bool(options.template_kwargs) and reads_protected(options)
+        self._tokenizer = tokenizer
+        self._hides_text = bool(options.template_kwargs or options.system_prompt) and reads_protected(options)
         with world.together(), explain_errors(f"Cannot read {path} for the export", "Check its files."):
             if world.is_main:
                 self._companions = Companions(tokenizer, generation, source, options)
@@ -211,7 +212,9 @@ class ModelExporter(Exporter):
         options, contents = self.options, {folder: self._writer.write(weights, folder, self.world.key)}
         if self.generates_text:
             max_length = 0 if options.auto_length else options.max_length
-            write_modelfile(folder, self._tokenizer, options.template_kwargs, self._hides_kwargs, max_length)
+            write_modelfile(
+                folder, self._tokenizer, options.template_kwargs, options.system_prompt, self._hides_text, max_length
+            )
         return contents
 
     def _say_commands(self, folder: OutputFolder) -> None:

@@ -22,7 +22,12 @@ class _Inexact(Exception):
 
 
 def write_modelfile(
-    folder: Path, tokenizer: Any, template_kwargs: dict[str, Any], is_protected: bool, max_length: int = 0
+    folder: Path,
+    tokenizer: Any,
+    template_kwargs: dict[str, Any],
+    system_prompt: str | None,
+    is_protected: bool,
+    max_length: int = 0,
 ) -> None:
     """Add it to an export's other files. Its context is the model's, up to 16,384 tokens or a longer `max_length`."""
     config, generation, settings = (
@@ -39,8 +44,15 @@ def write_modelfile(
         template = _open_template(tokenizer, template_kwargs)
         stops += template.stops
         joints = _fit_to_tokenizer(learn_joints(template), tokenizer.bos_token, settings)
+        limits = []
+        if system_prompt and is_protected:
+            limits.append(
+                "Ollama must be sent the --system_prompt: it may quote the protected data, so it is not here."
+            )
+        elif system_prompt:
+            joints = _open_with(system_prompt, joints)
         drops_reasoning, is_exact = follow_reasoning(template)
-        text, limits = spell_template(joints, drops_reasoning), []
+        text = spell_template(joints, drops_reasoning)
         if ("start", "system") not in joints:
             limits.append("Ollama refuses a system turn: the chat template has no fixed place for one.")
         if not is_exact:
@@ -88,6 +100,18 @@ def _fit_to_tokenizer(joints: Joints, bos: str | None, settings: dict[str, Any])
     return joints | {
         pair: dataclasses.replace(joint, before=joint.before.removeprefix(bos)) for pair, joint in starts.items()
     }
+
+
+def _open_with(system_prompt: str, joints: Joints) -> Joints:
+    """Give a system prompt to each chat that has none. A Modelfile's own SYSTEM cannot hold every text."""
+    if not (first := joints.get(("start", "system"))):
+        raise _Inexact("its chat template has no fixed place for the --system_prompt")
+    opening = first.before + (system_prompt.strip() if first.trims else system_prompt)
+    opened = {pair: joint for pair, joint in joints.items() if pair != ("start", "assistant")}
+    for (last, role), joint in joints.items():
+        if last == "system":
+            opened["start", role] = dataclasses.replace(joint, before=opening + joint.before)
+    return opened
 
 
 def _choose_sampling(generation: dict[str, Any]) -> dict[str, float]:
