@@ -114,6 +114,8 @@ def _choose_rule(options: EvaluateOptions, rows: Rows) -> RewardRule | None:
         return None
     values = rows.selection.trained or vars(options)
     rule = RewardRule(*(values[name] for name in options.reward_options))
+    if rows.selection.trained:
+        announce("The rewards are computed anew. An edited dpo.py, or a run in 4 bits, may have logged others.")
     if rule.uses_reference and not options.against:
         announce("For reward_accuracy and reward_margin, name the reference as --against.")
     return rule
@@ -177,7 +179,7 @@ def _make_rival(
     reference, _ = find_reference(trained)
     if not _is_same_model(other.model_name_or_path, reference):
         if rule.uses_reference:
-            announce(f"For the rewards that the run logged, give its own reference as --against: {reference}")
+            announce(f"These rewards are not measured from the run's own reference, which is {reference}.")
         return rival
     _say_if_unrounded(other, trained, config)
     if other.find_base():  # an adapter brings its own rounding and token rows

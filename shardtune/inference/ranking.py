@@ -1,4 +1,4 @@
-"""How a model ranks the two replies of each preference pair, and the rewards that dpo.py would log for them."""
+"""How a model ranks the two replies of each preference pair, and their rewards by the formulas of dpo.py's losses."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -110,9 +110,9 @@ def tabulate_pairs(report: dict[str, Any]) -> Iterator[str]:
     if rule["length_normalize"]:
         flags += " --length_normalize"
     if rule["reference"] is None:
-        yield f"The rewards are those that dpo.py logs under {flags}."
+        yield f"The rewards follow the formula of {flags}."
         return
-    yield f"\nRewards as dpo.py logs them under {flags}, with the second model as the reference:"
+    yield f"\nRewards by the formula of {flags}, with the second model as the reference:"
     yield f"{'':<21}{'model':>11}   95% interval"
     for name in REWARDS:
         if name in report["interval"]:

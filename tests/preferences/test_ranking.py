@@ -161,7 +161,9 @@ def test_another_vocabulary_is_compared_on_accuracy_alone(evaluate, models, file
 
 
 def test_rewards_are_only_the_runs_own_beside_its_reference(evaluate, tuned, data, capsys):
-    assert "give its own reference as --against" in evaluate(model_name_or_path=tuned, held_out=True, against=tuned)
+    assert "not measured from the run's own reference" in evaluate(
+        model_name_or_path=tuned, held_out=True, against=tuned
+    )
     assert "reward_accuracy" not in evaluate(model_name_or_path=tuned, held_out=True, json=True)
     for rows, message in (({"held_out": True}, "takes no --beta"), ({"dataset": data / "val.jsonl"}, "rows are none")):
         with pytest.raises(SystemExit):
