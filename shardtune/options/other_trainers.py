@@ -58,7 +58,7 @@ TABLE: dict[str, dict[str, Any]] = {
         "test_split_size": translate.held_out,
         "dataset_text_field": {"text": NOTHING, "*": lambda value, _: write(columns={"text": value})},
         "chat_template_path": translate.template_path,
-        "completion_only_loss": {"true": NOTHING, "false": write(no_mask="true")},
+        "completion_only_loss": {"true": NOTHING, "false": translate.whole_rows},
         "assistant_only_loss": {"true": NOTHING,
                                 "false": write("TRL would still mask a prompt column", no_mask="true")},
         "use_peft": {"true": adapters.use_peft, "false": write(lora="false")},

@@ -87,6 +87,11 @@ def dtype(value: str, given: Given) -> Advice:
     return NOTHING if is_on(given.get("bf16")) or is_on(given.get("fp16")) else advice
 
 
+def whole_rows(_: str, given: Given) -> Advice:
+    """TRL applies the assistant's mask whatever completion_only_loss says."""
+    return NOTHING if is_on(given.get("assistant_only_loss")) else write(no_mask="true")
+
+
 def share_of_run(value: str, _: Given) -> Advice | None:
     """transformers reads a number of steps below 1 as a share of the run."""
     return unsupported("It takes whole steps, not a share of the run") if 0 < float(value) < 1 else None
