@@ -99,7 +99,7 @@ def option_values(options: Options) -> dict[str, Any]:
 
 
 def parse_options(
-    cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
+    cls: type[O], argv: Sequence[Any] | None, description: str | None = None, positional: Sequence[str] = ()
 ) -> O:
     """Build and check `cls`. The fields named in `positional` need no flag."""
     say_once.cache_clear()  # a process may hold several runs
@@ -114,7 +114,7 @@ def parse_command(cls: type[O], argv: Sequence[str], parse: Callable[..., O] = p
 
 
 def read_options(
-    cls: type[O], argv: Sequence[str] | None, description: str | None = None, positional: Sequence[str] = ()
+    cls: type[O], argv: Sequence[Any] | None, description: str | None = None, positional: Sequence[str] = ()
 ) -> O:
     """Do all of `parse_options` that needs no torch."""
     fields = declared_fields(cls)
@@ -123,10 +123,11 @@ def read_options(
     flags = _read_flags(cls, words, description, positional)
     config = flags.pop("config", None)
     entries = [] if config is None else read_config_or_preset(config)
+    is_ours = any(entry.name == "train_dataset" for entry in entries)  # which no other trainer's config has
     beaten = {*flags, *(name for pair in cls.rivals if flags.keys() & pair for name in pair)}
     beaten |= {name for name, flag in cls.decided_by.items() if flag in flags}
     entries = [entry for entry in entries if entry.name not in beaten] + [Entry(*flag) for flag in flags.items()]
-    review = Review(entries, fields, typing.get_type_hints(cls), cls.knows_other_trainers)
+    review = Review(entries, fields, typing.get_type_hints(cls), cls.knows_other_trainers, is_our_config=is_ours)
     if review.mistakes:
         raise review.explain()
     values = review.defaults | review.values
@@ -222,7 +223,7 @@ def find_flag(name: str, argv: Sequence[str]) -> str | None:
 
 
 def run_command(
-    commands: Mapping[str, Callable[[Sequence[str]], None]], argv: Sequence[str] | None, description: str | None
+    commands: Mapping[str, Callable[[Sequence[str]], None]], argv: Sequence[Any] | None, description: str | None
 ) -> None:
     """Call the command that the first argument names, with the others."""
     with exit_on_user_error():
@@ -277,7 +278,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See --help.")
 
 
-def _normalise_flags(argv: Sequence[str] | None) -> list[str]:
+def _normalise_flags(argv: Sequence[Any] | None) -> list[str]:
     words = []
     for word in _list_words(argv):
         if word.startswith("--"):
