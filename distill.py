@@ -22,7 +22,7 @@ import shardtune.api as st
 import shardtune.distillation.api as distillation
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[object] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(distillation.DistillOptions, argv, __doc__)
         if options.estimate:

@@ -23,7 +23,7 @@ import shardtune.preferences.api as preferences
 from shardtune.preferences.api import Pairs, PreferenceOptions, Reference
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[object] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(PreferenceOptions, argv, __doc__)
         if options.estimate:

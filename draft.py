@@ -20,7 +20,7 @@ import shardtune.api as st
 import shardtune.drafts.api as drafts
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[object] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(drafts.DraftOptions, argv, __doc__)
         if options.estimate:

@@ -21,7 +21,7 @@ import shardtune.api as st
 from shardtune.grpo.api import GrpoOptions, PromptPlan, Scorer, keep_reference, list_prompts, load_prompt_format
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[object] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(GrpoOptions, argv, __doc__)
         if options.estimate:

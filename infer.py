@@ -43,7 +43,7 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[object] | None = None) -> None:
     keep_freed_memory(World())
     run_command(COMMANDS, argv, __doc__)
 

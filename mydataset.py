@@ -69,7 +69,7 @@ def decrypt(argv: Sequence[str]) -> None:
     decrypt_folder(options)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[object] | None = None) -> None:
     for_rows = {name: functools.partial(run_on_rows, name) for name in ("inspect", "freeze")}
     words = (sys.argv[1:] if argv is None else argv) or [""]  # no command is a mistake
     run_command({**for_rows, "encrypt": encrypt, "decrypt": decrypt}, words, __doc__)

@@ -25,7 +25,7 @@ from transformers import get_scheduler
 import shardtune.api as st
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[object] | None = None) -> None:
     with st.exit_on_user_error():
         options = st.parse_options(st.TrainingOptions, argv, __doc__)
         if options.estimate:

@@ -136,7 +136,7 @@ def print_presets(argv: Sequence[str]) -> None:
         raise UserError(f"{argv[0]} is none of the presets: {', '.join(texts)}.")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[object] | None = None) -> None:
     launchers = {how: functools.partial(launch, how) for how in ("one_node", "multi_node", "elastic", "slurm")}
     commands: dict[str, Callable[[Sequence[str]], None]] = {
         **{command: functools.partial(run_script, name) for command, name in SCRIPTS.items()},
