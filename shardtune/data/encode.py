@@ -29,9 +29,10 @@ from shardtune.data.template import (
 from shardtune.data.text import TextEncoder
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
+from shardtune.files.conversations import Conversation, Exchange
 from shardtune.files.faults import BadRow, collect_notes, notify
 from shardtune.files.image_rows import NO_TURN, Found, ImageSource, collect_images, take_image_column
-from shardtune.files.layouts import Conversation, Exchange, WeightedText, to_record
+from shardtune.files.layouts import WeightedText, to_record
 from shardtune.files.parts import Segments
 from shardtune.files.rows import Home, Row
 from shardtune.files.values import report_unused
@@ -92,12 +93,13 @@ class RowEncoder(Encoder):
         return record, []
 
     def encode_record(self, record: _Record, pictures: Sequence[Picture], counts: Counts) -> list[list[int]]:
-        options = self.options
         if not record.weight:
             counts["unwanted"] += 1
             return []
-        if isinstance(record, WeightedText):
-            rows = (self._encode_preformatted if options.preformatted else self._encode_text)(record.text, counts)
+        if isinstance(record, WeightedText) and self.options.preformatted:
+            rows = self._encode_preformatted(record.text, counts)
+        elif isinstance(record, WeightedText):
+            rows = self._encode_text(record.text, counts)
         elif isinstance(record, Segments):
             rows = self._encode_segments(record, counts)
         elif rendered := self.find_rendered(record):

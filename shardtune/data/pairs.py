@@ -14,9 +14,10 @@ from shardtune.data.sample import REJECTED, START, FlaggedTokens
 from shardtune.data.tally import Counts
 from shardtune.data.template import drop_end, is_rendered
 from shardtune.data.tokenizer import ChatFormat
+from shardtune.files.conversations import Exchange
 from shardtune.files.faults import BadRow, collect_notes
 from shardtune.files.image_rows import collect_images, take_image_column
-from shardtune.files.layouts import Exchange, to_record
+from shardtune.files.layouts import to_record
 from shardtune.files.pairs import is_pair, to_sides
 from shardtune.files.parts import Segments
 from shardtune.files.rows import Row, read_rows
@@ -70,7 +71,8 @@ def holds_pairs(entry: Entry, options: DataOptions, password: str | None) -> boo
 
 def cut_chosen(tokens: FlaggedTokens) -> FlaggedTokens:
     """Return a stored row's chosen side, which a reply that is rated as bad lacks."""
-    return tokens[: np.append(tokens & REJECTED == REJECTED, True).argmax()]
+    starts = np.flatnonzero((tokens & REJECTED) == REJECTED)
+    return tokens[: starts[0]] if len(starts) else tokens
 
 
 class PairEncoder(RowEncoder):
@@ -97,7 +99,7 @@ class PairEncoder(RowEncoder):
                 return []
             sides.append(encoded[0])
             noted |= own
-        if sides[:1] == sides[1:]:
+        if len(sides) == 2 and sides[0] == sides[1]:
             counts["cut_identical" if noted["truncated"] and chosen != rejected else "identical"] += 1
             return []
         counts.update(noted)

@@ -19,9 +19,10 @@ from shardtune.data.template import Template, TemplateFailure
 from shardtune.data.text import TextEncoder, compile_tokens
 from shardtune.errors import BAD_JSON, UserError, explain_errors, suggest, summarise
 from shardtune.files.faults import notify
-from shardtune.files.paths import find_file, refuse_mistyped, suggest_path
+from shardtune.files.paths import find_file, refuse_mistyped
 from shardtune.files.sources import Source
 from shardtune.options.data import DataOptions
+from shardtune.options.names import suggest_path
 
 # The built-in formats differ only in their markers. Tools, calls and reasoning are written as plain text.
 _TEMPLATE = r"""

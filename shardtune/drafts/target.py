@@ -19,8 +19,8 @@ from shardtune.data.tally import Counts
 from shardtune.data.text import TextEncoder
 from shardtune.data.tokenizer import ChatFormat, hash_json, load_chat_format
 from shardtune.errors import UserError
+from shardtune.files.conversations import Conversation
 from shardtune.files.faults import BadRow
-from shardtune.files.layouts import Conversation
 from shardtune.files.sources import Source
 from shardtune.inference.load import choose_device, load_served_tokenizer
 from shardtune.inference.serving_options import ServingOptions

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.grouping import build_chat
-from shardtune.files.spellings import MARKS, PART_OF_COLUMN, name_role, normalise_name, spell_key
+from shardtune.files.grouping import build_chat, is_one_sided
+from shardtune.files.spellings import MARKS, PART_OF_COLUMN, normalise_name, spell_key
 from shardtune.files.text import NOT_DECODED, Entry, is_undecoded
 from shardtune.files.times import list_orders
 from shardtune.files.values import to_list, to_text
@@ -121,8 +121,7 @@ def read_export(fields: dict[str, Any], roles: Mapping[str, str]) -> dict[str, A
         return None
     notify(f"chats exported from {name} are read as their speakers and texts. The app's other keys are left out.")
     messages = [message for message in messages if message and (message["content"] or "reasoning" in message)]
-    sides = {name_role(message["role"], roles) for message in messages}
-    if None not in sides and not sides >= {"user", "assistant"}:
+    if is_one_sided(messages, {}, roles):
         notify("exported chats in which only one side speaks are dropped, as rows of weight 0.")
         return {"messages": []}
     added = {key: value for key, value in fields.items() if spell_key(key) in MARKS or _is_system(key)}
@@ -200,12 +199,13 @@ def _read_messenger(listed: list[dict[str, Any]], app: Messenger, roles: Mapping
         spoken = [spoken[index] for index in orders.pop()]
     speakers = [_list_names(message, app) or [""] for message in spoken]
     known = {*map(normalise_name, roles)}
-    by_id = {names[0]: name for names in speakers for name in reversed(names) if normalise_name(name) in known}
-    return [
-        {key: value for key, value in message.items() if spell_key(key) in MARKS}
-        | {"role": by_id.get(names[0], names[:2][-1]), "content": app.read(message[app.text])}
-        for message, names in zip(spoken, speakers, strict=True)
-    ]
+    in_roles = {names[0]: name for names in speakers for name in reversed(names) if normalise_name(name) in known}
+    messages = []
+    for message, (identity, *names) in zip(spoken, speakers, strict=True):
+        role = in_roles.get(identity, names[0] if names else identity)
+        marks = {key: value for key, value in message.items() if spell_key(key) in MARKS}
+        messages.append(marks | {"role": role, "content": app.read(message[app.text])})
+    return messages
 
 
 def _follow_branch(nodes: dict[str, Any], leaf: Any, parent_key: str) -> list[dict[str, Any]]:

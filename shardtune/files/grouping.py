@@ -27,10 +27,11 @@ def refuse_lone_message(fields: Mapping[str, Any], is_mapped: bool) -> None:
     for name, value in names.items():
         is_speaker = name.partition("_")[0] in spellings.SPEAKER_COLUMNS or name.endswith("_role")
         is_known = isinstance(value, str) and len(value) < 20 and normalise_name(value) in spellings.SPEAKERS
-        if is_mapped or name == "role" or is_speaker + is_known + bool(chat) > 1:
+        num_signs = sum((is_speaker, is_known, chat is not None))
+        if is_mapped or name == "role" or num_signs > 1:
+            chat_option = shlex.quote(chat or "COLUMN")
             raise BadRow(
-                f"the row is a single message. Gather such rows into chats with "
-                f"--group_by {shlex.quote(chat or 'COLUMN')}, which "
+                f"the row is a single message. Gather such rows into chats with --group_by {chat_option}, which "
                 f"names each one's chat, or with --group_by {WHOLE_FILE} if they are all one chat. "
                 "To train on everyone's words as plain text, pass --columns text=COLUMN."
             )
@@ -107,24 +108,9 @@ def _list_times(fields: dict[str, Any], order_by: str | None) -> list[Any]:
 def _sort(
     rows: list[tuple[str, dict[str, Any]]], order_by: str | None, date_orders: tuple[str, ...], protected: bool
 ) -> list[dict[str, Any]]:
-    """Order a chat's messages by --order_by. Without it, refuse an order that a column of times contradicts."""
     messages = [fields for _, fields in rows]
     if order_by is None:
-        for key in messages[0]:
-            if spell_key(key) not in spellings.ORDER_COLUMNS:
-                continue
-            values = [fields[key] for fields in messages if fields.get(key) not in (None, "")]
-            if (
-                len(values) > 1
-                and (orders := list_orders(values, date_orders))
-                and tuple(range(len(values))) not in orders
-            ):
-                name = spell_key(key) if protected else key
-                raise UserError(
-                    f"{rows[0][0]}: the messages of this chat are not in the order of their {name}. Sort them with "
-                    f"--order_by {shlex.quote(name)}, or keep the file's order with "
-                    f"--ignore_columns {shlex.quote(name)}."
-                )
+        _require_order(messages, date_orders, rows[0][0], protected)
         return messages
     opened = [find_columns(dict(fields), {"order": order_by}) for fields in messages]
     values = [fields.pop(found["order"]) if found else None for fields, found in opened]
@@ -135,6 +121,21 @@ def _sort(
             "Write it as 2025-01-31 14:05, give --order_by another, or drop it to keep the file's order."
         )
     return [opened[index][0] for index in orders.pop()]
+
+
+def _require_order(messages: list[dict[str, Any]], date_orders: tuple[str, ...], where: str, protected: bool) -> None:
+    """Refuse an order that a column of times contradicts."""
+    for key in messages[0]:
+        if spell_key(key) not in spellings.ORDER_COLUMNS:
+            continue
+        values = [fields[key] for fields in messages if fields.get(key) not in (None, "")]
+        orders = list_orders(values, date_orders) if len(values) > 1 else set()
+        if orders and tuple(range(len(values))) not in orders:
+            name = spell_key(key) if protected else key
+            raise UserError(
+                f"{where}: the messages of this chat are not in the order of their {name}. Sort them with "
+                f"--order_by {shlex.quote(name)}, or keep the file's order with --ignore_columns {shlex.quote(name)}."
+            )
 
 
 def build_chat(rows: list[dict[str, Any]], columns: Mapping[str, Any], roles: Mapping[str, str]) -> dict[str, Any]:

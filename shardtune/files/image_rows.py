@@ -13,14 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.spellings import (
-    IMAGE_COLUMNS,
-    IMAGE_KEYS,
-    IMAGE_PARTS,
-    PART_OF_ANY_COLUMN,
-    is_image_name,
-    spell_key,
-)
+from shardtune.files.file_names import is_image_name
+from shardtune.files.spellings import IMAGE_COLUMNS, IMAGE_KEYS, IMAGE_PARTS, PART_OF_ANY_COLUMN, spell_key
 from shardtune.files.values import Fields, find_columns, refuse_media, to_list
 
 MARK = "\udbfb"  # a lone surrogate, which no valid string holds

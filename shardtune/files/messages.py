@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.image_rows import take_message_images
-from shardtune.files.parts import Part, read_calls, read_parts, read_result, weigh_ranges
+from shardtune.files.parts import Part, read_calls, read_parts, read_result, spell_names, weigh_ranges
 from shardtune.files.spellings import MARKS, PARTS, PROMPT_MARKS, ROLES, name_role, normalise_name, spell_key
 from shardtune.files.values import Fields, refuse_media, to_list, to_structure, to_text, to_weight
 from shardtune.options.config_file import name_program
@@ -120,14 +120,7 @@ class MessageReader:
         if has_channel and fields.take("channel") == "analysis" and not reasoning and not calls:
             reasoning, content, is_piece = content, None, True
         if role == "call":
-            if (content in (None, "")) == (not calls):
-                raise BadRow('a function call needs one value of the form {"name": ..., "arguments": ...}.')
-            if not reasoning and isinstance(content, str) and (thought := _THOUGHT_BEFORE_CALL.match(content)):
-                reasoning, content = thought[1].strip(), thought[2]
-            if isinstance(content, str) and content.lstrip()[:1] not in "[{" and _TAGGED_CALL.search(content):
-                content, calls = _TAGGED_CALL.sub("", content).strip(), _TAGGED_CALL.findall(content)
-            else:
-                content, calls = None, calls or content
+            reasoning, content, calls = _split_call(reasoning, content, calls)
         if content is None and not calls and not reasoning:
             if role == "system":
                 return
@@ -144,8 +137,7 @@ class MessageReader:
         parts += read_calls(calls, weight, protected)
         if not is_reply and any(part.kind in ("reasoning", "call") for part in parts):
             raise BadRow("it has reasoning or tool calls, which only an assistant's message can have. Move them.")
-        given = {name: fields.take(name) for name in ("tool_call_id", "name")}
-        names = {name: to_text(value, f"its {name}") for name, value in given.items() if value not in (None, "")}
+        names = spell_names(fields.take("tool_call_id"), fields.take("name"), "its")
         joins = is_piece or (role == "call" and not reasoning)
         is_cut = is_reply and bool(to_weight(fields.take("is_cut") or 0, "is_cut"))
         turn = _Turn("assistant" if is_reply else role, parts, weight, names, joins, is_piece, is_cut)
@@ -165,6 +157,18 @@ class MessageReader:
                 text, names = part.value
                 weight = None if turn.role == "assistant" else part.weight
                 yield _Turn("tool", [Part("text", text, weight)], None, names)
+
+
+def _split_call(reasoning: Any, content: Any, calls: Any) -> tuple[Any, Any, Any]:
+    """Return the reasoning, the text and the calls of a message whose role is that of a call."""
+    has_content = content not in (None, "")
+    if has_content == bool(calls):
+        raise BadRow('a function call needs one value of the form {"name": ..., "arguments": ...}.')
+    if not reasoning and isinstance(content, str) and (thought := _THOUGHT_BEFORE_CALL.match(content)):
+        reasoning, content = thought[1].strip(), thought[2]
+    if isinstance(content, str) and content.lstrip()[:1] not in "[{" and _TAGGED_CALL.search(content):
+        return reasoning, _TAGGED_CALL.sub("", content).strip(), _TAGGED_CALL.findall(content)
+    return reasoning, None, calls or content
 
 
 def _is_plain(item: Any) -> bool:

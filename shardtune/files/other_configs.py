@@ -17,7 +17,7 @@ import yaml
 from shardtune.errors import UserError, explain_os_errors, say
 from shardtune.files.atomic import write_atomically
 from shardtune.files.faults import collect_notes
-from shardtune.files.spellings import is_data_name
+from shardtune.files.file_names import is_data_name
 from shardtune.options.config_file import Entry, name_program, read_config
 from shardtune.options.conversion import Conversion, convert
 from shardtune.options.files import FileOptions

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardtune.files.cells import find_role, parse_chat
+from shardtune.files.conversations import Conversation
 from shardtune.files.faults import BadRow, notify
-from shardtune.files.layouts import Conversation, to_record
+from shardtune.files.layouts import to_record
 from shardtune.files.messages import Message, MessageReader
 from shardtune.files.parts import Segments
 from shardtune.files.rankings import name_sides
@@ -56,50 +57,81 @@ def to_sides(
         if part not in filled:
             fix = "Fill it in, or remove the row." if part in keys else _LAYOUTS
             raise BadRow(f"the row has no {part} reply. {fix}")
+    if filled["chosen"] == filled["rejected"]:
+        raise BadRow("one column would be both of its sides. Name two, as in --columns chosen=A,rejected=B.")
     if "label" in filled:
         report_unused("column", filled["label"], protected)
-    for key in [key for key in rest if spell_key(key) == "input"]:
-        is_alone = "prompt" not in (PART_OF_COLUMN.get(spell_key(name)) for name in rest if rest[name])
-        request = parse_chat(rest[key], roles) if is_alone else None
-        if isinstance(request := request or rest[key], dict):  # OpenAI's
-            del rest[key]
-            rest |= {name: value for name, value in request.items() if value is not None}
-
+    rest = _open_request(rest, roles)
     replies = {filled[part]: _parse_reply(fields[filled[part]], roles) for part in ("chosen", "rejected")}
+    return _read_pair(rest, replies, columns, protected, roles)
+
+
+def _open_request(fields: dict[str, Any], roles: Mapping[str, str]) -> dict[str, Any]:
+    """OpenAI's `input` is a whole request. Return the fields with its keys in its place."""
+    fields = dict(fields)
+    for key in [key for key in fields if spell_key(key) == "input"]:
+        request = fields[key]
+        if not any(value and PART_OF_COLUMN.get(spell_key(name)) == "prompt" for name, value in fields.items()):
+            request = parse_chat(request, roles) or request
+        if isinstance(request, dict):
+            del fields[key]
+            fields |= {name: value for name, value in request.items() if value is not None}
+    return fields
+
+
+def _read_pair(
+    fields: dict[str, Any], replies: dict[str, Any], columns: dict[str, Any], protected: bool, roles: Mapping[str, str]
+) -> tuple[Side, Side]:
+    """`replies` has the chosen and the rejected side by their keys, and `fields` the rest of the row."""
     reader = MessageReader(protected, {part: columns[part] for part in columns.keys() & {"role", "content"}}, roles)
-    parts = {key: PART_OF_ANY_COLUMN.get(spell_key(key)) for key, value in rest.items() if value or value == 0}
-    chat = columns.pop("messages", None) or next((key for key, part in parts.items() if part == "messages"), None)
+    parts = {key: PART_OF_ANY_COLUMN.get(spell_key(key)) for key, value in fields.items() if value or value == 0}
+    chat_key = columns.pop("messages", None) or next((key for key, part in parts.items() if part == "messages"), None)
     has_prompt = "prompt" in columns or not {"prompt", "input"}.isdisjoint(parts.values())
+    stands_alone = chat_key is None and not has_prompt
 
-    def read(part: str, key: str) -> Conversation:
-        return _require_chat(to_record(rest | {key: replies[key]}, columns | {part: key}, protected, roles=roles))
+    def read(part: str, key: str, side: Any) -> Conversation:
+        return _require_chat(to_record(fields | {key: side}, columns | {part: key}, protected, roles=roles))
 
-    is_whole = [_is_chat(reply) and reader.read(reply)[0]["role"] != "assistant" for reply in replies.values()]
-    is_chat_column = PART_OF_COLUMN.get(spell_key(filled["chosen"])) == "messages"
-    if not all(is_whole) and (is_chat_column or (is_whole[0] and chat is None and not has_prompt)):
-        replies[filled["rejected"]] = _replace_reply(replies[filled["chosen"]], replies[filled["rejected"]], reader)
-        is_whole = [True, True]
-    if all(is_whole):
-        rest = {key: value for key, value in rest.items() if value not in replies.values()}  # copies of a side
-        chosen, rejected = (read("messages", key) for key in replies)
+    if chats := _complete_chats(replies, stands_alone, reader):
+        fields = {key: value for key, value in fields.items() if value not in chats.values()}  # copies of a side
+        chosen, rejected = (read("messages", key, chat) for key, chat in chats.items())
         count = _count_common_turns(chosen, rejected)
-        return _hide_replies(chosen, count), _hide_replies(rejected, count)
-    if chat is None and not has_prompt and "prompt" not in map(PART_OF_COLUMN.get, map(spell_key, rest)):
-        for key in rest:
+    elif stands_alone and not any(PART_OF_COLUMN.get(spell_key(key)) == "prompt" for key in fields):
+        for key in fields:
             report_unused("column", key, protected)
         return _split_texts(*replies.values())
-    if chat and chat in rest and reader.read(rest[chat])[-1]["role"] == "assistant":  # as a rule, a copy of a side
+    else:
+        if chat_key:
+            _make_prompt(chat_key, fields, columns, has_prompt, reader)
+        chosen, rejected = (read("completion", key, reply) for key, reply in replies.items())
+        count = _find_last_user(chosen.messages[: _count_common_turns(chosen, rejected)])  # a history is no reply
+    return _hide_replies(chosen, count), _hide_replies(rejected, count)
+
+
+def _complete_chats(replies: dict[str, Any], stands_alone: bool, reader: MessageReader) -> dict[str, Any] | None:
+    """Return both sides as whole chats, or None for mere replies. The rejected may borrow the other's prompt."""
+    (chosen_key, chosen), (rejected_key, rejected) = replies.items()
+    is_whole = [_is_chat(side) and reader.read(side)[0]["role"] != "assistant" for side in (chosen, rejected)]
+    if all(is_whole):
+        return replies
+    if PART_OF_COLUMN.get(spell_key(chosen_key)) == "messages" or (is_whole[0] and stands_alone):
+        return {chosen_key: chosen, rejected_key: _replace_reply(chosen, rejected, reader)}
+    return None
+
+
+def _make_prompt(
+    key: str, fields: dict[str, Any], columns: dict[str, Any], has_prompt: bool, reader: MessageReader
+) -> None:
+    """Map the messages under `key` as the prompt. If they end with a reply, as a rule they only copy a side."""
+    if key in fields and reader.read(fields[key])[-1]["role"] == "assistant":
         if not has_prompt:
             raise BadRow("its messages end with a reply, so they are no prompt. End them before the two sides begin.")
-        report_unused("column", chat, protected)
-        del rest[chat]
-    elif chat:
-        columns["prompt"] = chat
-        if chat in rest:
-            rest[chat] = to_structure(rest[chat], "the messages")
-    chosen, rejected = (read("completion", key) for key in replies)
-    count = _find_last_user(chosen.messages[: _count_common_turns(chosen, rejected)])  # a history is no reply
-    return _hide_replies(chosen, count), _hide_replies(rejected, count)
+        report_unused("column", key, reader.protected)
+        del fields[key]
+        return
+    columns["prompt"] = key
+    if key in fields:
+        fields[key] = to_structure(fields[key], "the messages")
 
 
 def _find_own_reply(fields: dict[str, Any], keys: dict[str, str], columns: Mapping[str, Any]) -> tuple[str, str] | None:

@@ -145,7 +145,8 @@ def weigh_ranges(parts: list[Part], ranges: Any) -> list[Part]:
     advice = 'Give the text as one string, and ranges in it as [{"begin_offset": 0, "end_offset": 4, "train": false}].'
     if len(parts) != 1 or parts[0].kind != "text" or not isinstance(ranges, list):
         raise BadRow(f"its train_detail cannot be obeyed. {advice}")
-    (_, text, weight), spans = parts[0], []
+    text, weight = parts[0].value, parts[0].weight
+    spans = []
     for item in ranges:
         fields = Fields(item, "a range of its train_detail")
         offsets = (str(fields.take(key)).removesuffix(".0") for key in ("begin_offset", "end_offset"))
@@ -153,11 +154,12 @@ def weigh_ranges(parts: list[Part], ranges: Any) -> list[Part]:
         if (own := fields.take_weight()) is None or not (0 <= first <= last and first < len(text)):
             raise BadRow(f"a range of its train_detail lacks a key, or lies outside the text. {advice}")
         spans.append((first, min(last + 1, len(text)), own))
-    edges = sorted({0, len(text), *(edge for span in spans for edge in span[:2])})
-    return [
-        Part("text", text[start:stop], _multiply(weight, min((w for a, b, w in spans if a <= start < b), default=0.0)))
-        for start, stop in itertools.pairwise(edges)
-    ]
+    edges = sorted({0, len(text), *(edge for begin, end, _ in spans for edge in (begin, end))})
+    pieces = []
+    for start, stop in itertools.pairwise(edges):
+        least = min((own for begin, end, own in spans if begin <= start < end), default=0.0)
+        pieces.append(Part("text", text[start:stop], _multiply(weight, least)))
+    return pieces
 
 
 def _multiply(first: float | None, second: float | None) -> float | None:
@@ -191,9 +193,14 @@ def _take_result(fields: Fields, name: str, protected: bool) -> tuple[str, dict[
     if any(part.kind != "text" for part in parts):
         raise BadRow("a tool's result holds more than text or data. Remove the rest.")
     call = Fields(fields.take("call") or {}, "a result's call")  # Cohere's repeats the call that it answers
-    given = {"tool_call_id": fields.take("call_id"), "name": fields.take("name") or call.take("name")}
-    names = {key: to_text(value, f"a result's {key}") for key, value in given.items() if value not in (None, "")}
+    names = spell_names(fields.take("call_id"), fields.take("name") or call.take("name"), "a result's")
     return "".join(part.value for part in parts), names
+
+
+def spell_names(tool_call_id: Any, name: Any, whose: str) -> dict[str, str]:
+    """Return those of the two that are given, as keys of a message."""
+    given = {"tool_call_id": tool_call_id, "name": name}
+    return {key: to_text(value, f"{whose} {key}") for key, value in given.items() if value not in (None, "")}
 
 
 def _is_part(item: Any, is_block: bool) -> bool:
@@ -267,4 +274,5 @@ def take_token_ids(raw: Any, unused: dict[str, Any]) -> list[Piece]:
         raise BadRow("a mask of the tokens holds other values than 0 and 1. Give each sequence a row of its own.")
     is_trained = map(all, zip((label != -100 for label in lists.get("labels", ids)), *masks, strict=True))
     tokens = itertools.compress(zip(ids, is_trained, strict=True), lists.get("attention_mask", itertools.repeat(1)))
-    return [([token for token, _ in run], float(mark)) for mark, run in itertools.groupby(tokens, lambda t: t[1])]
+    runs = itertools.groupby(tokens, lambda pair: pair[1])
+    return [([token for token, _ in run], float(mark)) for mark, run in runs]

@@ -9,7 +9,8 @@ from shardtune.files.spellings import FALLBACK_COLUMNS, LABEL_COLUMNS, PART_OF_C
 from shardtune.files.values import refuse_media
 from shardtune.options.config_file import name_program
 
-MAIN_PARTS = ("messages", "prompt", "completion", "text")
+CHAT_PARTS = ("messages", "prompt", "completion")
+MAIN_PARTS = (*CHAT_PARTS, "text")
 MAY_BE_ABSENT = ("role", "content", "weight", "reasoning")  # from a row that has other columns of --columns
 _MAP_THEM = "Say which columns to train on, as in --columns prompt=COLUMN,completion=COLUMN or --columns text=COLUMN."
 _PAIRS = {  # the better side of a preference pair, and how to train on it
@@ -29,28 +30,25 @@ class Plan(NamedTuple):
     note: str | None  # on a guess
 
 
+def plan_layout(fields: dict[str, Any], mapped: dict[str, str], protected: bool) -> Plan:
+    """Return which column plays which part. `mapped` has the keys of --columns."""
+    filled = tuple([(key, type(value).__name__) for key, value in fields.items() if value or value == 0])
+    return _plan_layout(tuple(fields), filled, tuple(mapped.items()), protected)
+
+
 @functools.lru_cache(maxsize=256)
-def plan_layout(
+def _plan_layout(
     keys: tuple[str, ...], filled: tuple[tuple[str, str], ...], mapping: tuple[tuple[str, str], ...], protected: bool
 ) -> Plan:
-    """Return which column plays which part. The arguments are tuples, so that rows with the same columns hit the cache.
-
-    `filled` are the keys that hold something, each with its type's name, and `mapping` the keys of --columns.
-    """
+    """The arguments are tuples, so that rows with the same columns hit the cache."""
     types, mapped = dict(filled), dict(mapping)
     names = {key: spell_key(key) for key in types if key not in mapped.values()}
     by_name = {name: key for key, name in names.items()}
     is_chosen = any(part in mapped for part in MAIN_PARTS)
-    is_complete = "messages" in mapped or "text" in mapped or {"prompt", "completion"} <= set(mapped)
-    found = {part: [key] for part, key in mapped.items() if key in types}
-    for key, name in names.items():
-        part = PART_OF_COLUMN.get(name)
-        if not is_chosen:
+    if not is_chosen:
+        for name in names.values():
             refuse_media(name)
-        if part == "reasoning" and types[key] == "dict":  # a request's settings
-            continue
-        if part and part not in mapped and not (part in MAIN_PARTS and is_complete):
-            found.setdefault(part, []).append(key)
+    found = _find_usual(names, types, mapped)
     declared = {*mapped, *(PART_OF_COLUMN.get(spell_key(key)) for key in keys if key not in mapped.values())}
     fallbacks: dict[str, list[str]] = {}
     for part, spellings in FALLBACK_COLUMNS.items():
@@ -58,7 +56,7 @@ def plan_layout(
         if usable and part not in found and part not in mapped:
             fallbacks[part] = usable[:1]
     found |= {part: key for part, key in fallbacks.items() if part not in MAIN_PARTS}
-    is_text_only = "text" in found and not is_chosen and declared.isdisjoint(MAIN_PARTS[:3])
+    is_text_only = "text" in found and not is_chosen and declared.isdisjoint(CHAT_PARTS)
     if is_text_only and types.get(by_name.get("chat_history", "")) == "list":  # Cohere calls its reply `text`
         found["completion"] = found.pop("text")
     more = {part: key for part, key in fallbacks.items() if part in MAIN_PARTS and part not in declared}
@@ -112,6 +110,19 @@ def advise_on_pair(names: set[str]) -> str | None:
     )
 
 
+def _find_usual(names: dict[str, str], types: dict[str, str], mapped: dict[str, str]) -> dict[str, list[str]]:
+    """Return the keys that could play each part: by --columns, or else by their usual names."""
+    is_complete = "messages" in mapped or "text" in mapped or {"prompt", "completion"} <= set(mapped)
+    found = {part: [key] for part, key in mapped.items() if key in types}
+    for key, name in names.items():
+        part = PART_OF_COLUMN.get(name)
+        if part == "reasoning" and types[key] == "dict":  # a request's settings
+            continue
+        if part and part not in mapped and not (part in MAIN_PARTS and is_complete):
+            found.setdefault(part, []).append(key)
+    return found
+
+
 def _may_fall_back(part: str, name: str, types: dict[str, str], by_name: dict[str, str]) -> bool:
     if name == "instructions":  # the system prompt of OpenAI's Responses, and elsewhere anything
         return "input" in by_name
@@ -144,7 +155,7 @@ def _choose_rare_layout(
     if name := next((name for name in ("segments", "input_ids") if name in by_name), None):
         return {name: [by_name[name]]} | {part: keys for part, keys in found.items() if part == "weight"}, None
     for column, own in (("input", "input"), ("chat_history", "history")):
-        if own in found and types.get(by_name.get(column, "")) == "list" and declared.isdisjoint(MAIN_PARTS[:3]):
+        if own in found and types.get(by_name.get(column, "")) == "list" and declared.isdisjoint(CHAT_PARTS):
             return {"messages" if part == own else part: keys for part, keys in found.items()}, None
     if width == 1 and "input" in by_name:
         return {"text": found["input"]}, "rows with only the column input are trained as plain text."

@@ -11,14 +11,8 @@ from shardtune.files.values import to_structure
 # A list of replies: the columns that may hold it, and each item's keys for its reply and for its merit.
 _LISTS = ("candidates", "completions", "samples", "responses", "answers")
 _REPLIES = ("completion", "content", "messages", "response", "answer", "text")
-_MERITS = {
-    "preference_label": 1,
-    "score": 1,
-    "overall_score": 1,
-    "reward": 1,
-    "rating": 1,
-    "rank": -1,
-}  # or less is more
+# Under -1, less is better.
+_MERITS = {"preference_label": 1, "score": 1, "overall_score": 1, "reward": 1, "rating": 1, "rank": -1}
 _LABELS = {"preferred": 1, "non_preferred": 0}
 # Two replies, and a column that says which is better: its values for the first, and those for the second.
 _A, _B = ("a", "model_a", "response_a"), ("b", "model_b", "response_b")

@@ -13,12 +13,13 @@ from shardtune.files.apps import gather_chats, is_whatsapp, read_whatsapp
 from shardtune.files.archives import HEAD_BYTES, ExpandingReader
 from shardtune.files.encryption import open_protected
 from shardtune.files.faults import MAX_LAYERS, BadRow, notify
+from shardtune.files.file_names import pick_data_files, split_name
 from shardtune.files.grouping import group_messages
 from shardtune.files.json_rows import read_json
 from shardtune.files.json_values import is_json_object
 from shardtune.files.plans import MAIN_PARTS
 from shardtune.files.sources import Source
-from shardtune.files.spellings import DEFAULT_SYSTEM, PART_OF_COLUMN, WHOLE_FILE, pick_data_files, spell_key, split_name
+from shardtune.files.spellings import DEFAULT_SYSTEM, PART_OF_COLUMN, WHOLE_FILE, spell_key
 from shardtune.files.tables import read_table
 from shardtune.files.text import Entry, read_lines, read_text
 from shardtune.files.values import drop_columns
@@ -76,7 +77,8 @@ def read_every_row(source: Source, options: FileOptions, password: str | None, s
     if options.ignore_columns:
         rows = (row._replace(fields=drop_columns(row.fields, options.ignore_columns)) for row in rows)
     if options.group_by:
-        chats = enumerate(group_messages((row[1:4] for row in rows), options, source.protected))
+        messages = ((row.where, row.fields, row.error) for row in rows)
+        chats = enumerate(group_messages(messages, options, source.protected))
         rows = (Row(index, *chat, Home(source.files[0])) for index, chat in chats if index >= start)
     own = options.find_own(source.path)
     if own["max_samples"]:
@@ -110,7 +112,8 @@ def _sift(rows: Iterator[Row], source: Source, options: FileOptions, password: s
             continue
         num_excluded += kept is None
         yield row._replace(error=EXCLUDED) if kept is None else row._replace(fields=kept)
-    if num_messages := num_excluded if options.group_by else sieve.num_dropped_messages:
+    num_messages = num_excluded if options.group_by else sieve.num_dropped_messages
+    if num_messages:
         notify(f"{source.path}: --where leaves out {num_messages:,} messages.")
 
 
@@ -125,7 +128,8 @@ def _read_as_stored(source: Source, options: FileOptions, password: str | None, 
             offset = index if source.shards else 0  # a dataset's rows are numbered across its shards
             previous, item = None, 0
             for number, entry in entries:
-                previous, item = number, item + 1 if number == previous else 1  # `json.dump` puts all on one line
+                item = item + 1 if number == previous else 1  # `json.dump` puts all on one line
+                previous = number
                 if index >= start:
                     where = f"{file.where}, {'row' if source.shards else unit} {number + offset}"
                     if item > 1:

@@ -15,8 +15,8 @@ from shardtune.errors import BAD_JSON, UserError, explain_errors, explain_os_err
 from shardtune.files.archives import HEAD_BYTES
 from shardtune.files.encryption import find_protection
 from shardtune.files.faults import FileChanged
-from shardtune.files.paths import is_local, suggest_path
-from shardtune.files.spellings import drop_paperwork, is_data_name, pick_data_files, sort_naturally, split_name
+from shardtune.files.file_names import drop_paperwork, is_data_name, pick_data_files, sort_naturally, split_name
+from shardtune.options.names import is_local, suggest_path
 
 _HUB_NAME = re.compile(r"(?P<prefix>hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(#(?P<config>[^@]+))?(@(?P<split>[\w.-]+))?")
 

@@ -1,4 +1,4 @@
-"""The names that readers recognise: of files, of columns, and of a message's roles, keys and parts.
+"""The names that readers recognise: of columns, and of a message's roles, keys and parts.
 
 Keys are listed as `spell_key` writes them, so `toolUseId` is found as tool_use_id. tests/files/test_services.py shows
 which service or trainer writes which.
@@ -7,14 +7,10 @@ which service or trainer writes which.
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from pathlib import PurePosixPath
-
-from shardtune.errors import UserError
-from shardtune.files.faults import notify
+from collections.abc import Mapping
 
 
-def _invert(table: dict[str, str]) -> dict[str, str]:
+def invert(table: dict[str, str]) -> dict[str, str]:
     return {spelling: meaning for meaning, spellings in table.items() for spelling in spellings.split()}
 
 
@@ -69,39 +65,10 @@ PREFERENCE_COLUMNS = {
 DEFAULT_SYSTEM = "--system_prompt"  # the key under which a row carries that option
 ROLE_KEYS = ("role", "from", "speaker")
 
-FORMATS = _invert({
-    "json": ".jsonl .ndjson .json",
-    "csv": ".csv",
-    "tsv": ".tsv .tab",
-    "text": ".txt .text .md",
-    "arrow": ".parquet .arrow",
-    "excel": ".xlsx .xlsm",
-})  # fmt: skip
-WRAPPERS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".age", ".enc")
-_IMAGE_NAME = re.compile(r"(?i)\.(jpe?g|jfif|jp2|png|webp|gif|bmp|tiff?|p[bgp]m|avif|hei[cf])(\.age)?$")
-_PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation)(\.(md|txt|rst|cff))?|.*\.license"
-    r"|dataset_infos?\.json|thumbs\.db|desktop\.ini|_success"
-)
-# An app's export: the name of a file that shows it to be one, and the names of the app's data that are no chats.
-_EXPORTS = (
-    (  # ChatGPT and Claude
-        r"conversations(-\d+)?\.json",
-        r"(users?|user_settings|projects|memories|message_feedback|model_comparisons|shared_conversations|group_chats"
-        r"|shopping|sora|export_manifest)\.json",
-    ),
-    (  # Slack
-        r"\d{4}-\d\d-\d\d\.json",
-        r"(channels|users|groups|dms|mpims|integration_logs|canvases|file_conversations|huddle_transcripts|lists)\.json",
-    ),
-    (r"messages\.json", r"(group|user)_info\.json"),  # Google Chat
-    (r"result\.json|message_\d+\.json|_chat\.txt|whatsapp.*\.txt", ""),  # Telegram, Meta and WhatsApp
-)
-_ATTACHMENT = re.compile(r".*\.(html|jpe?g|png|gif|webp|tgs|mp[34]|m4a|webm|ogg|opus|wav|pdf|vcf|vcard|dat)")
 ACCOUNT_CHATS = ("chats", "left_chats")  # the keys of a whole Telegram account, each with a `list`
 
 
-ROLES = _invert({
+ROLES = invert({
     "system": "system",
     "developer": "developer",
     "user": "user human prompter",
@@ -131,7 +98,7 @@ _KEYS = {
 KEYS = {name: tuple(tuple(half.split()) for half in spellings.split("|")) for name, spellings in _KEYS.items()}
 
 # A part's kind is its `type`, or else the first of its keys that is listed here.
-PARTS = _invert({
+PARTS = invert({
     "text": "text input_text output_text refusal value content",
     "reasoning": "thinking reasoning reasoning_content reasoning_text summary_text",
     "call": "tool_use tool_call tool_calls function_call function",
@@ -144,16 +111,8 @@ FILES = ("inline_data", "file_data", "file", "input_file")
 MEDIA = ("image", "audio", "video")
 IMAGE_COLUMNS = ("images", "image", "image_path", "image_paths", "image_file", "image_url", "image_urls", "file_name")
 IMAGE_PARTS = ("image", "image_url", "input_image")
-IMAGE_KEYS = (
-    "bytes",
-    "base64",
-    "data",
-    "image",
-    "image_url",
-    "source",
-    "path",
-    "url",
-)  # the first that is filled counts
+# Of these keys of an image, the first that is filled counts.
+IMAGE_KEYS = ("bytes", "base64", "data", "image", "image_url", "source", "path", "url")
 # The blocks that a tool's result may hold, each with the keys that tell it from a tool's own data of that `type`.
 BLOCKS = {
     "document": ("document", "source", "source_type"),
@@ -215,89 +174,3 @@ def name_role(spelling: object, roles: Mapping[str, str]) -> str | None:
         return None
     own = {normalise_name(key): role for key, role in roles.items()}
     return own.get(name) or ROLES.get(name) or own.get("others")
-
-
-def split_name(path: str) -> tuple[str, str | None]:
-    """Return a file's stem and format: 'a/val.jsonl.gz.age' gives ('val', 'json')."""
-    name = PurePosixPath(PurePosixPath(path).name)
-    while name.suffix.lower() in WRAPPERS:
-        name = PurePosixPath(name.stem)
-    kind = FORMATS.get(name.suffix.lower())
-    return name.stem if kind else name.name, kind
-
-
-def is_data_name(path: str) -> bool:
-    return split_name(path)[1] is not None or path.lower().endswith(WRAPPERS)
-
-
-def is_image_name(path: str) -> bool:
-    return _IMAGE_NAME.search(path) is not None
-
-
-def _is_hidden(path: str) -> bool:
-    return any(part.startswith((".", "~$", "__MACOSX")) and part != ".." for part in PurePosixPath(path).parts)
-
-
-def is_paperwork(path: str) -> bool:
-    """Return whether this is a README, a licence or another file that accompanies data."""
-    return _PAPERWORK.fullmatch(_name_plainly(path)) is not None
-
-
-def _name_plainly(path: str) -> str:
-    """`encrypt FOLDER` adds .age to every file, also to those that are no data."""
-    return PurePosixPath(path).name.lower().removesuffix(".age")
-
-
-def drop_paperwork(paths: list[str], where: str, protected: bool = False) -> list[str]:
-    """Among text files a README may be meant as one of them, so there a note names it."""
-    kept = [path for path in paths if not is_paperwork(path)]
-    if any(split_name(path)[1] == "text" for path in kept):
-        texts = [path for path in paths if is_paperwork(path) and split_name(path)[1] == "text"]
-        _note_skipped(texts, where, "paperwork. To train on such a file, name it as a source of its own", protected)
-    return kept
-
-
-def _drop_app_files(paths: list[str], where: str, protected: bool) -> list[str]:
-    """An app's export holds attachments and the account's settings beside the chats."""
-    names = {path: _name_plainly(path) for path in paths}
-    for sign, others in _EXPORTS:
-        if any(re.fullmatch(sign, name) for name in names.values()):
-            extra = [path for path, name in names.items() if re.fullmatch(others, name) or _ATTACHMENT.fullmatch(name)]
-            _note_skipped(extra, where, "an app's attachments and settings", protected)
-            return sort_naturally(names.keys() - extra)
-    return paths
-
-
-def _note_skipped(paths: list[str], where: str, kind: str, protected: bool) -> None:
-    if not paths:
-        return
-    shown = "some files" if protected else ", ".join(map(repr, paths[:5]))
-    if len(paths) > 5 and not protected:
-        shown += f" and {len(paths) - 5:,} more"
-    notify(f"{where}: skipped {shown} as {kind}.")
-
-
-def sort_naturally(paths: Iterable[str]) -> list[str]:
-    """Sort part2 before part10, the same in every locale."""
-    return sorted(paths, key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
-
-
-def pick_data_files(paths: Iterable[str], where: str, protected: bool = False) -> list[str]:
-    """Choose among a folder's or archive's files. Hidden files, paperwork, images and an app's extras are skipped."""
-    visible = sort_naturally(path for path in paths if not _is_hidden(path))
-    picked = _drop_app_files(drop_paperwork(visible, where, protected), where, protected)
-    rest = [path for path in picked if not is_image_name(path)]
-    if len(rest) < len(picked) and any(split_name(path)[1] != "text" for path in rest):  # a plain text names none
-        notify(f"{where}: its {len(picked) - len(rest):,} images are used only where a row names them.")
-        picked = rest
-    if not picked:
-        raise UserError(f"{where} holds no data files. Point at a file, or at a folder or archive that holds some.")
-    for path in picked:
-        if is_image_name(path):
-            raise UserError(f"{where} holds images, and no rows that name them. Add a JSONL, CSV or Parquet file.")
-        if len(picked) > 1 and not is_data_name(path):
-            raise UserError(
-                f"{where} holds {'a file' if protected else path} that is of no known format. "
-                "Take it out, or choose among unpacked files with a glob such as 'data/*.jsonl'."
-            )
-    return picked

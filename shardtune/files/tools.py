@@ -58,7 +58,8 @@ def normalise_tools(raw: Any) -> list[dict[str, Any]] | None:
 
 def _list_tools(raw: Any) -> Iterator[Any]:
     """Yield each tool, from within the lists and wrappers that Google and Amazon put around them."""
-    raw = to_structure(raw.strip() or [] if isinstance(raw, str) else raw, "the tools")
+    if isinstance(raw, str) and (raw := raw.strip()):
+        raw = to_structure(raw, "the tools")
     for item in to_list(raw or []):
         tool = _drop_nulls(to_structure(item, "a tool"))
         if isinstance(tool, dict) and not _is_function(tool):

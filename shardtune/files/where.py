@@ -24,21 +24,27 @@ class Sieve:
 
     def require_columns(self, rows: Iterable[dict[str, Any]], path: str, protected: bool) -> None:
         """Refuse a column that no row has: after a slip of the finger, != would keep them all."""
-        missing, fields = [each.path for each in self._conditions if not each.is_optional], dict[str, Any]()
-        rows = iter(rows)
-        while missing and (row := next(rows, None)) is not None:
-            missing, fields = [column for column in missing if not _find_values(row, column)], fields or row
-        if missing and fields:
-            if holder := next((key for key, value in fields.items() if _find_values(value, missing[0])), None):
-                raise UserError(
-                    f"In {path}, {missing[0]} stands inside a column. Give --where its whole path, as in "
-                    f"{'COLUMN' if protected else holder}.{missing[0]}."
-                )
-            hint = "" if protected else suggest(missing[0], fields)
+        missing = [condition.path for condition in self._conditions if not condition.is_optional]
+        if not missing:
+            return
+        fields: dict[str, Any] = {}  # of the first row that has any
+        for row in rows:
+            missing = [column for column in missing if not _find_values(row, column)]
+            if not missing:
+                return
+            fields = fields or row
+        if not fields:
+            return
+        if holder := next((key for key, value in fields.items() if _find_values(value, missing[0])), None):
             raise UserError(
-                f"No row of {path} has {missing[0]}, which --where names.{hint or ' Correct it.'} To keep the rows "
-                f"that lack it, put ? after it, as in {missing[0]}?=VALUE."
+                f"In {path}, {missing[0]} stands inside a column. Give --where its whole path, as in "
+                f"{'COLUMN' if protected else holder}.{missing[0]}."
             )
+        hint = "" if protected else suggest(missing[0], fields)
+        raise UserError(
+            f"No row of {path} has {missing[0]}, which --where names.{hint or ' Correct it.'} To keep the rows "
+            f"that lack it, put ? after it, as in {missing[0]}?=VALUE."
+        )
 
     def keep(self, fields: dict[str, Any]) -> dict[str, Any] | None:
         """Return what is kept of a row, if anything. Raises BadRow for a row that no other condition excludes."""

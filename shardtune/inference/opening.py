@@ -8,10 +8,11 @@ from shardtune.data.pictures import Picture, make_picture
 from shardtune.data.processor import Processor
 from shardtune.data.template import Message
 from shardtune.errors import UserError
+from shardtune.files.conversations import Conversation
 from shardtune.files.faults import BadRow
 from shardtune.files.image_rows import Found, ImageSource, collect_images, place_images, take_image_column
 from shardtune.files.image_sources import ImageReader
-from shardtune.files.layouts import Conversation, to_record
+from shardtune.files.layouts import to_record
 from shardtune.files.messages import MessageReader
 from shardtune.files.password import obtain_password
 from shardtune.files.rows import Home, Row, read_rows

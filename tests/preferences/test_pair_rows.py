@@ -166,6 +166,12 @@ def test_a_bad_row_is_explained(row, message):
         read(row)
 
 
+@pytest.mark.parametrize("columns", [{"chosen": "response", "rejected": "response"}, {"rejected": "response"}])
+def test_one_column_cannot_be_both_sides(columns):
+    with pytest.raises(BadRow, match="one column would be both of its sides"):
+        read({"prompt": "a", "response": "b"}, columns=columns)
+
+
 def test_a_table_with_a_title_gives_the_same_rows(tmp_path):
     with (tmp_path / "pairs.csv").open("w", newline="") as file:
         sides = [json.dumps([*PROMPT, reply]) for reply in (GOOD, BAD)]
