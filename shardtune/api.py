@@ -1,6 +1,7 @@
 """What the training scripts use of the package. These names stay, wherever their code moves: see docs/api.md."""
 
-from shardtune.data.batching.dealing import Step, deal_samples
+from shardtune.data.batching.dealing import Step
+from shardtune.data.batching.made_samples import deal_samples
 from shardtune.data.batching.packing import Batch
 from shardtune.data.batching.plan import StepPlan
 from shardtune.data.load import ask_password, load_datasets, reads_protected
@@ -11,13 +12,7 @@ from shardtune.inference.generations import Generations
 from shardtune.inference.sampler import Prompt, Sampler
 from shardtune.model.gradients import accumulate, read_scalars
 from shardtune.model.kernels.liger import Liger, record_liger
-from shardtune.model.load import (
-    choose_attention,
-    choose_auto_class,
-    load_config,
-    load_once,
-    prepare_to_train,
-)
+from shardtune.model.load import choose_attention, choose_auto_class, load_config, load_once
 from shardtune.model.lora.adapter import start_adapter
 from shardtune.model.lora.load import fit_vocabulary, read_lora_config
 from shardtune.model.lora.targets import explain_peft, find_lora_targets
@@ -26,6 +21,7 @@ from shardtune.model.memory_plan import MemoryPlan
 from shardtune.model.objective import Objective
 from shardtune.model.optimizers import AdamW8bit, Muon
 from shardtune.model.parts import fingerprint_weights, has_experts
+from shardtune.model.preparing import prepare_to_train
 from shardtune.model.rehearsal import prove_fast_path
 from shardtune.model.sharding import WeightPlacer
 from shardtune.model.token_losses import TokenLosses

@@ -44,7 +44,8 @@ def run_inspect(argv: Sequence[str], cls: type[InspectOptions] = InspectOptions)
     if rows.count_cuts()["unmeasured"]:
         print("Tokenising again, to measure every row that is cut.", file=sys.stderr)
         rows = load_training_rows(options.replace(measures_every_cut=True), chat_format, password)
-    print_lines(_summarise(rows, chat_format.tokenizer, has_sides, options))
+    shown = _show_rows(rows, chat_format.tokenizer, has_sides, options.num_shown)
+    print_lines(itertools.chain(_summarise(rows, options), shown))
 
 
 def load_training_rows(options: DatasetOptions, row_format: RowFormat, password: str | None) -> SupervisedDataset:
@@ -116,7 +117,7 @@ def _dump(dataset: SupervisedDataset, has_sides: bool) -> Iterator[str]:
             yield json.dumps(line)
 
 
-def _summarise(dataset: SupervisedDataset, tokenizer: Any, has_sides: bool, options: InspectOptions) -> Iterator[str]:
+def _summarise(dataset: SupervisedDataset, options: InspectOptions) -> Iterator[str]:
     """The figures are of the files, before rows are held out or repeated."""
     rows, batch_size = dataset.select_all(), options.count_step_rows()
     lengths, counts = rows.measure_sequences(), rows.count_cuts()
@@ -149,9 +150,12 @@ def _summarise(dataset: SupervisedDataset, tokenizer: Any, has_sides: bool, opti
     when = ", before cutting" if counts["read"] else ""
     yield f"length     shortest {shortest:,}, median {median:,}, 95% within {high:,}, longest {longest:,}{when}"
     yield from _draw_histogram(uncut, options.max_length)
+
+
+def _show_rows(dataset: SupervisedDataset, tokenizer: Any, has_sides: bool, num_rows: int) -> Iterator[str]:
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     marks = ("\x1b[32m", "\x1b[0m") if coloured else ("[[", "]]")
-    for row in range(min(options.num_shown, len(dataset))):
+    for row in range(min(num_rows, len(dataset))):
         for sample in dataset.samples(row):
             side = f", {_SIDES[sample.is_rejected]}" if has_sides else ""
             yield f"\nrow {sample.row}{side}, {len(sample)} tokens, with {marks[0]}labels{marks[1]} marked:"

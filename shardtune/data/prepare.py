@@ -228,10 +228,5 @@ def _encode_chunk(chunk: _Chunk, encoder: Encoder) -> _Encoded:
                 tokens += piece
                 lengths.append(len(piece))
                 origins.append(origin)
-    return (
-        np.array(tokens, dtype=np.uint32),
-        lengths,
-        origins,
-        tally,
-        encoder.album.take_lines() if encoder.album else [],
-    )
+    album_lines = encoder.album.take_lines() if encoder.album else []
+    return np.array(tokens, dtype=np.uint32), lengths, origins, tally, album_lines

@@ -15,10 +15,9 @@ from typing import Any, TypeVar
 
 import torch
 import transformers
-from torch import nn
 
 from shardtune.errors import UserError, say, suggest, summarise
-from shardtune.files.paths import refuse_mistyped, suggest_path
+from shardtune.files.paths import refuse_mistyped
 from shardtune.files.vault import is_encrypted
 from shardtune.model.conversions import take_turns
 from shardtune.model.files import needs_download
@@ -26,10 +25,7 @@ from shardtune.model.load_cost import LoadCost, count_load, list_stored, require
 from shardtune.model.parts import (
     declare_tying,
     find_vision_weights,
-    freeze_other_modalities,
-    is_tied,
     needs_towers,
-    says_tied,
 )
 from shardtune.model.quantized import (
     WAY_OUT,
@@ -41,8 +37,9 @@ from shardtune.model.quantized import (
 from shardtune.model.unlocked import open_folder
 from shardtune.options.hub_adapters import is_hub_adapter
 from shardtune.options.model import LoadOptions, ModelOptions
+from shardtune.options.names import suggest_path
 from shardtune.options.parse import declared_fields
-from shardtune.world import World, announce
+from shardtune.world import World
 
 M = TypeVar("M", bound=ModelOptions)
 SCORE = "score.weight"  # what transformers' classifiers call their head
@@ -190,13 +187,10 @@ def _list_keys(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def choose_auto_class(config: Any, adapter: str | Path | None = None, has_images: bool = False) -> Any:
     """Return AutoModelForCausalLM, or AutoModelForImageTextToText where model, `adapter` or data needs a tower."""
-    if needs_towers(config, adapter) or (
-        has_images and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    ):
-        return transformers.AutoModelForImageTextToText
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_causal |= "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if needs_towers(config, adapter) or (takes_images and (has_images or not is_causal)):
         return transformers.AutoModelForImageTextToText
     if not is_causal:
         raise UserError(f"A {config.model_type} model is not a causal language model. Choose a decoder-only one.")
@@ -205,9 +199,8 @@ def choose_auto_class(config: Any, adapter: str | Path | None = None, has_images
 
 def choose_attention(config: Any, attn_impl: str = "auto") -> str | None:
     """Return the `attn_implementation` to load with. It is the self-check's reference, and SDPA cannot soft-cap."""
-    return (
-        "eager" if attn_impl == "eager" or getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-    )
+    has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return "eager" if attn_impl == "eager" or has_soft_cap else None
 
 
 def check_loaded(
@@ -270,57 +263,3 @@ def require_encoded_images(model: Any, kind: str) -> None:
 
 def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def prepare_to_train(
-    model: Any,
-    report: dict[str, Any],
-    options: ModelOptions,
-    device: torch.device,
-    needs_head: bool = True,
-    is_whole: bool = True,
-) -> Any:
-    """Check what `from_pretrained` returned, and return the model with its constants in the compute type.
-
-    Its vision and audio towers are frozen. Unless it `is_whole`, the checkpoint is expected to hold more than it does.
-    """
-    unused = check_loaded(model, report, options.model_name_or_path, needs_head, options.load_in_4bit)
-    if unused and is_whole:
-        announce(f"The model has no place for {len(unused)} of the checkpoint's weights, such as {unused[0]}.")
-    if options.attn_impl == "sdpa" and model.config.get_text_config()._attn_implementation != "sdpa":
-        raise UserError(f"A {model.config.model_type} model does not support SDPA. Use --attn_impl auto.")
-    _rebuild_buffers(model, options.compute_dtype(device))
-    if says_tied(model) and not is_tied(model):
-        announce("The model's config says that its head is tied, but its files hold one of their own, which is kept.")
-    others = freeze_other_modalities(model)
-    if options.has_images:
-        accept_images(model)
-    elif others:
-        announce(f"Training the text model only; {sum(p.numel() for p in others):,} other parameters stay as they are.")
-    return model
-
-
-def _rebuild_buffers(model: Any, dtype: torch.dtype) -> None:
-    """Make constants such as an embedding's scale what they would be had the model been loaded in `dtype`."""
-    for owner, module in _list_with_owners(model, model):
-        stale = [name for name, buffer in module._buffers.items() if buffer is not None and buffer.is_floating_point()]
-        stale = [name for name in stale if module._buffers[name].dtype not in (dtype, torch.float32)]
-        for name in stale:
-            module._buffers[name] = module._buffers[name].to(dtype)
-        if module._non_persistent_buffers_set.intersection(stale) and not list(module.children()):
-            parameters, buffers = module._parameters, dict(module._buffers)
-            module._parameters = {
-                name: p if p is None else nn.Parameter(p.to("meta")) for name, p in parameters.items()
-            }
-            stored = buffers.keys() - module._non_persistent_buffers_set
-            module._buffers.update({name: buffers[name].to("meta") for name in stored if buffers[name] is not None})
-            owner._init_weights(module)  # with all that was loaded out of its reach
-            module._parameters = parameters
-            module._buffers.update({name: buffers[name] for name in stored})
-
-
-def _list_with_owners(module: nn.Module, owner: Any) -> Iterator[tuple[Any, Any]]:
-    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
-    yield owner, module
-    for child in module.children():
-        yield from _list_with_owners(child, owner)

@@ -11,7 +11,6 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardtune.data.batching.packing import Batch, Batching
 from shardtune.data.batching.plan import StepPlan
@@ -37,7 +36,7 @@ from shardtune.model.parts import (
     sees_images,
 )
 from shardtune.model.recomputing import list_recomputers
-from shardtune.model.sharding import reshard
+from shardtune.model.sharding import keep_sharding, reshard
 from shardtune.model.tower import NEEDS_TOWER, Tower
 from shardtune.options.model import ModelOptions
 from shardtune.world import World
@@ -121,7 +120,7 @@ class Objective(nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() or self._is_aside:
             return super().__call__(*args, **kwargs)
-        with self._keep_sharding():
+        with keep_sharding(self):
             return super().__call__(*args, **kwargs)
 
     @property
@@ -188,32 +187,12 @@ class Objective(nn.Module):
         for module in paused:
             vars(module)["training"] = False  # as `eval` does, in a tenth of the time
         try:
-            with torch.no_grad(), self._keep_sharding():
+            with torch.no_grad(), keep_sharding(self):
                 yield
         finally:
             self._is_aside, self._latest = was_aside, latest
             for module in paused:
                 vars(module)["training"] = True
-
-    @contextlib.contextmanager
-    def _keep_sharding(self) -> Iterator[None]:
-        """Leave the weights as the block found them. FSDP shards them again only at the end of a backward pass.
-
-        Before that pass, the loss needs the root's weights gathered. After it, clipping and the update need the shards.
-        """
-        num_sharded, had_copies = self._count_sharded(), bool(self.copies)
-        yield
-        if had_copies:
-            self.copies.make(of_layers_too=True)
-        else:
-            self.copies.drop()
-        if self._count_sharded() != num_sharded:
-            reshard(self)
-        if self._count_sharded() > num_sharded:
-            self.unshard()  # type: ignore[operator]
-
-    def _count_sharded(self) -> int:
-        return sum(isinstance(weight, DTensor) for weight in self.parameters())
 
     @contextlib.contextmanager
     def evaluating(self, path: FastPath | None = None, as_shipped: bool = True) -> Iterator[None]:
@@ -256,18 +235,7 @@ class Objective(nn.Module):
         self._latest = results = Results(self._zero, batch.label_predictions)  # frees the last call's hidden states
         if torch.is_grad_enabled():
             self._latest_with_gradients = results
-        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        layout: Layout | None = fold_rows(batch, self.world.device) if self.fast_path.folded else None
-        if self.balancing_weight:  # right padding needs no mask, but must not count towards the balance
-            inputs |= {"output_router_logits": True, "attention_mask": None if layout else batch.is_real.long()}
-        if self.fast_path.attention != "model":
-            # Without a mask, transformers would search position_ids for packed samples, and wait for the device.
-            positions = self.tower.find_positions(batch) if self.tower else batch.position_ids
-            inputs |= {"position_ids": positions, "attention_mask": batch.is_real.long()}
-            path = self.fast_path
-            attention = TreeAttention(batch.tree, self.fast_path.attention, self.world, path.cudnn, path.flex)
-            inputs["tree_attention"] = attention
-            layout = Layout(batch.tree, self.world.device, attention)
+        inputs, layout = self._name_text(batch)
         forget_rope_length(self.model, int(batch.tree.depths.max()) + 1)
         self.num_tokens = batch.num_tokens
         inputs |= self.name_images(batch.pictures, batch.input_ids, batch.fetched)
@@ -278,6 +246,22 @@ class Objective(nn.Module):
         if self.balancing_weight and torch.is_tensor(getattr(output, "aux_loss", None)):
             results.balancing_loss = output.aux_loss.float() * batch.share_of_step
         return output
+
+    def _name_text(self, batch: Batch) -> tuple[dict[str, Any], Layout | None]:
+        """Return the model's inputs for the tokens, and how those are laid out if they are not plain rows."""
+        path = self.fast_path
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        layout: Layout | None = fold_rows(batch, self.world.device) if path.folded else None
+        if self.balancing_weight:  # right padding needs no mask, but must not count towards the balance
+            inputs |= {"output_router_logits": True, "attention_mask": None if layout else batch.is_real.long()}
+        if path.attention != "model":
+            # Without a mask, transformers would search position_ids for packed samples, and wait for the device.
+            positions = self.tower.find_positions(batch) if self.tower else batch.position_ids
+            inputs |= {"position_ids": positions, "attention_mask": batch.is_real.long()}
+            attention = TreeAttention(batch.tree, path.attention, self.world, path.cudnn, path.flex)
+            inputs["tree_attention"] = attention
+            layout = Layout(batch.tree, self.world.device, attention)
+        return inputs, layout
 
     def name_images(self, pictures: Sequence[Picture], input_ids: Tensor, fetched: Any = None) -> dict[str, Any]:
         """Return the model's inputs for the pictures that fill the slots of `input_ids`, in order."""

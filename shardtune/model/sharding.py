@@ -1,5 +1,6 @@
 """Place weights for FSDP to shard, and work with the shards: a rank's rows, and when the whole is gathered."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -83,6 +84,28 @@ def reshard(root: Any) -> None:
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+@contextlib.contextmanager
+def keep_sharding(root: Any) -> Iterator[None]:
+    """Leave the weights as the block found them. FSDP shards them again only at the end of a backward pass.
+
+    Before that pass, the loss needs the root's weights gathered. After it, clipping and the update need the shards.
+    """
+
+    def count_sharded() -> int:
+        return sum(isinstance(weight, DTensor) for weight in root.parameters())
+
+    num_sharded, had_copies = count_sharded(), bool(root.copies)
+    yield
+    if had_copies:
+        root.copies.make(of_layers_too=True)
+    else:
+        root.copies.drop()
+    if count_sharded() != num_sharded:
+        reshard(root)
+    if count_sharded() > num_sharded:
+        root.unshard()
 
 
 class WeightPlacer:

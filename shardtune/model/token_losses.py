@@ -117,7 +117,9 @@ class TokenLosses(Objective):
 
             return apply_in_chunks(score, (hidden, targets, *extras), len(head.weight)), torch.cat(likeliest) == targets
         rows = getattr(find_text_model(self.model), "token_rows", None)
-        row_ids, head_rows = (rows.token_ids, rows.head_rows) if rows and rows.head_rows is not None else (None, None)
+        row_ids = head_rows = None
+        if rows and rows.head_rows is not None:
+            row_ids, head_rows = rows.token_ids, rows.head_rows
         fused = Head(head.weight, head.bias, row_ids, head_rows, *self.squash)
         hits = hidden.new_empty(len(hidden), dtype=torch.float32)
         return fused_cross_entropy(hidden, targets, fused, self.fast_path.loss == "liger", hits), hits

@@ -86,11 +86,12 @@ class KtoPlan(PairPlan):
 
     def deal_step(self, rows: Rows, number: int, packing: Packing, world: World) -> PairStep:
         step, sides = deal_pairs(rows, packing, world), [_split_sides(row) for row in rows]
-        mismatched = [
-            [self._graft(side[0], sides[place - 1][-1 if side[0].is_rejected else 0][0])]
-            for place, own in enumerate(sides)
-            for side in own
-        ]
+        mismatched = []
+        for place, own in enumerate(sides):
+            before = sides[place - 1]
+            for side in own:
+                lent = before[-1] if side[0].is_rejected else before[0]
+                mismatched.append([self._graft(side[0], lent[0])])
         batches = deal_pairs(mismatched, packing, world).micro_batches if len(rows) > 1 else ()
         return dataclasses.replace(step, mismatched=batches)
 
@@ -188,8 +189,8 @@ class Pairs:
 def average_metrics(sums: Sequence[float], prefix: str = "") -> dict[str, float]:
     """Rated replies may all be of one kind. The other's metrics are then NaN."""
     num_pairs, loss, num_right, num_chosen, num_rejected, *by_side = sums
-    chosen, rejected, *logps = (
-        total / count if count else np.nan for total, count in zip(by_side, 2 * [num_chosen, num_rejected], strict=True)
-    )
+    counts = (num_chosen, num_rejected, num_chosen, num_rejected)  # of the rewards, and of the log-probabilities
+    means = [total / count if count else np.nan for total, count in zip(by_side, counts, strict=True)]
+    chosen, rejected, *logps = means
     values = (loss / num_pairs, num_right / num_pairs, chosen, rejected, chosen - rejected, *logps)
     return {prefix + name: value for name, value in zip(METRICS, values, strict=True)}

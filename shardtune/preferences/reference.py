@@ -21,28 +21,23 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from tqdm import tqdm
 
 from shardtune.data.batching.dealing import Packing
 from shardtune.data.batching.packing import Batch, send
 from shardtune.data.load import list_sources
-from shardtune.data.pairs import PairFormat
 from shardtune.data.stream import RowStream
 from shardtune.data.tokenizer import hash_json
 from shardtune.errors import Stopped, UserError
 from shardtune.files.age import is_age, open_payload
 from shardtune.files.atomic import write_atomically
 from shardtune.files.encryption import decrypt_bytes, derive_secret, encrypt_bytes
-from shardtune.files.paths import refuse_mistyped
-from shardtune.inference.load import load_served_tokenizer
-from shardtune.inference.options import ServingOptions
 from shardtune.model.files import fits
-from shardtune.model.load import follow_4bit_checkpoint
 from shardtune.model.token_losses import TokenLosses
 from shardtune.preferences.options import PreferenceOptions
 from shardtune.preferences.pairs import KtoPlan, PairPlan, Pairs
+from shardtune.preferences.reference_model import identify_model
 from shardtune.run.checkpoints.resume import Resume
 from shardtune.run.folder import OutputFolder
 from shardtune.run.log import defer_signals
@@ -91,7 +86,8 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
 
     def look_up(self, pairs: Pairs) -> Tensor:
         """Return [pairs, 2]. It is 0 for a missing side, and for the losses that have no reference."""
-        logps, is_wanted = np.zeros(pairs.keys.shape), (pairs.keys != 0) & bool(self._plans)
+        logps = np.zeros(pairs.keys.shape)
+        is_wanted = (pairs.keys != 0) & bool(self._plans)
         places = np.searchsorted(self._keys[:-1], pairs.keys[is_wanted])
         if (self._keys[places] != pairs.keys[is_wanted]).any():
             raise UserError("The reference has not seen this reply. Change the rows before `Reference` reads the plan.")
@@ -128,7 +124,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
             return
         if self._folder.has_begun:
             raise UserError("Compute the reference before Checkpoints, which may load trained weights into the model.")
-        identity = _identify_model(model.model, fingerprint, options)
+        identity = identify_model(model.model, fingerprint, options)
         world.require_same({"the reference": identity})
         if self._progress["model"] and not fits(self._progress["model"], identity["model"]):
             raise UserError("The reference is not the one that this run began with. Restore it, or start a new run.")
@@ -193,11 +189,10 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
 
     def _list_entries(self, model: TokenLosses, batches: Sequence[Batch]) -> list[tuple[int, float]]:
         scored = [self._score(model, batch) for batch in batches]  # all of them, before any waits for the GPU
-        return [
-            entry
-            for pairs, logps in scored
-            for entry in zip(pairs.keys.ravel().tolist(), logps.flatten().tolist(), strict=True)
-        ]
+        entries: list[tuple[int, float]] = []
+        for pairs, logps in scored:
+            entries += zip(pairs.keys.ravel().tolist(), logps.flatten().tolist(), strict=True)
+        return entries
 
     def _run_steps(self, model: TokenLosses, packing: Packing) -> Iterable[list[tuple[int, float]]]:
         """Yield the new entries of each step, from all ranks. Training has the same batches, and so rounds alike."""
@@ -207,7 +202,7 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
             seen = self._progress["plans"].get(name, _UNSEEN)
             with self._open_steps(plan, seen, packing) as steps:
                 for step in steps:
-                    batches = [*step.mismatched, *([] if seen["has_all_rows"] else step.micro_batches)]
+                    batches = step.mismatched if seen["has_all_rows"] else [*step.mismatched, *step.micro_batches]
                     entries = self._list_entries(model, batches)
                     has_all_rows = seen["has_all_rows"] or step.finished_epoch is not None
                     seen = {"step": step.number, "stream": step.stream_state, "has_all_rows": has_all_rows}
@@ -226,7 +221,8 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         return 0 if has_ended else max(num_steps - seen["step"], 0)
 
     def _score(self, model: TokenLosses, batch: Batch) -> tuple[Pairs, Tensor]:
-        pairs = Pairs(batch := batch.to(self._world.device), self._world)
+        batch = batch.to(self._world.device)
+        pairs = Pairs(batch, self._world)
         return pairs, pairs.sum(-model(batch))
 
     def _save(self, found: list[tuple[int, float]]) -> None:
@@ -265,40 +261,6 @@ class Reference(contextlib.AbstractContextManager["Reference"]):
         if (table := world.broadcast(table)) and table[2]["version"] > VERSION:
             raise UserError(f"The reference's table has format version {table[2]['version']}. Upgrade shardtune.")
         return table
-
-
-def describe_reference(options: PreferenceOptions, pair_format: PairFormat, world: World) -> PreferenceOptions:
-    """Return the options that load --ref_model_name_or_path as the model. Every rank must call this."""
-    path, ours = str(options.ref_model_name_or_path), pair_format.tokenizer.get_vocab()
-    before_markers = {token: ours[token] for token in ours if ours[token] not in pair_format.added_token_ids}
-    with world.together():
-        named = ServingOptions(
-            model_name_or_path=path, revision=options.ref_revision, trust_remote_code=options.trust_remote_code
-        )
-        refuse_mistyped(path, "reference")
-        if load_served_tokenizer(named).get_vocab() not in (ours, before_markers):
-            raise UserError(f"The reference {path} has another tokenizer. Name one with the model's.")
-    base = named.find_base()
-    world.require_same({"the reference": bool(base)})  # an adapter loads with other collectives
-    own = options.replace(
-        model_name_or_path=base or path, revision=named.revision, lora=bool(base),
-        init_adapter=path if base else None, lora_init="standard",
-        activation_checkpointing="off", freeze_parameters=(), unfrozen_parameters=(),
-        given=options.given - {"lora_r", "lora_alpha", "use_rslora", "use_dora"},  # those are the policy's
-    )  # fmt: skip
-    with world.together():
-        return follow_4bit_checkpoint(own)
-
-
-def _identify_model(model: Any, fingerprint: str, options: PreferenceOptions) -> dict[str, str]:
-    """Hash what decides the table's values, besides the compute type: the `model` itself, and lesser `settings`."""
-    sample, _, whole = fingerprint.partition(":")
-    sample = hash_json([sample, options.config_overrides, options.load_in_4bit, options.seed])
-    scales = [layer.scaling for layer in model.modules() if isinstance(layer, LoraLayer)]
-    config = json.loads(model.config.to_json_string())
-    config.pop("transformers_version", None)
-    settings = [config, scales, options.quantize_experts, options.lora and options.lora_init]
-    return {"model": f"{sample}:{hash_json(whole)}", "settings": hash_json(settings)}
 
 
 def _identify(number: int, plan: PairPlan) -> str:

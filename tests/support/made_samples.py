@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from shardtune.data.batching.dealing import Packing, Step, deal_samples
+from shardtune.data.batching.dealing import Packing, Step
+from shardtune.data.batching.made_samples import deal_samples
 from shardtune.errors import UserError
 
 

@@ -102,18 +102,21 @@ class StepPlan:
         """Refuse rows that cannot run on a model whose RoPE changes past `solo_length`. Plain ones then run alone."""
 
     @property
+    def _steps_per_epoch(self) -> int:
+        assert not isinstance(self.rows, RowStream)
+        return math.ceil(len(self.rows) / self.global_batch_size)
+
+    @property
     def num_steps(self) -> int:
         if isinstance(self.rows, RowStream):
             assert self.max_steps is not None
             return self.max_steps
-        by_epochs = math.ceil(round(self.num_epochs * math.ceil(len(self.rows) / self.global_batch_size), 9))
+        by_epochs = math.ceil(round(self.num_epochs * self._steps_per_epoch, 9))
         return max(1, min(by_epochs, self.max_steps or by_epochs))
 
     def count_epochs(self, num_steps: int) -> int:
         """Return how many epochs end within so many steps. For a stream that is unknown, and this returns 0."""
-        return (
-            0 if isinstance(self.rows, RowStream) else num_steps // math.ceil(len(self.rows) / self.global_batch_size)
-        )
+        return 0 if isinstance(self.rows, RowStream) else num_steps // self._steps_per_epoch
 
     def describe(self) -> str:
         steps = "1 step" if self.num_steps == 1 else f"{self.num_steps:,} steps"
@@ -171,7 +174,8 @@ class StepPlan:
         rows, size = self.rows, self.global_batch_size
         if isinstance(rows, RowStream):  # its order depends on the rows' tokens, so every rank reads them all
             while (epoch := rows.epoch) < self.num_epochs:
-                yield Share(rows.take(size), packing, RankGroups(world)), rows.epoch if rows.epoch > epoch else None
+                share = Share(rows.take(size), packing, RankGroups(world))
+                yield share, rows.epoch if rows.epoch > epoch else None
             return
 
         order_rows = functools.lru_cache(maxsize=1)(self.order_rows)
@@ -179,9 +183,10 @@ class StepPlan:
         if self.deals_in_groups:
             reader = GroupReader.fit(rows, order_rows(0)[:size], packing, world)  # by step 1, so alike after any resume
         for number in itertools.count(num_done):
-            epoch, place = divmod(number, math.ceil(len(rows) / size))
+            epoch, place = divmod(number, self._steps_per_epoch)
             step_rows = order_rows(epoch)[place * size : (place + 1) * size]
-            yield reader.read(step_rows, packing, world), epoch + 1 if (place + 1) * size >= len(rows) else None
+            finished_epoch = epoch + 1 if place + 1 == self._steps_per_epoch else None
+            yield reader.read(step_rows, packing, world), finished_epoch
 
     def prepare(self, num_done: int, packing: Packing, world: World) -> Iterator[tuple[Step, RankGroups]]:
         """Yield each later step as this rank's group has it. This makes no collective."""
