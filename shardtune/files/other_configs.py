@@ -24,7 +24,7 @@ from shardtune.options.files import FileOptions
 from shardtune.options.other_trainers import look_up
 from shardtune.options.parse import Options, option, parse_command
 from shardtune.options.training import TrainingOptions
-from shardtune.options.translations import name_script, name_trainer
+from shardtune.options.translations import is_on, name_script, name_trainer
 
 # What marks a config as one for each of TRL's scripts. The values are its defaults.
 _MARKS = {"dpo": ("loss_type", "sigmoid"), "kto": ("loss_type", "kto"), "grpo": ("num_generations", "8")}
@@ -62,7 +62,7 @@ def run_convert(scripts: Mapping[str, type[Options]], argv: Sequence[str]) -> No
     if shares := _share_held_out(given, result):
         entries = [dataclasses.replace(entry, value=shares.get(entry.name, entry.value)) for entry in entries]
         result = _convert(entries, script, scripts[script], source)
-    if trainer == "TRL" and script == "sft" and not given.keys() & {"assistant_only_loss", "completion_only_loss"}:
+    if trainer == "TRL" and script == "sft" and not is_on(given.get("assistant_only_loss")):
         _label_as_trl(result)
     _keep_earlier_results(result)
     files = {}
@@ -102,6 +102,8 @@ def _read_entries(source: Path, script: str) -> list[Entry]:
                 value = ",".join(map(str, value))
             text = value if value is None or isinstance(value, str | dict) else json.dumps(value, default=str)
             entries[str(name)] = dataclasses.replace(nested, name=str(name), value=text)
+    if (mask := entries.get("assistant_only_loss")) and not is_on(mask.value):  # the default: see _label_as_trl
+        del entries[mask.name]
     implied = {}
     trainer = name_trainer({name: entry.value for name, entry in entries.items()})
     if trainer == "TRL" and script in _MARKS:
@@ -161,12 +163,16 @@ def _share_held_out(given: Mapping[str, Any], result: Conversion) -> dict[str, s
 
 def _label_as_trl(result: Conversion) -> None:
     """TRL trains every token of a row that has no prompt column."""
+    if result.values.get("no_mask"):
+        return
     try:
         with collect_notes({}):
             columns = next(_read_local_rows(result), {})
     except UserError:
         result.changed.append("Only replies are trained. If the rows are `messages`, TRL trains all: see no_mask.")
         return
+    if columns.keys() >= {"chosen", "rejected"} and not columns.keys() & {"messages", "completion", "text"}:
+        raise UserError("The config's rows are preference pairs, and it does not name its script. Give --script dpo.")
     if "prompt" not in columns and columns.keys() & {"messages", "conversations"}:
         result.defaults["no_mask"] = True
 
