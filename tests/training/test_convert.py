@@ -138,8 +138,31 @@ def test_trls_script_can_be_named_and_its_labels_follow_the_rows(convert):
     options = convert("model_name_or_path: m\ndataset_name: set\neval_strategy: epoch")[1]
     assert (options.train_dataset, options.eval_dataset) == (("set/train-0.jsonl",), ("set/test.jsonl",))
     assert options.no_mask
-    write_rows("set/train-0.jsonl", {"prompt": "q", "completion": "a"})
-    assert not convert("model_name_or_path: m\ndataset_name: set")[1].no_mask
+
+
+@pytest.mark.parametrize(
+    ("lines", "trains_whole_chats", "trains_prompts"),
+    [
+        ("", True, False),
+        ("assistant_only_loss: false", True, False),
+        ("completion_only_loss: true", True, False),
+        ("completion_only_loss: false", True, True),
+        ("completion_only_loss: false\nassistant_only_loss: true", False, False),
+    ],
+)
+def test_trls_two_masks_train_the_same_tokens(convert, lines, trains_whole_chats, trains_prompts):
+    write_rows("chats/train.jsonl", {"messages": [{"role": "user", "content": "q"}]})
+    write_rows("prompts/train.jsonl", {"prompt": "q", "completion": "a"})
+    masks = [
+        convert(f"model_name_or_path: m\ndataset_name: {name}\n{lines}")[1].no_mask for name in ("chats", "prompts")
+    ]
+    assert masks == [trains_whole_chats, trains_prompts]
+
+
+def test_trls_config_for_pairs_is_not_taken_for_sft(capsys):
+    write_rows("set/train.jsonl", {"prompt": "q", "chosen": "a", "rejected": "b"})
+    Path("theirs.yml").write_text("model_name_or_path: m\ndataset_name: set")
+    assert "--script dpo" in refuse(capsys, "theirs.yml") and not Path("theirs.shardtune.yaml").exists()
 
 
 def test_each_dataset_keeps_its_fields_roles_and_system_prompt(convert, models):
@@ -170,6 +193,14 @@ def test_config_names_the_command_and_loses_no_template():
     Path("theirs.yml").write_text("model_name_or_path: m\ndatasets: [{path: a/b, chat_template_jinja: '{{ x }}'}]")
     with pytest.raises(UserError, match=r"(?s)sample_format.*shardtune convert theirs.yml"):
         read_options(SCRIPT_OPTIONS["sft"], ["--config", "theirs.yml"])
+
+
+@pytest.mark.parametrize("text", [TRL, "model_name_or_path: m\nuse_peft: true", TRL + "bf16: auto\nmax_steps: 900"])
+@pytest.mark.parametrize("flags", [[], ["--train_dataset", "d"]])
+def test_their_config_never_runs_with_our_defaults(text, flags):
+    Path("theirs.yml").write_text(text)
+    with pytest.raises(UserError, match=r"shardtune convert theirs\.yml"):
+        read_options(SCRIPT_OPTIONS["sft"], ["--config", "theirs.yml", *flags])
 
 
 def test_the_usual_names_are_ones_that_the_readers_know():
