@@ -99,7 +99,9 @@ def train(options: GrpoOptions, world: st.World, folder: st.OutputFolder) -> Non
         if log.should_evaluate_first:
             log.write_evaluation(evaluate())
         for step in log.take_steps(packing):
-            groups = sampler.sample(list_prompts(step.rows), options.num_generations, (options.seed, step.number))
+            prompts, seed = list_prompts(step.rows), (options.seed, step.number)
+            groups = sampler.sample(prompts, options.num_generations, seed, should_stop=lambda: log.stop_signal)
+            checkpoints.stop_on(log.stop_signal)  # sampling can take longer than a scheduler waits
             rewards, metrics = scorer.score(step.rows, groups, step.number - 1)  # every rank has all of both
             advantages = compute_advantages(torch.from_numpy(rewards))
             is_trained = (advantages != 0) | (options.beta > 0)  # any other reply has no gradient

@@ -44,8 +44,9 @@ class UserError(Exception):
 class Stopped(Exception):
     """A signal ended the run in good order. The status is not zero, so that a scheduler does not take it for done."""
 
-    def __init__(self, signal_number: int, checkpoint: Path, advice: str) -> None:
-        super().__init__(f"Stopped by {signal.Signals(signal_number).name}, and saved {checkpoint}. {advice}")
+    def __init__(self, signal_number: int, checkpoint: Path | None, advice: str) -> None:
+        saved = f"and saved {checkpoint}" if checkpoint else "before the first update"
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name}, {saved}. {advice}")
         self.signal_number = signal_number
 
 

@@ -240,14 +240,28 @@ def test_a_resumed_run_equals_an_unbroken_one(run, settings):
     plain.assert_close(resumed.weights(), whole.weights(), 0)
 
 
+def test_a_signal_gives_up_the_step_that_is_sampling(run, long, unbroken):
+    def stop(num_ranks, step, said, **settings):
+        sent = [(faults.send_signal, step, signal.SIGTERM, num_ranks - 1)]
+        return run(num_ranks, **long, **settings, faults=sent, fails=said)
+
+    first = stop(1, 1, "Stopped by SIGTERM, before the first update")
+    again = {"output_dir": first.folder, "resume": True}
+    assert stop(2, 4, f"saved {first.folder}/step_3.", **again).column("step") == [1, 2, 3]
+    stop(1, 4, f"saved {first.folder}/step_3.", **again)
+    resumed = run(**long, **again)
+    assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-3, abs=1e-6)
+    plain.assert_close(resumed.weights(), unbroken.weights(), 1e-3)
+
+
 @pytest.mark.parametrize(
     ("num_ranks", "num_done", "fault", "said"),
-    [(2, 3, "1 / 0", "raised ZeroDivisionError"), (1, 2, "float('inf')", "returned inf")],
+    [(2, 3, "1 / 0", "raised ZeroDivisionError"), (1, 6, "float('inf')", "returned inf")],
 )
 def test_a_failing_reward_stops_after_a_save_and_names_the_row(
     run, long, unbroken, rows, tmp_path, num_ranks, num_done, fault, said
 ):
-    """The first fails in step 4, and the second in the evaluation after step 2."""
+    """The first fails in step 4, and the second in the evaluation after the last step."""
     file = shutil.copy(reward_kit.PATH, tmp_path / "mine.py")
     with file.open("a") as source:
         source.write(
@@ -260,7 +274,7 @@ def test_a_failing_reward_stops_after_a_save_and_names_the_row(
     settings = long | {"reward": f"{file}:mixed"}
     failed = run(num_ranks, **settings, fails=f"the reward mixed {said}")
     assert f"Saved {failed.folder}/step_{num_done}," in failed.error
-    assert ("prompts, row 2, counted" if num_done == 2 else "prompts.jsonl, row ") in failed.error
+    assert ("prompts, row 2, counted" if num_done == 6 else "prompts.jsonl, row ") in failed.error
     shutil.copy(reward_kit.PATH, file)
     resumed = run(**settings, output_dir=failed.folder, resume=True)
     assert "warning: the code of --reward has changed" in resumed.output
@@ -288,9 +302,7 @@ def test_protected_rows_reach_no_disk_log_or_error(run, tmp_path):
     failed = run(**settings, reward=f"{tmp_path}/leaky.py:leak", fails="raised ValueError")
     assert secret not in failed.error + failed.output and list((failed.folder / "step_1").glob("*.safetensors.age"))
     cached = [path.read_bytes() for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-    assert any(cached) and not any(
-        b"num_tokens" in content for content in cached
-    )  # a plain store's footer
+    assert any(cached) and not any(b"num_tokens" in content for content in cached)  # a plain store's footer
     assert not any(secret.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 

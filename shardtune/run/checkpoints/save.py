@@ -158,6 +158,16 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             if signal and not is_last:
                 raise Stopped(signal, path, self._options.describe_resuming())
 
+    def stop_on(self, signal: int) -> None:
+        """On any rank's `signal`, give up a step that has changed no weight, save those before, and raise Stopped."""
+        (signal,) = self._world.agree(signal)
+        if signal:
+            self.state.step, self.state.stream = self._finished
+            path = self.save() if self._has_unsaved_steps else self._saved
+            if path is None and self._resume.checkpoint:
+                path = self._resume.checkpoint.path
+            raise Stopped(signal, path, self._options.describe_resuming())
+
     def _check_loop(self) -> None:
         """What a checkpoint could not restore must fail after the first step, not at the first save or resume."""
         if not self._is_open:
