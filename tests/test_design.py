@@ -63,6 +63,7 @@ def test_every_option_that_the_manual_names_exists():
 
     benchmarks = re.findall(r'"--(\w+)"', "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py")))
     known = list_options(Options) | {*benchmarks, "config", "help", "version", "decisions", "preferences", "a_b"}
+    known |= {"script", "overwrite"}  # of `shardtune convert`
     known |= {"nodes", "time", "outfile"}  # sbatch's and llama.cpp's; their others have hyphens
     for page in PAGES:
         assert set(re.findall(r"(?<![\w-])--([a-z]\w+)(?![\w-])", page.read_text())) <= known, page.name

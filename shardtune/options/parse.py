@@ -123,11 +123,10 @@ def read_options(
     flags = _read_flags(cls, words, description, positional)
     config = flags.pop("config", None)
     entries = [] if config is None else read_config_or_preset(config)
-    is_ours = any(entry.name == "train_dataset" for entry in entries)  # which no other trainer's config has
     beaten = {*flags, *(name for pair in cls.rivals if flags.keys() & pair for name in pair)}
     beaten |= {name for name, flag in cls.decided_by.items() if flag in flags}
     entries = [entry for entry in entries if entry.name not in beaten] + [Entry(*flag) for flag in flags.items()]
-    review = Review(entries, fields, typing.get_type_hints(cls), cls.knows_other_trainers, is_our_config=is_ours)
+    review = Review(entries, fields, typing.get_type_hints(cls), cls.knows_other_trainers)
     if review.mistakes:
         raise review.explain()
     values = review.defaults | review.values

@@ -29,8 +29,7 @@ _BOUNDS = {"at least": operator.ge, "at most": operator.le, "above": operator.gt
 class Review:
     """`fields` and `hints` are the command's options. Other trainers' are looked up only if it `knows_others`.
 
-    The `convert` command, which `converts`, writes down the values that the advice leads to. TRL's names are taken as
-    they are only as flags, or if the file `is_our_config`. Any other file relies on its trainer's defaults.
+    The `convert` command, which `converts`, writes down the values that the advice leads to.
     """
 
     def __init__(
@@ -40,14 +39,12 @@ class Review:
         hints: Mapping[str, Any],
         knows_others: bool,
         converts: bool = False,
-        is_our_config: bool = False,
     ) -> None:
         self.mistakes: dict[Entry, str] = {}
         self.changes: dict[Entry, str] = {}  # what to do with another trainer's option
         self.defaults: dict[str, Any] = {}  # that TRL's options bring with them
         self.notes: list[str] = []
         self._fields, self._hints, self._knows_others = fields, hints, knows_others
-        self._takes_lines = converts or is_our_config
         self._written = {entry.name: entry.value for entry in entries}
         self._is_foreign = converts or any(self._look_up(entry.name) for entry in entries)
         self._set: dict[tuple[bool, str], tuple[Any, Entry]] = {}  # by whether it is a flag, and by name
@@ -153,8 +150,7 @@ class Review:
         if lacking - SCRIPT_OF.keys():
             self.advised[entry] = unsupported()
             return
-        is_allowed = is_trl and (not entry.path or self._takes_lines or entry.name in self._fields)
-        is_taken, settings = is_allowed and advice.is_exact and not lacking, dict(advice.settings)
+        is_taken, settings = is_trl and advice.is_exact and not lacking, dict(advice.settings)
         for name, value in values.items():
             earlier, other = self._set.setdefault((not entry.path, name), (value, entry))
             if other is entry:

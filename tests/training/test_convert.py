@@ -195,14 +195,6 @@ def test_config_names_the_command_and_loses_no_template():
         read_options(SCRIPT_OPTIONS["sft"], ["--config", "theirs.yml"])
 
 
-@pytest.mark.parametrize("text", [TRL, "model_name_or_path: m\nuse_peft: true", TRL + "bf16: auto\nmax_steps: 900"])
-@pytest.mark.parametrize("flags", [[], ["--train_dataset", "d"]])
-def test_their_config_never_runs_with_our_defaults(text, flags):
-    Path("theirs.yml").write_text(text)
-    with pytest.raises(UserError, match=r"shardtune convert theirs\.yml"):
-        read_options(SCRIPT_OPTIONS["sft"], ["--config", "theirs.yml", *flags])
-
-
 def test_the_usual_names_are_ones_that_the_readers_know():
     known = COLUMNS | PREFERENCE_COLUMNS | {"images": IMAGE_COLUMNS, "weight": MARKS}
     known |= {part: KEYS[part][0] for part in ("role", "content", "reasoning")}

@@ -116,15 +116,13 @@ def test_trls_flags_work_where_they_are_exact(theirs, ours):
     assert option_values(parse(f"{REQUIRED} {theirs}")) == option_values(parse(f"{REQUIRED} {ours}"))
 
 
-def test_trls_names_work_in_our_file_and_the_command_line_wins(tmp_path):
-    (path := tmp_path / "ours.yaml").write_text("train_dataset: d\nbf16: true\nuse_peft: true")
-    assert parse(f"--model_name_or_path m --config {path} --train_dataset e").lora
-    named = f"--model_name_or_path m --config {path} --dataset_name a/b --dataset_config en"
-    options = parse(f"{named} --dataset_train_split sft --dtype fp32 --lora false")
+def test_trls_names_work_in_a_file_and_the_command_line_wins(tmp_path):
+    (path := tmp_path / "trl.yaml").write_text("dataset_name: a/b\ndataset_config: en\nbf16: true\nuse_peft: true")
+    options = parse(f"--model_name_or_path m --config {path} --dataset_train_split sft --dtype fp32 --lora false")
     assert (options.train_dataset, options.dtype, options.lora) == (("a/b#en@sft",), "fp32", False)
     assert "Defaults differ" in options.notes[-1] and not parse(REQUIRED).notes
     assert options.eval_dataset == ()
-    assert parse(f"{named} --eval_strategy epoch").eval_dataset == ("a/b#en@test",)
+    assert parse(f"--model_name_or_path m --config {path} --eval_strategy epoch").eval_dataset == ("a/b#en@test",)
     assert "--bf16 contradicts --dtype" in refuse(f"{REQUIRED} --bf16 --dtype fp16")
 
 
