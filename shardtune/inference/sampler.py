@@ -58,7 +58,7 @@ class Sampler:
         micro_batch_tokens: int | None = None,
     ) -> None:
         enough = 8192 if model.world.device.type == "cuda" else 1024  # a longer pass is no faster
-        self.pass_tokens = min(enough, micro_batch_tokens or enough)
+        self.pass_tokens = min(enough, int(micro_batch_tokens or enough))
         if not (min(max_new_tokens, batch_size, self.pass_tokens) >= 1 and temperature >= 0 and 0 < top_p <= 1):
             raise UserError(
                 "Give a Sampler a max_new_tokens, a batch_size and a micro_batch_tokens of 1 or more, a temperature "

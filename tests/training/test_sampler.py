@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 from unittest import mock
 
 import numpy as np
@@ -376,3 +377,24 @@ def sample_wrongly(world, run):
 def test_ranks_stream_their_own_prompts_and_share_a_mistake(train, settings):
     run = train(2, faults=[(sample_wrongly,)], max_steps=1, **settings)
     assert run.notes and "own generate" not in run.output
+
+
+def lose_a_picture(world, run, folder):
+    def fail():
+        raise UserError("The file has changed.")
+
+    def sample(number, root):
+        picture = make_picture(tiny_images.draw_picture(0), Processor(str(folder)))
+        prompt = Prompt([*picture.token_ids, 20], [dataclasses.replace(picture, read=fail) if world.rank else picture])
+        with pytest.raises(UserError, match="On rank 1: The file has changed"):
+            Sampler(root, make_chat_format(tiny.make_tokenizer(), DataOptions()), 2).sample([prompt], 2)
+        run.notes[number] = True
+
+    return faults.before_each_clip(sample)
+
+
+def test_a_picture_that_one_rank_cannot_read_is_an_error_on_all(train, tmp_path):
+    tiny_images.save_tiny("qwen3_vl", folder := tmp_path / "model")
+    tiny_images.save_pictures(tmp_path)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny_images.write_row(*row) for row in tiny_images.ROWS])
+    assert train(2, faults=[(lose_a_picture, folder)], model_name_or_path=folder, train_dataset=rows, max_steps=1).notes

@@ -76,6 +76,9 @@ class Stretch(NamedTuple):
         return len(self.slots) - self.start
 
 
+_Piece = tuple[Stretch, Integers]  # the depths of those of its queries that lie in one block
+
+
 class _Block(NamedTuple):
     queries: slice
     keys: Tensor
@@ -159,44 +162,49 @@ class CachedPass:
         sees_own = np.arange(counts.max()) < counts[:, None]
         own = np.full(sees_own.shape, slots[0])  # padding must hold finite values
         own[sees_own] = slots[is_own]
-        mask = self._make_mask(np.hstack([sees_shared, sees_own]), dtype)
+        mask = _make_mask(self._send(np.hstack([sees_shared, sees_own])), dtype)
         return _Cascade(self._send(np.flatnonzero(is_shared)), self._send(own.ravel()), mask)
 
     def _plan_blocks(self, reach: Reach, dtype: torch.dtype) -> list[_Block]:
         blocks, end = [], 0
         for pieces in _cut_blocks(self.stretches, 256 if self.device.type == "cpu" else 1024):
             start, end = end, end + sum(len(depths) for _, depths in pieces)
-            seen, visible = [], []
-            for stretch, depths in pieces:
-                lowest, highest = reach.lowest_depths(depths).clip(0), depths
-                if reach.both_ways and stretch.last_seen is not None:
-                    highest = stretch.last_seen[depths]
-                seen.append(stretch.slots[lowest[0] : highest[-1] + 1])
-                key_depths = np.arange(lowest[0], highest[-1] + 1)
-                visible.append((key_depths >= lowest[:, None]) & (key_depths <= highest[:, None]))
-            if len(pieces) == 1:
-                keys, sees = seen[0], visible[0]
-            else:
-                keys = np.unique(np.concatenate(seen))
-                sees, row = np.zeros((end - start, len(keys)), np.bool_), 0
-                for own_keys, own in zip(seen, visible, strict=True):
-                    sees[row : (row := row + len(own)), np.searchsorted(keys, own_keys)] = own
-            is_causal = len(keys) == end - start and np.array_equal(sees, np.tri(len(keys), dtype=np.bool_))
-            blocks.append(
-                _Block(slice(start, end), self._send(keys), None if is_causal else self._make_mask(sees, dtype))
-            )
+            blocks.append(_Block(slice(start, end), *self._plan_block(pieces, reach, dtype)))
         return blocks
 
-    def _make_mask(self, is_visible: np.ndarray, dtype: torch.dtype) -> Tensor:
-        return torch.where(self._send(is_visible), 0.0, -torch.inf).to(dtype)
+    def _plan_block(self, pieces: list[_Piece], reach: Reach, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """Return the keys and the mask. That is made on the device, since its size is the square of a long prompt's."""
+        limits = [_find_limits(stretch, depths, reach) for stretch, depths in pieces]
+        spans = [np.arange(lowest[0], highest[-1] + 1) for lowest, highest in limits]  # the depths of each one's keys
+        slots = np.concatenate([stretch.slots[span] for (stretch, _), span in zip(pieces, spans, strict=True)])
+        lowest, highest = np.hstack(limits)
+        if len(pieces) == 1 and (lowest == spans[0][0]).all() and np.array_equal(highest, spans[0]):
+            return self._send(slots), None
+        keys, firsts, places = np.unique(slots, return_index=True, return_inverse=True)
+        numbers, is_own = np.arange(len(pieces)), np.zeros((len(pieces), len(keys)), np.bool_)
+        is_own[numbers.repeat(list(map(len, spans))), places] = True
+        sees = self._send(is_own)[self._send(numbers.repeat([len(depths) for _, depths in pieces]))]
+        key_depths = self._send(np.concatenate(spans)[firsts])
+        sees &= (key_depths >= self._send(lowest)[:, None]) & (key_depths <= self._send(highest)[:, None])
+        return self._send(keys), _make_mask(sees, dtype)
 
     def _send(self, values: np.ndarray) -> Tensor:
         return send(values, self.device)
 
 
-def _cut_blocks(stretches: Sequence[Stretch], size: int) -> list[list[tuple[Stretch, Integers]]]:
+def _make_mask(is_visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(is_visible, -torch.inf, dtype=dtype).masked_fill_(is_visible, 0)
+
+
+def _find_limits(stretch: Stretch, depths: Integers, reach: Reach) -> tuple[Integers, Integers]:
+    """Return the lowest and the highest depth that each of these queries sees."""
+    highest = stretch.last_seen[depths] if reach.both_ways and stretch.last_seen is not None else depths
+    return reach.lowest_depths(depths).clip(0), highest
+
+
+def _cut_blocks(stretches: Sequence[Stretch], size: int) -> list[list[_Piece]]:
     """Return the depths of each block's queries. Short stretches join one block, unless they bring many keys."""
-    blocks: list[list[tuple[Stretch, Integers]]] = []
+    blocks: list[list[_Piece]] = []
     for stretch in stretches:
         for start in range(stretch.start, len(stretch.slots), size):
             depths = np.arange(start, min(start + size, len(stretch.slots)))
