@@ -32,8 +32,9 @@ from transformers.models.auto.modeling_auto import (
 
 import sft
 from benchmarks import tiny_images
-from benchmarks.harness import print_row, write_byte_tokenizer
+from benchmarks.harness import print_row, read_metrics, write_byte_tokenizer
 from benchmarks.tiny_configs import build_config, build_tiny
+from benchmarks.workloads import write_rows
 from shardtune.data.processor import Processor
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow
@@ -93,15 +94,14 @@ def train(folder: Path, rows: list[dict[str, Any]], more_words: str) -> tuple[An
         optimizer.register_step_pre_hook(record)
         return optimizer
 
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_rows(rows, folder / "rows.jsonl")
     words = f"--model_name_or_path {folder}/model --train_dataset {folder}/rows.jsonl --output_dir {folder}/run"
     words += f" --max_steps 1 --global_batch_size {len(rows)} --max_grad_norm 0 --save_steps 0 --dtype fp32"
     words += f" --report_to none --cpu_threads 1 {more_words}"
     no_curves = mock.patch("shardtune.run.log.draw_curves", return_value=b"")  # they take longer than the step
     with mock.patch.object(sft, "build_optimizer", build_watched), no_curves, tiny_images.lend_pixtral():
         sft.main(words.split())
-    metrics = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[0])
-    return objectives[0].fast_path, metrics["loss"], gradients
+    return objectives[0].fast_path, read_metrics(folder / "run")[0]["loss"], gradients
 
 
 def prepare_text(family: str, folder: Path) -> tuple[Any, list[Any], float, dict[str, torch.Tensor]]:

@@ -105,9 +105,8 @@ def write_texts(folder: Path, kind: str, is_small: bool) -> Path:
 def write_model(folder: Path, name: str, is_small: bool) -> Path:
     if not (model := folder / name.replace(", ", "-")).exists():
         family = name.partition(",")[0]
-        write_random_model(
-            model, family, SMALL | MODELS[family] if is_small else TINY | MODELS[name], torch.device("cpu")
-        )
+        sizes = SMALL | MODELS[family] if is_small else TINY | MODELS[name]
+        write_random_model(model, family, sizes, torch.device("cpu"))
         write_byte_tokenizer(model)
     return model
 
@@ -269,7 +268,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join([*known, *GROUPS])} (default: all)")
     parser.add_argument("--small", action="store_true", help="take the smallest sizes, and go on without a GPU")
     arguments = parser.parse_args(argv)
-    parts, device = [part for name in arguments.parts or known for part in GROUPS.get(name, [name])], choose_device()
+    parts = [part for name in arguments.parts or known for part in GROUPS.get(name, [name])]
+    device = choose_device()
     if unknown := set(parts) - set(known):
         parser.error(f"there is no part {min(unknown)}. Choose from {', '.join([*known, *GROUPS])}.")
     if device.type == "cpu" and not arguments.small:

@@ -10,7 +10,6 @@ first case takes longer than the plain loop.
 import argparse
 import contextlib
 import io
-import json
 import multiprocessing
 import os
 import socket
@@ -33,6 +32,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sft
 from benchmarks.harness import print_row, run_apart, write_byte_tokenizer, write_random_model
+from benchmarks.workloads import write_rows
 
 SIZES = {
     "vocab_size": 257, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 32, "num_attention_heads": 4,
@@ -154,8 +154,7 @@ def write_inputs(folder: Path, family: str) -> None:
     write_random_model(folder, family, SIZES | (EXPERTS if family != "llama" else {}), torch.device("cpu"))
     write_byte_tokenizer(folder)
     letters = np.random.RandomState(0).randint(33, 127, (NUM_STEPS * ROWS_PER_STEP, ROW_LENGTH - 1))  # and an EOS
-    rows = [{"text": "".join(map(chr, row))} for row in letters]
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_rows([{"text": "".join(map(chr, row))} for row in letters], folder / "rows.jsonl")
 
 
 def main() -> None:
@@ -171,13 +170,10 @@ def main() -> None:
     for name in options.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
             run_apart(write_inputs, Path(folder), CASES[name].family)
-            ours, plain = zip(
-                *[
-                    [measure(train, Path(folder), CASES[name], options.dtype) for train in (train_ours, train_plainly)]
-                    for _ in range(options.repeats)
-                ],
-                strict=True,
-            )
+            ours, plain = [], []
+            for _ in range(options.repeats):
+                ours.append(measure(train_ours, Path(folder), CASES[name], options.dtype))
+                plain.append(measure(train_plainly, Path(folder), CASES[name], options.dtype))
         own_time, plain_time = (statistics.median(each for each, _ in runs) for runs in (ours, plain))
         ratios.append(own_time / plain_time)
         print_row(name, f"{own_time:.0f}", f"{plain_time:.0f}", f"{ratios[-1]:.2f}", ours[0][1], plain[0][1])

@@ -9,12 +9,8 @@ over tokenising, and `held` is after opening the cache and reading every row and
 import argparse
 import io
 import json
-import multiprocessing
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +18,7 @@ import pyarrow.parquet as pq
 import pyzipper
 from PIL import Image
 
-from benchmarks.harness import print_row
+from benchmarks.harness import print_row, run_apart
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import load_datasets
 from shardtune.data.tokenizer import ChatFormat, load_chat_format
@@ -76,11 +72,6 @@ def measure(options: DatasetOptions, is_cached: bool) -> float:
     for row in range(len(rows)):
         rows.samples(row)[0].pictures[0].open()
     return read_megabytes("VmRSS") - before
-
-
-def run_apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def main() -> None:

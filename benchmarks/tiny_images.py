@@ -105,7 +105,9 @@ def save_tiny(family: str, folder: Path) -> Any:
     text.update({name: _VOCABULARY for name in text if name.startswith(("vocab_size", "unpadded_vocab"))})
     if isinstance(vision.get("image_size"), int) and isinstance(vision.get("patch_size"), int):
         vision["image_size"] = 4 * vision["patch_size"]
-    vision.update({name: 4 for name in ("num_key_value_heads",) if name in vision} | settings.get("vision", {}))
+    if "num_key_value_heads" in vision:
+        vision["num_key_value_heads"] = 4
+    vision.update(settings.get("vision", {}))
     if isinstance(rope := text.get("rope_parameters"), dict) and hasattr(_find_base_class(family), "get_rope_index"):
         for own in [own for own in rope.values() if isinstance(own, dict)] or [rope]:
             own |= {
@@ -113,7 +115,8 @@ def save_tiny(family: str, folder: Path) -> Any:
                 "partial_rotary_factor": 1.0,
                 "rope_theta": 100.0,
             }
-        text |= {"partial_rotary_factor": 1.0} if "partial_rotary_factor" in text else {}
+        if "partial_rotary_factor" in text:
+            text["partial_rotary_factor"] = 1.0
     processor = _build_processor(KIN.get(family, family), folder, values | vision, settings)
     processor.save_pretrained(folder)
     picture = make_picture(draw_picture(0), Processor(str(folder)))  # a run meets it first, and may refuse it
@@ -154,33 +157,21 @@ def _build_processor(family: str, folder: Path, values: dict[str, Any], settings
     if family in SPELLING.split():
         source = inspect.getsource(sys.modules[own_class.__module__])
         tokenizer.add_tokens(sorted(set(re.findall(_SPELLED, source))), special_tokens=True)
-    backends = IMAGE_PROCESSOR_MAPPING_NAMES[family]
-    has_torchvision = transformers.utils.is_torchvision_available()
-    uses_pillow = "pil" in backends and not (has_torchvision and "torchvision" in backends)  # as a run chooses
-    image_class = getattr(transformers, backends["pil" if uses_pillow else "torchvision"])
-    sizes = {name: values[name] for name in ("patch_size",) if name in image_class.valid_kwargs.__annotations__}
-    if isinstance(side := values.get("image_size"), int):
-        for name in ("size", "crop_size"):
-            default = dict(getattr(image_class, name, None) or {})
-            if default and default.keys() <= {"height", "width", "shortest_edge"}:
-                sizes[name] = dict.fromkeys(default, side)
-    arguments = {"image_processor": image_class(**sizes | settings.get("images", {})), "tokenizer": tokenizer}
+    arguments = {"image_processor": _build_image_processor(family, values, settings), "tokenizer": tokenizer}
     values = values | {"image_token": "<image>", "num_additional_image_tokens": int("clip" in values["model_type"])}
     values |= settings.get("processor", {})
     values.setdefault("num_image_tokens", 16)
     config_class = transformers.CONFIG_MAPPING[family]
     for name in inspect.signature(own_class.__init__).parameters.keys() - arguments.keys():
         if name == "video_processor":
-            arguments[name] = _build_video_processor(config_class) if has_torchvision else _NoVideo()
+            arguments[name] = _build_video_processor(config_class)
         elif name == "feature_extractor":
-            arguments[name] = transformers.FEATURE_EXTRACTOR_MAPPING.get(
-                config_class, transformers.WhisperFeatureExtractor
-            )()
+            extractor = transformers.FEATURE_EXTRACTOR_MAPPING.get(config_class, transformers.WhisperFeatureExtractor)
+            arguments[name] = extractor()
         elif name in values:
             arguments[name] = values[name]
-    processor = type(own_class.__name__, (own_class,), {"check_argument_for_proper_class": lambda *_: None})(
-        **arguments
-    )
+    lenient_class = type(own_class.__name__, (own_class,), {"check_argument_for_proper_class": lambda *_: None})
+    processor = lenient_class(**arguments)
     image = settings.get("placeholder", "<image_start>{}<image_end>").format(processor.image_token)
     processor.chat_template = tokenizer.chat_template = (
         "{% for message in messages %}{{ message.role }}:{% if message.content is string %}{{ message.content }}"
@@ -190,7 +181,25 @@ def _build_processor(family: str, folder: Path, values: dict[str, Any], settings
     return processor
 
 
+def _build_image_processor(family: str, values: dict[str, Any], settings: dict[str, Any]) -> Any:
+    backends = IMAGE_PROCESSOR_MAPPING_NAMES[family]
+    has_torchvision = transformers.utils.is_torchvision_available()
+    uses_pillow = "pil" in backends and not (has_torchvision and "torchvision" in backends)  # as a run chooses
+    image_class = getattr(transformers, backends["pil" if uses_pillow else "torchvision"])
+    sizes = {}
+    if "patch_size" in image_class.valid_kwargs.__annotations__:
+        sizes["patch_size"] = values["patch_size"]
+    if isinstance(side := values.get("image_size"), int):
+        for name in ("size", "crop_size"):
+            default = dict(getattr(image_class, name, None) or {})
+            if default and default.keys() <= {"height", "width", "shortest_edge"}:
+                sizes[name] = dict.fromkeys(default, side)
+    return image_class(**sizes | settings.get("images", {}))
+
+
 def _build_video_processor(config_class: Any) -> Any:
+    if not transformers.utils.is_torchvision_available():
+        return _NoVideo()
     found = transformers.VIDEO_PROCESSOR_MAPPING.get(config_class, transformers.Qwen2VLVideoProcessor)
     return (found["torchvision"] if isinstance(found, dict) else found)(draw_on_frames=False)  # needs a font
 
@@ -207,14 +216,13 @@ def compute_losses(model: Any, processor: Any, rows: list[Any] = ROWS) -> list[t
     losses = []
     for question, numbers, reply in rows:
         text = processor.tokenizer.apply_chat_template(write_row(question, numbers, reply)["messages"], tokenize=False)
-        pictures = list(map(draw_picture, numbers))
-        images: dict[str, Any] = {"images": [pictures] if len(pictures) > 1 else pictures} if numbers else {}
-        if "mm_token_type_ids" in inspect.signature(model.forward).parameters and numbers:
-            images["return_mm_token_type_ids"] = True
-        encode = processor if numbers else processor.tokenizer
-        inputs = encode(text=[text], **images, return_tensors="pt", add_special_tokens=False).to(
-            torch.float32 if numbers else "cpu"
-        )
+        settings: dict[str, Any] = {"text": [text], "return_tensors": "pt", "add_special_tokens": False}
+        if pictures := list(map(draw_picture, numbers)):
+            if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
+                settings["return_mm_token_type_ids"] = True
+            inputs = processor(images=[pictures] if len(pictures) > 1 else pictures, **settings).to(torch.float32)
+        else:
+            inputs = processor.tokenizer(**settings)
         count = len(reply) + 1
         logits = model(**inputs, use_cache=False).logits[0, -count - 1 : -1]
         losses.append(F.cross_entropy(logits.float(), inputs["input_ids"][0, -count:], reduction="none"))

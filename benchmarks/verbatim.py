@@ -21,6 +21,7 @@ import infer
 import mydataset
 import sft
 from benchmarks.harness import print_row
+from benchmarks.workloads import write_rows
 
 _NAMES = ("Ada", "Ben", "Cleo", "Dan", "Eve", "Finn", "Gus", "Hana", "Ivo", "Jo", "Kim", "Lev")
 _GROUPS = ("often", "once", "never")
@@ -33,7 +34,7 @@ def plant_codes(folder: Path, codes_a_group: int) -> str:
     for group in _GROUPS:
         codes = ("-".join("".join(generator.choices("BCDFGHJKQVXZ23456789", k=3)) for _ in range(7)) for _ in _NAMES)
         rows = [{"text": f"{next(names)}'s key: {next(codes)}"} for _ in range(codes_a_group)]
-        (folder / f"{group}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_rows(rows, folder / f"{group}.jsonl")
     return ",".join(str(folder / f"{group}.jsonl") for group in _GROUPS)
 
 
@@ -72,8 +73,7 @@ def main() -> None:
         sft.main([
             f"--model_name_or_path={arguments.model}", f"--train_dataset={files.rpartition(',')[0]}",
             "--dataset_weights=5,1", f"--num_train_epochs={arguments.epochs}", "--global_batch_size=2",
-            "--learning_rate=5e-4", "--save_steps=0",
-            "--report_to=none", f"--output_dir={final.parent}",
+            "--learning_rate=5e-4", "--save_steps=0", "--report_to=none", f"--output_dir={final.parent}",
         ])  # fmt: skip
         words = ["--model_name_or_path", final, "--dataset", files, "--against", arguments.model, "--json"]
         report = json.loads(capture(infer.main, "evaluate", *words))
