@@ -19,8 +19,10 @@ from shardtune.data.sample import LABEL, START, find_weights, flag_label, write_
 from shardtune.data.sequences import PieceFinder, Turn, fit_sequences, join_turns, list_weights
 from shardtune.data.tally import Counts, count_losses, take_first_tokens
 from shardtune.data.template import (
+    Message,
     Template,
     TemplateFailure,
+    Tools,
     cut_preformatted,
     drop_end,
     is_rendered,
@@ -246,16 +248,7 @@ class RowEncoder(Encoder):
         if has_rest and options.no_mask:  # rendered only if it is reached
             rest = (Turn(cutter.render_whole(messages, tools, start), "") for start in [first_untrained])
             turns = itertools.chain(turns, rest)
-
-        def is_last_that_fits(number: int) -> bool:
-            """Only dropped reasoning makes a later context shorter than an earlier one."""
-            if len(indices) < 2 or not any("reasoning_content" in m or "</think>" in m["content"] for m in messages):
-                return True
-            if number + 1 >= len(indices):
-                return False
-            shortest = cutter.render_shortest(messages[: indices[number + 1]], tools)
-            return len(self.text.encode(self.text.clip(shortest, options.max_length))) > options.max_length
-
+        is_last_that_fits = functools.partial(self._is_last_that_fits, cutter, messages, tools, indices)
         sequences = join_turns(turns, self.text, options, is_last_that_fits)
         if pictures:
             sequences = (write_pictures(tokens, pictures) for tokens in sequences)
@@ -264,6 +257,18 @@ class RowEncoder(Encoder):
             counts["trailing"] += has_rest
             counts["opening"] += messages[0]["role"] == "assistant"
         return rows
+
+    def _is_last_that_fits(
+        self, cutter: TurnCutter, messages: list[Message], tools: Tools, indices: list[int], number: int
+    ) -> bool:
+        """Only dropped reasoning makes a later context shorter than an earlier one."""
+        if len(indices) < 2 or not any("reasoning_content" in m or "</think>" in m["content"] for m in messages):
+            return True
+        if number + 1 >= len(indices):
+            return False
+        limit = self.options.max_length
+        shortest = cutter.render_shortest(messages[: indices[number + 1]], tools)
+        return len(self.text.encode(self.text.clip(shortest, limit))) > limit
 
     def find_cutter(self, chat: Conversation) -> TurnCutter:
         if isinstance(chat, Exchange) and is_rendered(chat.messages[0]["content"], "", self.template):

@@ -13,7 +13,7 @@ from shardtune.decisions.encode import DecisionFormat
 from shardtune.decisions.model import read_head, replace_head
 from shardtune.errors import BAD_JSON, UserError, explain_errors
 from shardtune.inference.load import load_base
-from shardtune.inference.options import ServingOptions
+from shardtune.inference.serving_options import ServingOptions
 from shardtune.model.files import find_file
 from shardtune.model.kernels.quantize import round_weights
 from shardtune.model.load import SCORE

@@ -57,10 +57,10 @@ class _File(NamedTuple):
     home: Home = Home()
 
 
-def read_rows(source: Source, options: FileOptions, password: str | None, start: int = 0) -> Iterator[Row]:
+def read_rows(source: Source, options: FileOptions, password: str | None) -> Iterator[Row]:
     """Yield the rows that --where keeps, lazily. A fault that spoils more than one row raises UserError."""
     num_excluded = 0
-    for row in read_every_row(source, options, password, start):
+    for row in read_every_row(source, options, password):
         if row.error == EXCLUDED:
             num_excluded += 1
         else:

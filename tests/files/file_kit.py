@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from shardtune.files.rows import read_rows
+from shardtune.files.rows import read_every_row, read_rows
 from shardtune.files.sources import find_sources
 from shardtune.options.files import FileOptions
 
@@ -43,7 +43,9 @@ def write(path, content):
 
 def read(path, start=0, password=PASSWORD, **options):
     (source,) = find_sources(str(path))
-    return list(read_rows(source, FileOptions(**options), password, start))
+    if start:  # as a stream resumes
+        return list(read_every_row(source, FileOptions(**options), password, start))
+    return list(read_rows(source, FileOptions(**options), password))
 
 
 def read_fields(path, **options):

@@ -10,8 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardtune.errors import UserError
+from shardtune.files.conversations import Conversation
 from shardtune.files.faults import BadRow
-from shardtune.files.layouts import Conversation, to_record
+from shardtune.files.layouts import to_record
 from shardtune.options.files import FileOptions
 from shardtune.options.parse import parse_options
 

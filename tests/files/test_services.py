@@ -7,8 +7,9 @@ import pytest
 from files.file_kit import read, read_fields, write
 
 from shardtune.errors import UserError
+from shardtune.files.conversations import Conversation
 from shardtune.files.faults import BadRow, collect_notes
-from shardtune.files.layouts import Conversation, to_record
+from shardtune.files.layouts import to_record
 
 
 def convert(fields, protected=False, columns=None, roles=None):

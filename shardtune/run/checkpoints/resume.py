@@ -17,12 +17,12 @@ from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.load import describe_datasets, reads_protected
 from shardtune.errors import BAD_JSON, UserError
 from shardtune.files.atomic import begin_folder, finish_folder
-from shardtune.files.paths import suggest_path
 from shardtune.model.files import fits
 from shardtune.model.memory_plan import MemoryPlan
 from shardtune.model.objective import FastPath
 from shardtune.model.parts import fingerprint_weights
 from shardtune.model.unlocked import release_plaintexts
+from shardtune.options.names import suggest_path
 from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints import disk
 from shardtune.run.checkpoints.changes import carry_over, fingerprint_inputs, list_changes
