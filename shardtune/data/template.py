@@ -194,7 +194,8 @@ class Template:
 
 def _split_marks(message: Message) -> list[str]:
     """Return its texts, and between each two a picture's mark."""
-    return content.split(MARK) if isinstance(content := message.get("content"), str) else []
+    content = message.get("content")
+    return content.split(MARK) if isinstance(content, str) else []
 
 
 def _expand_pictures(text: str, marks: list[str]) -> str:

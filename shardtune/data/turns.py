@@ -143,7 +143,8 @@ class TurnCutter:
         """Both sides of a pair have the same. `==` alone would take 1 for true, and miss the order of keys."""
         last, text = self._last_context
         if last != (history, tools) or repr(last) != repr((history, tools)):
-            self._last_context = (history, tools), (text := self.template.render(history, tools, prompt=True))
+            text = self.template.render(history, tools, prompt=True)
+            self._last_context = (history, tools), text
         return text
 
     def _render_turn(self, history: list[Message], reply: Message, tools: Tools) -> tuple[str, str]:

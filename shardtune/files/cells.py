@@ -103,7 +103,8 @@ def gather_request(fields: dict[str, Any]) -> dict[str, Any]:
         if results and text:
             raise BadRow("the row has tool_results, but no message or chat_history that led to them. Add one.")
         return fields
-    messages, asked = list(history), [{"role": "user", "content": message}] if message else []
+    messages = list(history)
+    asked = [{"role": "user", "content": message}] if message else []
     if results := to_structure(results or [], "the tool_results"):
         if not isinstance(results, list) or not all(isinstance(result, dict) for result in results):
             raise BadRow('the tool_results must be a list such as [{"call": {...}, "outputs": [...]}].')

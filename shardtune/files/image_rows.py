@@ -63,14 +63,16 @@ def take_image_part(fields: Fields) -> str | None:
     kind = spell_key(str(fields.left.get("type", "")))
     if not kind:  # Bedrock's and Google's have a key in its place
         kind = next((key for key in IMAGE_PARTS if fields.left.get(key)), "")
-        inline = Fields(data, "a part").left if isinstance(data := fields.left.get("inline_data"), dict) else {}
+        data = fields.left.get("inline_data")
+        inline = Fields(data, "a part").left if isinstance(data, dict) else {}
         if str(inline.get("mime_type")).startswith("image/") and _is_collecting():
             return _found.get().mark(_read_source(inline))
     if kind not in IMAGE_PARTS or not _is_collecting():
         return None
     if any(fields.left.get(key) for key in (*IMAGE_KEYS, "file_id")):
         return _found.get().mark(_read_source(fields.left))
-    return _found.get().mark(index if type(index := fields.left.get("index")) is int else None)
+    index = fields.left.get("index")
+    return _found.get().mark(index if type(index) is int else None)
 
 
 def take_message_images(fields: Fields) -> str:

@@ -214,17 +214,21 @@ def _unpack(file: _File, stored_bytes: int, protected: bool, depth: int = 0) -> 
                 with archives.explain_damage(where, "zip"):
                     member = archives.open_member(archive, members[name])
                 yield from unpack_inner(member, name, where, share)
-    elif container == "image":
-        raise UserError(f"{file.where} is an image. Name the file of rows that refer to it.")
-    elif container == "tar":
-        raise UserError(f"{file.where} is a tar archive. Unpack it and name the folder.")
-    elif container == "excel":
+    else:
+        _refuse_unreadable(container, file.where)
+        yield file
+
+
+def _refuse_unreadable(container: str | None, where: str) -> None:
+    if container == "image":
+        raise UserError(f"{where} is an image. Name the file of rows that refer to it.")
+    if container == "tar":
+        raise UserError(f"{where} is a tar archive. Unpack it and name the folder.")
+    if container == "excel":
         raise UserError(
-            f"{file.where} is an old Office file, or one with Excel's own password. Save it as CSV or .xlsx without a "
+            f"{where} is an old Office file, or one with Excel's own password. Save it as CSV or .xlsx without a "
             f"password, and protect that with `{name_program('mydataset')} encrypt`."
         )
-    else:
-        yield file
 
 
 def _read_entries(file: _File, options: FileOptions, skip: int) -> tuple[str, Iterator[Entry]]:
