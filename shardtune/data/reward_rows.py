@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from shardtune.data.template import USER, TemplateFailure, drop_end
 from shardtune.data.turns import TurnCutter
+from shardtune.files.conversations import Conversation, Exchange
 from shardtune.files.faults import BadRow
 from shardtune.files.image_rows import MARK
-from shardtune.files.layouts import Conversation, Exchange
 from shardtune.files.prompt_rows import drop_last_reply, find_answer, find_own_prompt
 from shardtune.files.spellings import DEFAULT_SYSTEM
 

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from shardtune.files.conversations import Conversation, build_turns
 from shardtune.files.faults import UNUSED, BadRow, collect_notes, notify
-from shardtune.files.layouts import Conversation, build_turns, to_record
+from shardtune.files.layouts import to_record
 from shardtune.files.messages import Message, MessageReader
 from shardtune.files.spellings import COLUMNS, PART_OF_ANY_COLUMN, PREFERENCE_COLUMNS, spell_key
 from shardtune.files.values import find_columns

@@ -17,9 +17,9 @@ from shardtune.data.tally import Counts
 from shardtune.data.template import is_rendered
 from shardtune.data.tokenizer import ChatFormat, load_chat_format
 from shardtune.data.turns import TurnCutter
+from shardtune.files.conversations import Conversation, Exchange
 from shardtune.files.faults import BadRow
 from shardtune.files.image_rows import MARK, collect_images, take_image_column
-from shardtune.files.layouts import Conversation, Exchange
 from shardtune.files.prompt_rows import drop_last_reply, to_chat
 from shardtune.files.rows import Row
 from shardtune.files.sources import Source

@@ -16,10 +16,11 @@ from shardtune.data.template import Message
 from shardtune.data.tokenizer import ChatFormat
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
+from shardtune.files.conversations import Conversation
 from shardtune.files.faults import BadRow
 from shardtune.files.image_rows import ImageSource, collect_images, place_images, take_image_column
 from shardtune.files.image_sources import ImageReader
-from shardtune.files.layouts import Conversation, to_record
+from shardtune.files.layouts import to_record
 from shardtune.files.prompt_rows import drop_last_reply, to_chat
 from shardtune.files.rows import Row, read_rows
 from shardtune.files.sources import Source
