@@ -7,14 +7,7 @@ from typing import Any, NamedTuple
 from shardtune.files import spellings
 from shardtune.files.apps import read_export
 from shardtune.files.cells import gather_request, open_cells, parse_chat
-from shardtune.files.conversations import (  # noqa: F401
-    Conversation,
-    Exchange,
-    build_conversation,
-    build_turns,
-    require_text,
-    take_weight,
-)
+from shardtune.files.conversations import Conversation, build_conversation, require_text, take_weight
 from shardtune.files.faults import BadRow, notify
 from shardtune.files.grouping import refuse_lone_message
 from shardtune.files.messages import MessageReader
