@@ -27,6 +27,8 @@ MODELS: dict[str, dict[str, Any]] = {
 FLASH, FLEX = {"attn_impl": "flash_attention_2"}, {"attn_impl": "flex_attention", "batching": "tree"}
 LORA = {"lora": True, "lora_r": 16, "lora_dropout": 0, "lora_init": "standard"}
 DRAFT = {"script": draft, "acceptance_tokens": 8, "acceptance_prompts": 1, "eval_steps": 2, "num_train_epochs": 1}
+# Many of a scorer's gradients cancel to rounding errors, which Adam's first update would blow up to the full rate.
+SCORER = {"script": decide, "num_options": 3, "learning_rate": 1e-4}
 
 
 class Check(NamedTuple):
@@ -90,8 +92,6 @@ CHECKS = {
     "scripts": [
         Check("DPO", "llama", {"script": dpo}, SAVED),
         Check("distillation", "llama", {"script": distill}, {}),
-        Check(
-            "a scorer, split groups", "llama", {"script": decide, "num_options": 3}, {"micro_batch_tokens": 160}, True
-        ),
+        Check("a scorer, split groups", "llama", SCORER, {"micro_batch_tokens": 160}, True),
     ],
 }

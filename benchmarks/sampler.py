@@ -60,11 +60,8 @@ def list_prompts(workload: str, data: Path, chat_format: ChatFormat, count: int)
 
 
 def generate_plainly(model: Any, prompts: list[list[int]], chat_format: ChatFormat, args: Any) -> list[list[int]]:
-    order, replies, stop_ids = (
-        sorted(range(len(prompts)), key=lambda n: len(prompts[n])),
-        {},
-        chat_format.stop_token_ids,
-    )
+    order, stop_ids = sorted(range(len(prompts)), key=lambda n: len(prompts[n])), chat_format.stop_token_ids
+    replies: dict[int, list[int]] = {}
     for start in range(0, len(order), args.batch):
         numbers = order[start : start + args.batch]
         batch = chat_format.tokenizer.pad(

@@ -15,17 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
-from torch.utils.checkpoint import checkpoint
 
 from shardtune.data.batching.packing import Integers
 from shardtune.drafts.rows import Rows
 from shardtune.model.kernels.attention import run_flex
 from shardtune.model.kernels.masks import FLEX_BLOCK, build_block_mask
+from shardtune.model.kernels.recompute import recompute
 
 Pair = tuple[Tensor, Tensor]  # keys and values
 _QUERIES_AT_A_TIME = {"cpu": 64, "cuda": 256}
 
-_recompute = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+_recompute = functools.partial(recompute, preserve_rng_state=False)
 
 
 class Spans:

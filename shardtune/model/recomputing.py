@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
-from torch.utils.checkpoint import checkpoint
 
 from shardtune.model.activations import NUM_TILES, find_tiled
 from shardtune.model.kernels.layout import CURRENT, follow
+from shardtune.model.kernels.recompute import recompute
 from shardtune.model.memory_plan import MemoryPlan
 
 
@@ -33,7 +33,7 @@ def list_recomputers(
             return call(*args)
         # The hooks meet only the inputs. They are not pinned: that allocator rounds up to a power of two, and keeps it.
         with save_on_cpu() if memory.offloads_inputs(num_tokens) else contextlib.nullcontext():
-            return checkpoint(call, *args, use_reentrant=False)
+            return recompute(call, *args)
 
     indices = range(len(layers)) if may_grow else get_state()[0].recomputed_layers
     return {layers[index]: functools.partial(run, index) for index in indices}
@@ -67,7 +67,7 @@ class _Tiled(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         """Each input is [..., tokens, any]. Experts also take each token's choices, and their weights."""
         tiles = zip(*(tensor.chunk(NUM_TILES, dim=-2) for tensor in inputs), strict=True)
-        return torch.cat([checkpoint(self._run_tile, *tile, use_reentrant=False) for tile in tiles], dim=-2)
+        return torch.cat([recompute(self._run_tile, *tile) for tile in tiles], dim=-2)
 
     def _run_tile(self, *tile: Tensor) -> Tensor:
         return self.mlp(*(tensor.contiguous() for tensor in tile))  # a stretch of padded rows has gaps

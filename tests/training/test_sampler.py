@@ -22,6 +22,7 @@ from shardtune.inference.decoding import draw_tokens
 from shardtune.model.fast_path import prove_for_inference
 from shardtune.model.kernels.cached import CachedPass, Stretch
 from shardtune.model.kernels.masks import Reach
+from shardtune.model.load import choose_attention
 from shardtune.model.objective import FastPath
 from shardtune.options.data import DataOptions
 
@@ -31,6 +32,7 @@ STOP = 258
 def build(family):
     model = tiny.build_model(family) if family in tiny.FAMILIES else build_tiny(family)
     model.generation_config.eos_token_id = STOP
+    model.set_attn_implementation(choose_attention(model.config))
     return model.eval().requires_grad_(False)
 
 

@@ -11,6 +11,7 @@ from support import faults, plain, tiny, watchers
 from support.commands import finish, fork_python
 
 from shardtune.model.kernels import matmul
+from shardtune.model.kernels.recompute import recompute
 
 SPLIT = {"global_batch_size": 10, "num_train_epochs": 2, "micro_batch_tokens": 1, "save_steps": 0}
 
@@ -71,7 +72,14 @@ def test_recomputing_saves_memory_by_count_or_by_layer_type(train, models):
     train(activation_checkpointing=3, fails="more than the model's 2 layers")
 
 
-@pytest.mark.xfail(torch.__version__ < "2.12", reason="torch 2.11 compiles once more, at a second shape", strict=True)
+def test_a_recomputed_pass_that_fails_does_not_spoil_the_next():
+    weight = torch.ones(2, requires_grad=True)
+    with pytest.raises(IndexError) as kept:
+        recompute(lambda inputs: inputs.square()[5], weight)
+    (3 * weight).square().sum().backward()
+    assert weight.grad.tolist() == [18, 18] and kept.value.__traceback__
+
+
 def test_compiled_layers_serve_every_shape_and_layer(train, models):
     settings = {
         "global_batch_size": 3,

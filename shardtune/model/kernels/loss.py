@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from shardtune.model.kernels.matmul import add_product, multiply
+from shardtune.model.kernels.recompute import recompute
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
 _LEAST_CHUNK_ROWS = 128  # with fewer, reading the head's weight costs more than multiplying by it
@@ -101,7 +101,7 @@ def apply_in_chunks(function: Callable[..., Tensor], inputs: tuple[Tensor, ...],
     """Join `function(*inputs)` over chunks of labels. Each runs again in the backward pass, so none is kept."""
     size = count_chunk_rows(4 * vocabulary_size, inputs[0].device.type)  # it may hold several fp32 copies
     chunks = zip(*(tensor.split(size) for tensor in inputs), strict=True)
-    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat([recompute(function, *chunk) for chunk in chunks])
 
 
 def _list_chunks(hidden: Tensor, head: Head) -> list[slice]:

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from shardtune.model.kernels.cached import CachedPass
 from shardtune.model.kernels.layout import CURRENT, Layout, Run
+from shardtune.model.kernels.recompute import recompute
 
 Function = Callable[..., Any]
 
@@ -181,7 +181,7 @@ def _run_scan(scan: _Scan, function: Function, layout: Layout, is_ragged: bool, 
 
     outputs: list[Tensor] = []
     last_states: dict[Run, Tensor] = {}
-    call = functools.partial(checkpoint, run_call, use_reentrant=False) if plan.is_bulky else run_call
+    call = functools.partial(recompute, run_call) if plan.is_bulky else run_call
     for number, runs in enumerate(plan.calls):
         output, states = call(number, runs, *(last_states[run.source] for run in runs if run.source))
         outputs.append(output.flatten(0, 1))
