@@ -9,7 +9,7 @@ import pytest
 import torch
 from data.data_kit import assistant, user, write_rows
 from support import tiny
-from support.pictures import draw
+from support.pictures import draw, needs_images
 
 from shardtune.data.load import load_datasets
 from shardtune.data.tokenizer import load_chat_format
@@ -17,6 +17,7 @@ from shardtune.errors import UserError
 from shardtune.options.data import DatasetOptions
 from shardtune.world import World
 
+pytestmark = needs_images
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 HAS_TORCHVISION = importlib.util.find_spec("torchvision") is not None
 QWEN = {"image_token": "<|image_pad|>"}, "Qwen2VLImageProcessor", {"max_pixels": 56 * 84}

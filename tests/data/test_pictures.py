@@ -17,7 +17,7 @@ import torch
 import transformers
 from data.data_kit import assistant, chat, make_tokenizer, user, write_rows
 from files.file_kit import make_age
-from support.pictures import draw, save_processor, to_bytes
+from support.pictures import draw, needs_images, save_processor, to_bytes
 
 from shardtune.data import prepare
 from shardtune.data.commands import run_freeze, run_inspect
@@ -32,6 +32,7 @@ from shardtune.options.data import DatasetOptions
 from shardtune.preferences.pairs import KtoPlan, _mark
 from shardtune.world import World
 
+pytestmark = needs_images
 IMAGES = {"a.png": draw(0), "b.png": draw(1), "wide.png": draw(2, (40, 10))}
 A = to_bytes(IMAGES["a.png"])
 BASE64 = base64.b64encode(A).decode()

@@ -7,9 +7,9 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import transformers
 from files.file_kit import make_age
 from support import pairs, plain, tiny
+from support.pictures import needs_images
 
 import infer
 from benchmarks.tiny_images import save_pictures, save_tiny
@@ -210,7 +210,7 @@ def test_a_chat_that_has_a_rejected_reply_is_ranked(evaluate, models, tmp_path, 
     assert ("accuracy" in report) == is_pair and report["num_labels"] == len("good") + 1
 
 
-@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="images need transformers 5.18")
+@needs_images
 def test_sides_that_differ_only_in_their_picture_are_scored_as_in_training(evaluate, dpo, tmp_path):
     save_tiny("llava", model := tmp_path / "model")
     save_pictures(tmp_path)

@@ -3,11 +3,13 @@
 import io
 
 import numpy as np
+import pytest
 import transformers
 from PIL import Image
 
 from support import tiny
 
+needs_images = pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="images need transformers 5.18")
 TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"

@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 from support import faults, plain, tiny
+from support.pictures import needs_images
 from support.vaults import cheap_scrypt
 
 import infer
@@ -25,6 +26,7 @@ from shardtune.model.parts import list_end_ids
 from shardtune.options.parse import spell_options
 from shardtune.run.export.engines import spell_serve_commands
 
+pytestmark = needs_images
 ONE_TILE = {"do_image_splitting": False}
 COUNT = 5  # tokens in a reply
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 import transformers
 from support import plain, reward_kit, tiny
-from support.pictures import draw, save_processor
+from support.pictures import draw, needs_images, save_processor
 
 import grpo
+
+pytestmark = needs_images
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import faults, plain, tiny
+from support.pictures import needs_images
 
 from benchmarks import tiny_images
 from benchmarks.tiny_configs import build_tiny
@@ -303,6 +304,7 @@ def test_a_bad_prompt_is_named(prompt, message):
         Sampler(model, make_chat_format(tiny.make_tokenizer(), DataOptions()), 4).sample([[5], prompt])
 
 
+@needs_images
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3"])
 def test_a_picture_is_read_once_and_gives_the_plain_logits(family, tmp_path, capsys):
     processor, model = tiny_images.save_tiny(family, tmp_path), tiny_images.load_plainly(tmp_path).requires_grad_(False)
@@ -395,6 +397,7 @@ def lose_a_picture(world, run, folder):
     return faults.before_each_clip(sample)
 
 
+@needs_images
 def test_a_picture_that_one_rank_cannot_read_is_an_error_on_all(train, tmp_path):
     tiny_images.save_tiny("qwen3_vl", folder := tmp_path / "model")
     tiny_images.save_pictures(tmp_path)

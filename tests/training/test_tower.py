@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from support import faults, plain, tiny
+from support.pictures import needs_images
 from support.runs import read_weights
 
 import sft
@@ -32,6 +33,7 @@ from shardtune.model.tower import Tower
 from shardtune.model.tower_cost import measure_tower
 from shardtune.world import World
 
+pytestmark = needs_images
 FAMILIES = ["idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4"]
 TOWER = ("vision", "visual", "connector", "projector")
 

@@ -5,11 +5,14 @@ from unittest import mock
 import pytest
 import transformers
 from support import tiny
+from support.pictures import needs_images
 
 from benchmarks import tiny_images
 from shardtune.data.processor import Processor
 from shardtune.errors import UserError
 from shardtune.files.faults import BadRow
+
+pytestmark = needs_images
 
 
 @pytest.fixture(scope="module")
