@@ -46,6 +46,8 @@ bench: .venv/requirements-dev.txt
 	$(BIN)/python -m benchmarks.against_trl $(or $(DATA),$(error Set DATA=FOLDER; see docs/performance.md))
 	$(BIN)/python -m benchmarks.preferences $(DATA)
 	$(BIN)/python -m benchmarks.images $(DATA)
+	$(BIN)/python -m benchmarks.sampler $(DATA)
+	$(BIN)/python -m benchmarks.grpo $(DATA)
 
 # Every causal language model in transformers, tiny. It goes on from outputs/families.json; delete that to start again.
 families: .venv/requirements.txt

@@ -9,7 +9,8 @@ from shardtune.data.sample import Sample
 from shardtune.data.tokenizer import load_chat_format
 from shardtune.errors import UserError, exit_on_user_error
 from shardtune.inference.generations import Generations
-from shardtune.inference.sampler import Prompt, Sampler
+from shardtune.inference.prompts import Prompt
+from shardtune.inference.sampler import Sampler
 from shardtune.model.gradients import accumulate, read_scalars
 from shardtune.model.kernels.liger import Liger, record_liger
 from shardtune.model.load import choose_attention, choose_auto_class, load_config, load_once

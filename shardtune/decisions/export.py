@@ -12,9 +12,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 from shardtune.decisions.encode import DecisionFormat
 from shardtune.decisions.model import read_head, replace_head
 from shardtune.errors import BAD_JSON, UserError, explain_errors
+from shardtune.files.paths import find_file
 from shardtune.inference.load import load_base
 from shardtune.inference.serving_options import ServingOptions
-from shardtune.model.files import find_file
 from shardtune.model.kernels.quantize import round_weights
 from shardtune.model.load import SCORE
 from shardtune.model.lora.adapter import Adapter

@@ -12,7 +12,8 @@ from shardtune.data.batching.rank_groups import Rows
 from shardtune.data.dataset import SupervisedDataset
 from shardtune.data.sample import LABEL, Sample
 from shardtune.data.stream import RowStream
-from shardtune.inference.sampler import Prompt, Reply
+from shardtune.inference.decoding import Reply
+from shardtune.inference.prompts import Prompt
 from shardtune.world import World
 
 

@@ -20,7 +20,7 @@ from shardtune.data.template import Message, TemplateFailure, Tools
 from shardtune.data.tokenizer import ChatFormat, load_chat_format
 from shardtune.data.turns import TurnCutter
 from shardtune.errors import UserError
-from shardtune.inference.options import ServingOptions
+from shardtune.inference.serving_options import ServingOptions
 from shardtune.model.parts import (
     count_positions,
     count_vocabulary,

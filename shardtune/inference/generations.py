@@ -13,7 +13,8 @@ from shardtune.errors import BAD_JSON, UserError, explain_os_errors
 from shardtune.files.encryption import decrypt_bytes, encrypt_bytes
 from shardtune.files.vault import list_encrypted_inputs
 from shardtune.inference.decoding import Exchange, decode_reply, list_exchanges
-from shardtune.inference.sampler import Prompt, Sampler
+from shardtune.inference.prompts import Prompt
+from shardtune.inference.sampler import Sampler
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.training import TrainingOptions
 from shardtune.run.folder import OutputFolder

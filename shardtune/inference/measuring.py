@@ -25,8 +25,9 @@ from shardtune.inference.comparison import MATCHES, Sums, average, match
 from shardtune.inference.decoding import list_exchanges
 from shardtune.inference.held_out import Rows
 from shardtune.inference.load import load_trained, unwrap_adapter
+from shardtune.inference.prompts import Prompt
 from shardtune.inference.ranking import Sides, count_pairs, rank_pairs
-from shardtune.inference.sampler import Prompt, Sampler
+from shardtune.inference.sampler import Sampler
 from shardtune.inference.serving_options import ServingOptions
 from shardtune.inference.verbatim import Recall
 from shardtune.model.fast_path import prove_for_inference

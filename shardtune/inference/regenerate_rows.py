@@ -24,8 +24,8 @@ from shardtune.files.layouts import to_record
 from shardtune.files.prompt_rows import drop_last_reply, to_chat
 from shardtune.files.rows import Row, read_rows
 from shardtune.files.sources import Source
+from shardtune.inference.prompts import Prompt
 from shardtune.inference.rewards import Rewards
-from shardtune.inference.sampler import Prompt
 from shardtune.options.data import DataOptions
 
 

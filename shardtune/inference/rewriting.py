@@ -15,10 +15,11 @@ from shardtune.errors import UserError
 from shardtune.files.faults import BadRow
 from shardtune.inference.decoding import Reply
 from shardtune.inference.load import choose_device, load_trained, unwrap_adapter
+from shardtune.inference.prompts import Prompt
 from shardtune.inference.regenerate_options import RegenerateOptions
 from shardtune.inference.regenerate_rows import Chat
 from shardtune.inference.rewards import Rewards
-from shardtune.inference.sampler import Prompt, Sampler
+from shardtune.inference.sampler import Sampler
 from shardtune.model.fast_path import prove_for_inference
 from shardtune.model.parts import count_positions
 from shardtune.model.token_losses import TokenLosses

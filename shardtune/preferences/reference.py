@@ -40,8 +40,8 @@ from shardtune.preferences.pairs import KtoPlan, PairPlan, Pairs
 from shardtune.preferences.reference_model import identify_model
 from shardtune.run.checkpoints.resume import Resume
 from shardtune.run.folder import OutputFolder
-from shardtune.run.log import defer_signals
 from shardtune.run.published import explain_write_failure
+from shardtune.run.signals import defer_signals
 from shardtune.world import World, announce
 
 VERSION = 2

@@ -12,8 +12,8 @@ import yaml
 
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError
+from shardtune.files.paths import find_file
 from shardtune.files.vault import is_encrypted
-from shardtune.model.files import find_file
 from shardtune.options.hub_adapters import name_adapter
 from shardtune.options.model import LoadOptions
 from shardtune.options.parse import repeat_options

@@ -16,7 +16,8 @@ from transformers.dynamic_module_utils import get_relative_imports
 from shardtune.data.processor import Processor
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError, say
-from shardtune.model.files import find_file, list_files
+from shardtune.files.paths import find_file
+from shardtune.model.files import list_files
 from shardtune.model.parts import list_end_ids
 from shardtune.options.model import LoadOptions
 from shardtune.run.export.model import write_json

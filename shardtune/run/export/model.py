@@ -22,8 +22,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from shardtune.files.paths import find_file
 from shardtune.files.vault import Key
-from shardtune.model.files import find_file, read_weights
+from shardtune.model.files import read_weights
 from shardtune.model.load import SCORE, is_classifier, load_config
 from shardtune.model.parts import count_vocabulary, declare_tying, find_table, name_tables, says_tied
 from shardtune.model.quantized import Tensors, dequantise, measure_dequantised, split_scales
