@@ -27,7 +27,8 @@ from shardtune.model.rehearsal import prove_fast_path
 from shardtune.model.sharding import WeightPlacer
 from shardtune.model.token_losses import TokenLosses
 from shardtune.options.parse import option, parse_options
-from shardtune.options.training import TrainingOptions, follows_metric
+from shardtune.options.schedule import follows_metric
+from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints.resume import find_resume
 from shardtune.run.checkpoints.save import Checkpoints
 from shardtune.run.checkpoints.state import RunState

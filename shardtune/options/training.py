@@ -1,23 +1,18 @@
-"""The options that the training scripts share, and the learning-rate schedule that they describe."""
+"""The options that the training scripts share."""
 
 import dataclasses
 import importlib.util
-import inspect
 import math
 import re
 from pathlib import PurePath
 from typing import Any, ClassVar, Literal, TypeVar
 
-from shardtune.errors import UserError, explain_errors, suggest
+from shardtune.errors import UserError, suggest
 from shardtune.options.data import BatchSize, DatasetOptions, InspectOptions
 from shardtune.options.model import ModelOptions, Switch
 from shardtune.options.parse import option
+from shardtune.options.schedule import METRIC_SCHEDULES, ScheduleName, check_schedule, complete_schedule_arguments
 
-ScheduleName = Literal[
-    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt",
-    "reduce_lr_on_plateau", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay", "greedy",
-]  # fmt: skip
-METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
 Strategy = Literal["steps", "epoch", "no"]
 WARM_UP_STEPS = 3  # before --timed_steps
 _TRACKERS = ("wandb", "tensorboard", "mlflow")
@@ -220,7 +215,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
         super().check_with_torch()
         if self.memory_snapshot_step and not torch.cuda.is_available():
             raise UserError("--memory_snapshot_step needs a GPU. Use --profile_step on the CPU.")
-        _check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
+        check_schedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate)
 
     def count_warmup_steps(self, num_steps: int) -> int:
         if self.warmup_ratio is not None:
@@ -230,7 +225,7 @@ class TrainingOptions(DatasetOptions, ModelOptions):
     def describe_schedule(self, num_steps: int) -> dict[str, Any]:
         """Return the keyword arguments of transformers' `get_scheduler`."""
         warmup = self.count_warmup_steps(num_steps)
-        arguments = _complete_schedule_arguments(self.lr_scheduler_type, self.lr_scheduler_kwargs, num_steps)
+        arguments = complete_schedule_arguments(self.lr_scheduler_type, self.lr_scheduler_kwargs, num_steps)
         length = max(num_steps, warmup + 1)  # a run that is all warm-up would divide by zero after its last step
         return {"num_warmup_steps": warmup, "num_training_steps": length, "scheduler_specific_kwargs": arguments}
 
@@ -292,31 +287,3 @@ def _check_tracker(name: str) -> None:
         )
     if name != "wandb" and not importlib.util.find_spec(name):
         raise UserError(f'--report_to {name} needs that package. In the clone: pip install ".[{name}]"')
-
-
-def _complete_schedule_arguments(name: str, arguments: dict[str, Any], num_steps: int) -> dict[str, Any]:
-    """Add defaults for the arguments that transformers requires."""
-    if name.endswith("with_min_lr") and "min_lr" not in arguments:
-        return {"min_lr_rate": 0.1} | arguments
-    if name == "warmup_stable_decay":
-        return {"num_decay_steps": math.ceil(num_steps / 10)} | arguments
-    return arguments
-
-
-def _check_schedule(name: str, arguments: dict[str, Any], learning_rate: float) -> None:
-    """Try the schedule on a stand-in optimizer, so that a wrong argument is found before the model loads."""
-    import torch  # not at the top: options are parsed without it
-    import transformers
-
-    if arguments and name in ("constant", "constant_with_warmup"):
-        raise UserError(f"--lr_scheduler_type {name} takes no --lr_scheduler_kwargs.")
-    stand_in, num_steps = torch.optim.SGD([torch.zeros(1)], lr=learning_rate), 10**9
-    with explain_errors(f"--lr_scheduler_type {name} fails", "See --lr_scheduler_kwargs.", (TypeError, ValueError)):
-        arguments = _complete_schedule_arguments(name, arguments, num_steps)
-        for factor in getattr(transformers.get_scheduler(name, stand_in, 1, num_steps, arguments), "lr_lambdas", ()):
-            factor(num_steps - 1)  # a wrong argument may matter only after the warm-up
-
-
-def follows_metric(scheduler: Any) -> bool:
-    """Return whether a scheduler steps after each evaluation, with its result, and not after each update."""
-    return "metrics" in inspect.signature(scheduler.step).parameters

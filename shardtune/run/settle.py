@@ -26,7 +26,8 @@ from shardtune.model.memory import limit_to_memory, measure_free_bytes
 from shardtune.options.hub_adapters import fetch_adapter, is_other_commit
 from shardtune.options.model import MODEL_PATHS
 from shardtune.options.parse import option_values
-from shardtune.options.training import METRIC_SCHEDULES, O, TrainingOptions
+from shardtune.options.schedule import METRIC_SCHEDULES
+from shardtune.options.training import O, TrainingOptions
 from shardtune.run.checkpoints.state import RunState
 from shardtune.run.published import read_json_or_empty
 from shardtune.world import World, announce

@@ -16,7 +16,8 @@ from shardtune.errors import UserError
 from shardtune.options import other_trainers as table
 from shardtune.options.parse import declared_fields, option, option_values, parse_options, read_options
 from shardtune.options.review import convert_value
-from shardtune.options.training import ScheduleName, TrainingOptions
+from shardtune.options.schedule import ScheduleName
+from shardtune.options.training import TrainingOptions
 from shardtune.options.translations import Advice
 
 REQUIRED = "--model_name_or_path m --train_dataset d"

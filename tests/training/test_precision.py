@@ -15,7 +15,8 @@ from support.runs import read_weights
 
 import sft
 from shardtune.options.parse import parse_options, spell_options
-from shardtune.options.training import TrainingOptions, follows_metric
+from shardtune.options.schedule import follows_metric
+from shardtune.options.training import TrainingOptions
 from shardtune.run.checkpoints.optimizers import TrainingTensors
 from shardtune.world import World
 

@@ -25,7 +25,7 @@ from shardtune.model.files import hash_values
 from shardtune.model.optimizers import AdamW8bit
 from shardtune.model.parts import name_parameters
 from shardtune.model.sharding import is_placed, local_part, take_local_rows
-from shardtune.options.training import follows_metric
+from shardtune.options.schedule import follows_metric
 from shardtune.run.checkpoints.disk import LORA_START, Checkpoint
 from shardtune.run.checkpoints.state import RunState
 from shardtune.world import World, list_differences

@@ -26,7 +26,7 @@ from shardtune.model.host import measure_free_host_bytes
 from shardtune.model.objective import Objective
 from shardtune.model.sharding import local_part
 from shardtune.model.unlocked import save_tensors
-from shardtune.options.training import follows_metric
+from shardtune.options.schedule import follows_metric
 from shardtune.run.checkpoints import disk
 from shardtune.run.checkpoints.optimizers import TrainingTensors, refuse_late_update
 from shardtune.run.checkpoints.resume import ReadyToResume, Resume
