@@ -21,7 +21,7 @@ from shardtune.data.tokenizer import make_chat_format
 from shardtune.inference.batch import RunningBatch
 from shardtune.inference.decoding import draw_tokens
 from shardtune.model.fast_path import prove_for_inference
-from shardtune.model.kernels.cached import CachedPass, Stretch
+from shardtune.model.kernels.cached import CachedPass
 from shardtune.model.kernels.masks import Reach
 from shardtune.model.load import choose_attention
 from shardtune.model.objective import FastPath
@@ -182,10 +182,7 @@ def test_a_hybrids_states_stay_within_the_rows_and_the_memory():
     assert_plain(model, logits)
 
 
-def test_one_long_prompt_does_not_pad_the_others():
-    stretches = [Stretch(np.array([slot]), 0) for slot in range(63)] + [Stretch(np.arange(63, 9063), 8999)]
-    cascade = CachedPass(stretches, None, torch.device("cpu"))._plan_cascade(Reach(), torch.float32)
-    assert len(cascade.shared) + len(cascade.own) < 9200
+def test_one_long_prompt_among_short_ones_gives_the_plain_logits():
     model = build("llama")
     sampler = open_sampler(model, 2)
     with watch(sampler) as (_, logits):
@@ -271,11 +268,11 @@ def test_a_reply_ends_at_an_end_that_is_spelt_as_text():
     assert reply == ("Yes", True, chat_format.tokenizer.encode("Yes<end>"))
 
 
-@pytest.mark.parametrize(("family", "method"), [("llama", "_plan_cascade"), ("hybrid", "carry")])
+@pytest.mark.parametrize(("family", "method"), [("llama", "attend"), ("hybrid", "carry")])
 def test_a_cache_that_is_wrong_gives_way_to_generate(family, method, capsys):
     original, model, prompts = getattr(CachedPass, method), build(family), draw_tree()[:3]
     mistakes = {
-        "_plan_cascade": lambda layout, _, dtype: original(layout, Reach(window=5), dtype),
+        "attend": lambda own, *given: original(own, *given[:3], Reach(5 if own.is_decoding else None), given[4]),
         "carry": lambda layout, run: original(layout, lambda tokens, num_rows, _: run(tokens, num_rows, None)),
     }
     with mock.patch.object(CachedPass, method, mistakes[method]):

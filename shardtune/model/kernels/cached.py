@@ -16,12 +16,8 @@ from torch import Tensor
 
 from shardtune.data.batching.packing import Integers, count_shared, send
 from shardtune.model.kernels.masks import Reach
-from shardtune.model.kernels.scores import Scores, run_eager, run_sdpa
-
-_LEAST_SHARE_OF_READERS = 1 / 16  # every query meets the shared keys, so one that few of them see is gathered for each
-_MOST_PADDING = 4  # times the sequences' mean number of own keys; a longer one's would pad all the others as far
-_SHORT_KEYS = 256  # padding as far as this costs little
-_LEAST_SAVING = 0.3  # of the keys to gather; below this, SDPA's single call is the faster
+from shardtune.model.kernels.prefix_groups import GroupedDecoding
+from shardtune.model.kernels.scores import Scores, make_mask, run_eager, run_sdpa
 
 
 class Pool:
@@ -85,14 +81,6 @@ class _Block(NamedTuple):
     mask: Tensor | None  # [queries, keys], additive; None if plainly causal
 
 
-class _Cascade(NamedTuple):
-    """The keys of one query a sequence: those that many see or that a very long one does, and then each one's own."""
-
-    shared: Tensor  # [keys]
-    own: Tensor  # [queries * keys], padded
-    mask: Tensor  # [queries, shared and own keys], additive
-
-
 class CachedPass:
     """One forward pass over some stretches, laid end to end. It is the current layout while it runs."""
 
@@ -102,7 +90,7 @@ class CachedPass:
         self.is_decoding = all(stretch.size == 1 for stretch in stretches)
         self._written = self._send(np.concatenate([stretch.slots[stretch.start :] for stretch in stretches]))
         self._attention_calls, self._recurrent_calls = itertools.count(), itertools.count()
-        self._cascades: dict[Reach, _Cascade] = {}
+        self._decodings: dict[tuple[Reach, int, int], GroupedDecoding] = {}
         self._blocks: dict[Reach, list[_Block]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scores: Scores) -> Tensor:
@@ -111,9 +99,11 @@ class CachedPass:
         keys = cache.keys[call].write(self._written, key[0].transpose(0, 1), cache.num_slots)
         values = cache.values[call].write(self._written, value[0].transpose(0, 1), cache.num_slots)
         if self.is_decoding:
-            if reach not in self._cascades:
-                self._cascades[reach] = self._plan_cascade(reach, query.dtype)
-            return _attend_by_cascade(query, keys, values, self._cascades[reach], scores)
+            if (kind := (reach, query.size(1), key.size(1))) not in self._decodings:
+                lowest = reach.lowest_depths(np.array([stretch.start for stretch in self.stretches])).clip(0)
+                seen = [stretch.slots[first:] for stretch, first in zip(self.stretches, lowest, strict=True)]
+                self._decodings[kind] = GroupedDecoding(seen, query, key.size(1))
+            return self._decodings[kind].attend(query, keys, values, scores)
         if reach not in self._blocks:
             self._blocks[reach] = self._plan_blocks(reach, query.dtype)
         run, outputs = run_eager if scores.is_reshaped else run_sdpa, []
@@ -146,25 +136,6 @@ class CachedPass:
             groups.append((slice(start, end), firsts, self._send(np.array([row.last_state for row in rows]))))
         return groups
 
-    def _plan_cascade(self, reach: Reach, dtype: torch.dtype) -> _Cascade:
-        lowest = reach.lowest_depths(np.array([stretch.start for stretch in self.stretches])).clip(0)
-        seen = [stretch.slots[first:] for stretch, first in zip(self.stretches, lowest, strict=True)]
-        slots, readers = np.concatenate(seen), np.repeat(np.arange(len(seen)), list(map(len, seen)))
-        is_shared = np.bincount(slots) >= max(2, _LEAST_SHARE_OF_READERS * len(seen))
-        if is_shared[slots].sum() - is_shared.sum() < _LEAST_SAVING * len(slots):
-            is_shared[:] = False
-        counts = np.bincount(readers[~is_shared[slots]], minlength=len(seen))
-        for reader in np.flatnonzero(counts > max(_MOST_PADDING * counts.mean(), _SHORT_KEYS)):
-            is_shared[seen[reader]] = True
-        sees_shared, is_own = np.zeros((len(seen), is_shared.sum()), np.bool_), ~is_shared[slots]
-        sees_shared[readers[~is_own], (is_shared.cumsum() - 1)[slots[~is_own]]] = True
-        counts = np.bincount(readers[is_own], minlength=len(seen))
-        sees_own = np.arange(counts.max()) < counts[:, None]
-        own = np.full(sees_own.shape, slots[0])  # padding must hold finite values
-        own[sees_own] = slots[is_own]
-        mask = _make_mask(self._send(np.hstack([sees_shared, sees_own])), dtype)
-        return _Cascade(self._send(np.flatnonzero(is_shared)), self._send(own.ravel()), mask)
-
     def _plan_blocks(self, reach: Reach, dtype: torch.dtype) -> list[_Block]:
         blocks, end = [], 0
         for pieces in _cut_blocks(self.stretches, 256 if self.device.type == "cpu" else 1024):
@@ -186,14 +157,10 @@ class CachedPass:
         sees = self._send(is_own)[self._send(numbers.repeat([len(depths) for _, depths in pieces]))]
         key_depths = self._send(np.concatenate(spans)[firsts])
         sees &= (key_depths >= self._send(lowest)[:, None]) & (key_depths <= self._send(highest)[:, None])
-        return self._send(keys), _make_mask(sees, dtype)
+        return self._send(keys), make_mask(sees, dtype)
 
     def _send(self, values: np.ndarray) -> Tensor:
         return send(values, self.device)
-
-
-def _make_mask(is_visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.full_like(is_visible, -torch.inf, dtype=dtype).masked_fill_(is_visible, 0)
 
 
 def _find_limits(stretch: Stretch, depths: Integers, reach: Reach) -> tuple[Integers, Integers]:
@@ -214,27 +181,3 @@ def _cut_blocks(stretches: Sequence[Stretch], size: int) -> list[list[_Piece]]:
             else:
                 blocks.append([(stretch, depths)])
     return blocks
-
-
-def _attend_by_cascade(query: Tensor, keys: Tensor, values: Tensor, cascade: _Cascade, scores: Scores) -> Tensor:
-    """Shared keys are read once for all queries. The heads that share a key stand where its queries would."""
-    (_, num_heads, num_queries, _), num_groups = query.shape, keys.size(1)
-    query = query[0].transpose(0, 1).unflatten(1, (num_groups, -1))  # [queries, groups, heads of a group, head size]
-    own_keys, own_values = (
-        pool.index_select(0, cascade.own).unflatten(0, (num_queries, -1)).transpose(1, 2) for pool in (keys, values)
-    )
-    mask = cascade.mask[:, None, None]
-    if not (len(cascade.shared) or scores.is_reshaped):
-        output = torch.nn.functional.scaled_dot_product_attention(query, own_keys, own_values, mask, scale=scores.scale)
-        return output.contiguous().view(1, num_queries, num_heads, -1)
-
-    def multiply_shared(left: Tensor, right: Tensor) -> Tensor:
-        product = left.transpose(0, 1).flatten(1, 2) @ right  # [groups, queries * heads of a group, any]
-        return product.unflatten(1, (num_queries, -1)).transpose(0, 1)
-
-    shared_keys, shared_values = (pool.index_select(0, cascade.shared).transpose(0, 1) for pool in (keys, values))
-    logits = torch.cat([multiply_shared(query, shared_keys.mT), query @ own_keys.mT], dim=-1)
-    weights = scores.weigh(logits.flatten(1, 2)[:, :, None], mask).view_as(logits)
-    shared_weights, own_weights = weights.tensor_split([len(cascade.shared)], dim=-1)
-    output = multiply_shared(shared_weights, shared_values) + own_weights @ own_values
-    return output.contiguous().view(1, num_queries, num_heads, -1)

@@ -172,4 +172,7 @@ def _project(
         else:
             members.append(Member(packed))
             tensors += [None, None]
-    return Projection.apply(inputs, up, gate, layers[0].dropout_rate if is_adapted else 0.0, members, *tensors)
+    arguments = (inputs, up, gate, layers[0].dropout_rate if is_adapted else 0.0, members, *tensors)
+    if torch.is_grad_enabled():
+        return Projection.apply(*arguments)
+    return Projection.forward(None, *arguments)  # in decoding, `apply` would take as long as the products

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -20,6 +21,8 @@ class FusedNorm(nn.Module):
     variance_epsilon: float
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # one kernel on a GPU, where decoding waits for each launch
+            return self.weight * F.rms_norm(hidden_states, hidden_states.shape[-1:], eps=self.variance_epsilon)
         return _Norm.apply(hidden_states, self.weight, self.variance_epsilon)
 
 

@@ -61,7 +61,7 @@ def _unflatten(states: Tensor, shape: torch.Size) -> Tensor:
 class Projection(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Any,  # None without gradients
         inputs: Tensor,  # [..., in]
         gated: Any,  # with a gate, the layers read `gate(inputs, gated)`
         gate: Gate | None,
@@ -97,9 +97,10 @@ class Projection(torch.autograd.Function):
             if bias is not None:
                 outputs.add_(bias)
             results.append(_unflatten(outputs, shape))
-        needs_inputs = gate or down is not None or any(ctx.needs_input_grad[_NUM_SETTINGS::4])
-        ctx.save_for_backward(inputs if needs_inputs else None, gated, mask, narrow, down, *weights, *ups)
-        ctx.settings = shape, gate, dropout, members
+        if ctx is not None:
+            needs_inputs = gate or down is not None or any(ctx.needs_input_grad[_NUM_SETTINGS::4])
+            ctx.save_for_backward(inputs if needs_inputs else None, gated, mask, narrow, down, *weights, *ups)
+            ctx.settings = shape, gate, dropout, members
         return tuple(results)
 
     @staticmethod

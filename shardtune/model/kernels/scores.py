@@ -34,6 +34,11 @@ class Scores:
         return F.dropout(weights, self.dropout)
 
 
+def make_mask(is_visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the additive form, to which SDPA would otherwise convert it in each layer."""
+    return torch.full_like(is_visible, -torch.inf, dtype=dtype).masked_fill_(is_visible, 0)
+
+
 def runs_flash_3() -> bool:
     return nn.attention.current_flash_attention_impl() == "FA3"
 
