@@ -8,6 +8,7 @@
     python mydataset.py decrypt outputs/final --output plain
 
 Each command takes --help. inspect and freeze take dpo.py's rows with --preferences, and decide.py's with --decisions.
+inspect takes grpo.py's with --prompts.
 For your own training loop: `from mydataset import SupervisedDataset`.
 """
 
@@ -18,6 +19,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardtune.files.commands import run_decrypt, run_encrypt
+from shardtune.grpo.options import InspectPromptsOptions
 from shardtune.options.data import FreezeOptions
 from shardtune.options.files import DecryptOptions, EncryptOptions
 from shardtune.options.parse import parse_command, run_command
@@ -48,6 +50,11 @@ def run_on_rows(name: str, argv: Sequence[str]) -> None:
         return (decisions.run_inspect if name == "inspect" else decisions.run_freeze)(words)
     from shardtune.data import commands
 
+    if name == "inspect" and "--prompts" in argv:
+        from shardtune.grpo.rows import PromptFormat
+
+        words = [word for word in words if word != "--prompts"]
+        return commands.run_inspect(words, InspectPromptsOptions, PromptFormat.extend)
     if name == "inspect":
         return commands.run_inspect(words, InspectPairsOptions if "--preferences" in argv else InspectRunOptions)
     commands.run_freeze(words, FreezePairsOptions if "--preferences" in argv else FreezeOptions)

@@ -15,7 +15,7 @@ from shardtune.distillation.options import DistillOptions
 from shardtune.drafts.options import DraftOptions, DumpOptions, SpeculateOptions, choose_dump_options
 from shardtune.errors import UserError, explain_os_errors
 from shardtune.files.other_configs import run_convert
-from shardtune.grpo.options import GrpoOptions
+from shardtune.grpo.options import GrpoOptions, InspectPromptsOptions
 from shardtune.inference.options import ChatOptions, EvaluateOptions, MergeOptions
 from shardtune.inference.regenerate_options import RegenerateOptions
 from shardtune.options.config_file import SCRIPTS, adapt_commands, find_folder, find_script, list_presets
@@ -43,6 +43,7 @@ COMMAND_OPTIONS: dict[str, list[type[Options]]] = {
 _FOR_OTHER_ROWS: dict[str, dict[type[Options], type[Options]]] = {
     "--decisions": {InspectRunOptions: InspectDecisionsOptions, FreezeOptions: FreezeDecisionsOptions},
     "--preferences": {InspectRunOptions: InspectPairsOptions, FreezeOptions: FreezePairsOptions},
+    "--prompts": {InspectRunOptions: InspectPromptsOptions},
 }
 
 _HELP = """Fine-tune language models with PyTorch FSDP2.

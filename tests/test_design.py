@@ -62,7 +62,8 @@ def test_every_option_that_the_manual_names_exists():
         return set(declared_fields(cls)).union(*map(list_options, cls.__subclasses__()))
 
     benchmarks = re.findall(r'"--(\w+)"', "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py")))
-    known = list_options(Options) | {*benchmarks, "config", "help", "version", "decisions", "preferences", "a_b"}
+    known = list_options(Options) | {*benchmarks, "config", "help", "version", "a_b"}
+    known |= {"decisions", "preferences", "prompts"}
     known |= {"script", "overwrite"}  # of `shardtune convert`
     known |= {"nodes", "time", "outfile"}  # sbatch's and llama.cpp's; their others have hyphens
     for page in PAGES:

@@ -7,7 +7,7 @@ import math
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from shardtune.data.pairs import PairFormat, choose_format
 from shardtune.data.sample import Sample, write_pictures
 from shardtune.data.tally import describe_losses, restore_lengths
 from shardtune.data.text import count_common
-from shardtune.data.tokenizer import RowFormat, load_chat_format
+from shardtune.data.tokenizer import ChatFormat, RowFormat, load_chat_format
 from shardtune.errors import UserError, escape_controls, say
 from shardtune.files.password import obtain_password
 from shardtune.options.data import DatasetOptions, FreezeOptions, InspectOptions
@@ -32,11 +32,15 @@ _NUM_BINS, _BAR_WIDTH = 8, 40
 _SIDES = ("chosen", "rejected")
 
 
-def run_inspect(argv: Sequence[str], cls: type[InspectOptions] = InspectOptions) -> None:
+def run_inspect(
+    argv: Sequence[str],
+    cls: type[InspectOptions] = InspectOptions,
+    extend: Callable[[ChatFormat], ChatFormat] | None = None,  # to a script's own kind of row
+) -> None:
     options = parse_command(cls, argv)
     chat_format = load_chat_format(require_tokenizer(options.find_tokenizer()), options, True, options.find_revision())
     password = obtain_password(options, list_sources(options), World())
-    chat_format = choose_format(chat_format, options, password)
+    chat_format = extend(chat_format) if extend else choose_format(chat_format, options, password)
     options = settle_for_data(options, chat_format)
     rows, has_sides = load_training_rows(options, chat_format, password), isinstance(chat_format, PairFormat)
     if options.json:

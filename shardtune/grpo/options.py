@@ -6,13 +6,14 @@ from typing import ClassVar
 from shardtune.errors import UserError
 from shardtune.inference.reward_options import BUILT_IN, RewardOptions
 from shardtune.options.parse import option
-from shardtune.options.training import TrainingOptions
+from shardtune.options.training import InspectRunOptions, TrainingOptions
 
 
 @dataclasses.dataclass(kw_only=True)
 class GrpoOptions(RewardOptions, TrainingOptions):
     """Those of sft.py, with the rewards and how replies are sampled. A batch counts prompts."""
 
+    needs_reward: ClassVar = True
     default_lora_init: ClassVar = "standard"
     keeps_adapters_dropout: ClassVar = False  # it would set the model that trains apart from the one that sampled
     omitted: ClassVar = ("no_mask", "mask_mode", "last_turn_only", "overlong", "min_completion_tokens")
@@ -31,7 +32,7 @@ class GrpoOptions(RewardOptions, TrainingOptions):
 
     def check(self) -> None:
         super().check()
-        if not self.reward and not self.estimate:
+        if self.needs_reward and not self.reward and not self.estimate:
             raise UserError(f"--reward is required: FILE.py:FUNCTION, or one of {', '.join(BUILT_IN)}.")
         if self.max_new_tokens >= self.max_length:
             raise UserError("--max_length counts a prompt and its reply, so it must be above --max_new_tokens.")
@@ -46,3 +47,11 @@ class GrpoOptions(RewardOptions, TrainingOptions):
             "--reward": ",".join(name.rpartition(":")[2] for name in self.reward),  # a file may move
             "--reward_weights": str([float(weight) for weight in self.reward_weights] or [1.0] * len(self.reward)),
         }
+
+
+@dataclasses.dataclass(kw_only=True)
+class InspectPromptsOptions(InspectRunOptions, GrpoOptions):
+    """Show the prompts that grpo.py would see, with each one's answer in the place of labels. It takes its options."""
+
+    command_name: ClassVar = "inspect --prompts"
+    needs_reward: ClassVar = False

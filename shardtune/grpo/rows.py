@@ -32,6 +32,11 @@ COLUMN = "column "  # with a name, in the counts of a file whose rows have that 
 
 @dataclasses.dataclass(frozen=True)
 class PromptFormat(ChatFormat):
+    @classmethod
+    def extend(cls, chats: ChatFormat) -> "PromptFormat":
+        fields = {field.name: getattr(chats, field.name) for field in dataclasses.fields(chats)}
+        return dataclasses.replace(cls(**fields), takes_weights=False)
+
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         return super().fingerprint | {"rows": "prompts"}
@@ -43,8 +48,7 @@ class PromptFormat(ChatFormat):
 def load_prompt_format(options: GrpoOptions) -> PromptFormat:
     """Return the tokenizer and its chat template, set to read prompts."""
     path = options.tokenizer_path or options.model_name_or_path
-    chats = load_chat_format(path, options, revision=options.tokenizer_revision)
-    return PromptFormat(**{field.name: getattr(chats, field.name) for field in dataclasses.fields(chats)})
+    return PromptFormat.extend(load_chat_format(path, options, revision=options.tokenizer_revision))
 
 
 class PromptEncoder(RowEncoder):

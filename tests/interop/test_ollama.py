@@ -110,6 +110,16 @@ def test_any_text_in_a_template_stays_text(ollama, export):
     assert ollama.ask("show")["parameters"].split().count("temperature") == 1
 
 
+@pytest.mark.parametrize("name", ["smollm2", "llama3", "gemma3"])
+def test_a_runs_system_prompt_opens_each_chat_that_has_none(ollama, export, name):
+    folder, system = export(tokenizer := chats.make_tokenizer(name)), {"role": "system", "content": chats.ODD}
+    write_modelfile(folder, tokenizer, {}, system["content"], is_protected=False)
+    ollama.create(folder)
+    for messages in chats.CHATS:
+        trained = messages if messages[0]["role"] == "system" else [system, *messages]
+        assert ollama.render(messages) == render(tokenizer, trained)
+
+
 @pytest.mark.parametrize("add_bos_token", [False, True])
 def test_a_prompt_has_one_bos(ollama, export, add_bos_token):
     tokenizer, messages = chats.make_tokenizer("llama3"), [{"role": "user", "content": "Hi"}]

@@ -140,3 +140,15 @@ def test_an_estimate_counts_the_replies_and_says_that_it_leaves_generating_out(l
     settings = {"model_name_or_path": models(), "train_dataset": tmp_path / "rows.jsonl", "max_new_tokens": 100}
     grpo.main(spell_options(settings | {"estimate": True}))
     assert re.search(r"(?s)984 in the rows, and 823 computed.*without generating", capsys.readouterr().out)
+
+
+def test_inspect_shows_the_prompts_with_their_answers(load, models, tmp_path, capsys):
+    rows = [{"prompt": "Why?", "answer": "So.", **OTHERS}, {"prompt": [SYSTEM, USER]}]
+    options, plan, *_ = load(rows)
+    words = ["inspect", "--prompts", tmp_path / "rows.jsonl", "--tokenizer_path", models(), "--max_new_tokens", 10]
+    mydataset.main(words)
+    shown = capsys.readouterr().out
+    assert f"{ASKED}[[So.<|im_end|>]]" in shown and f"{INSTRUCTED}[[<|im_end|>]]" in shown
+    mydataset.main([*words, "--json", "--reward", *options.reward])
+    found = [json.loads(line)["input_ids"] for line in capsys.readouterr().out.splitlines()]
+    assert found == [plan.rows.samples(row)[0].input_ids.tolist() for row in range(2)]
