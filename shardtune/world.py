@@ -88,6 +88,14 @@ class World:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def gather_failures(self, failure: str | None) -> list[str | None]:
+        """Like `gather`. As a rule no rank has one, and finding that out takes a sixth of the time."""
+        return self.gather(failure) if self.agree(failure is not None)[0] else [None] * self.size
+
+    def find_failure(self, failure: str | None) -> str | None:
+        """Return the first rank's that has one, on every rank."""
+        return next(filter(None, self.gather_failures(failure)), None)
+
     def broadcast(self, value: T, source: int = 0) -> T:
         """Return the source rank's value on every rank."""
         box = [value]
@@ -148,7 +156,7 @@ class World:
             if self.size == 1:
                 raise
             message = str(error)
-        for rank, failure in enumerate(messages := self.gather(message)):
+        for rank, failure in enumerate(messages := self.gather_failures(message)):
             if failure is not None:
                 everywhere = rank == 0 or all(messages)
                 raise UserError(failure if everywhere else f"On rank {rank}: {failure}")

@@ -58,7 +58,7 @@ def obtain_password(options: PasswordOptions, sources: Sequence[Source], world: 
         with world.together():
             if world.local_rank == 0:
                 mistake = mistake or _try_password(password, paths)
-        mistake = next(filter(None, world.gather(mistake)), None)
+        mistake = world.find_failure(mistake)
         if mistake is None:
             break
         if not tries_left:

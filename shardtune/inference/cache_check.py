@@ -31,7 +31,7 @@ def check_cache(model: TokenLosses) -> CacheCosts | None:
         try:
             with in_lockstep(model, model.world):
                 costs, fault = _compare_logits(model)
-            fault = next(filter(None, model.world.gather(fault)), None)
+            fault = model.world.find_failure(fault)
         except Mismatch as mismatch:
             fault = str(mismatch)
             for weight, gradient in gradients.items():  # which went with the broken pass

@@ -49,7 +49,7 @@ def keep_lockstep(failure: str | None = None) -> None:
 
     This precedes each collective of a pass, so a rank that has raised meets the others here before they hang.
     """
-    if _ranks_in_lockstep and (failure := next(filter(None, _ranks_in_lockstep.gather(failure)), None)):
+    if _ranks_in_lockstep and (failure := _ranks_in_lockstep.find_failure(failure)):
         raise Mismatch(failure)
 
 

@@ -71,6 +71,7 @@ def launch(size, folder):
     importlib.import_module("support.preloaded")
     quieten_transformers()
     words = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={size}", "--start-method=fork"]
+    words.append("--monitor-interval=0.5")  # it would poll ten times a second
     run.main([*words, "--run-path", __file__, folder])
 
 

@@ -39,8 +39,8 @@ def receive_step(coming: Future[T], rows: SupervisedDataset | RowStream, world: 
     except UserError as change:
         error = change
     message = str(error) if isinstance(error, UserError) else None
-    if world.agree(message is not None)[0]:
-        raise DataFailed(next(filter(None, world.gather(message))))
+    if message := world.find_failure(message):
+        raise DataFailed(message)
     return coming.result()
 
 

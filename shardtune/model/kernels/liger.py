@@ -57,7 +57,7 @@ def record_liger(model: nn.Module, is_required: bool, world: World) -> Iterator[
         if old.get(name, _ABSENT) is not value
     ]
     Patch(changes).switch(False)
-    if failure := next(filter(None, world.gather(failure)), None):
+    if failure := world.find_failure(failure):
         if is_required:
             raise UserError(f"--liger on failed ({failure}). Install liger-kernel and triton, or use --liger auto.")
         return announce(f"Liger is off: {failure}. It needs the packages liger-kernel and triton.")

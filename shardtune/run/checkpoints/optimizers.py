@@ -89,7 +89,7 @@ class TrainingTensors:
         for scheduler in self.schedulers:
             if not follows_metric(scheduler) and getattr(scheduler, "last_epoch", state.step) != state.step:
                 problem = "A resume replays a scheduler once for each step, so call scheduler.step() once in each."
-        if problem := next(filter(None, self.world.gather(problem)), None):
+        if problem := self.world.find_failure(problem):
             raise UserError(problem)
         self.collect(state)
         if changed := list_differences(self._first_layouts, state.own_tensors):
