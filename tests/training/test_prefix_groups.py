@@ -52,6 +52,7 @@ def test_each_sequence_attends_as_it_would_alone(scores, seed):
         pytest.param(lay_out([100] * 64, 1, 20), 1, id="unrelated"),
         pytest.param(lay_out([60] * 16, 1, 20, system_length=4000), 1, id="one system prompt"),
         pytest.param(lay_out([9000] + [14] * 63, 1, 2), 2, id="one long prompt"),
+        pytest.param([*lay_out([400], 32, 2), *(own + 464 for own in lay_out([1560] * 8, 1, 2))], 2, id="tall, long"),
     ],
 )
 def test_a_key_is_gathered_once_and_meets_few_queries_that_do_not_see_it(seen, most_calls):

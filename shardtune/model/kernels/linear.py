@@ -172,7 +172,7 @@ def _project(
         else:
             members.append(Member(packed))
             tensors += [None, None]
-    arguments = (inputs, up, gate, layers[0].dropout_rate if is_adapted else 0.0, members, *tensors)
-    if torch.is_grad_enabled():
-        return Projection.apply(*arguments)
-    return Projection.forward(None, *arguments)  # in decoding, `apply` would take as long as the products
+    dropout = layers[0].dropout_rate if is_adapted else 0.0
+    if not torch.is_grad_enabled():  # decoding on a GPU would wait for `apply`
+        return Projection.forward(None, inputs, up, gate, dropout, members, *tensors)
+    return Projection.apply(inputs, up, gate, dropout, members, *tensors)

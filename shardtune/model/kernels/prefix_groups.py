@@ -108,13 +108,18 @@ def _form_groups(seen: Sequence[Integers], costs: _Costs) -> list[_Group]:
 
 
 def _batch_groups(groups: list[_Group], costs: _Costs) -> list[list[_Group]]:
-    """Begin another call wherever the padding that it spares the remaining groups outweighs its own cost."""
-    batches: list[list[_Group]] = []
+    """Begin another call wherever that spares more padding than it costs, if the groups to come are like this one."""
+    batches, num_keys, num_seats = list[list[_Group]](), 0, 0  # the last batch is padded to those
     for number, group in enumerate(sorted(groups, key=lambda group: -group.estimate(costs))):
-        if batches and (batches[-1][0].estimate(costs) - group.estimate(costs)) * (len(groups) - number) < costs.call:
+        earlier = num_keys * (costs.key + num_seats)
+        num_keys, num_seats = max(num_keys, group.num_keys), max(num_seats, len(group.seen))
+        padded = num_keys * (costs.key + num_seats)
+        own_padding = (padded - group.estimate(costs)) * (len(groups) - number)
+        if batches and own_padding + (padded - earlier) * len(batches[-1]) < costs.call:
             batches[-1].append(group)
         else:
             batches.append([group])
+            num_keys, num_seats = group.num_keys, len(group.seen)
     return batches
 
 
