@@ -112,7 +112,7 @@ class World:
 
     def agree(self, *values: int) -> list[int]:
         """Return the largest that any rank gives of each flag or number. This does not wait for the GPU."""
-        largest = torch.tensor(values, dtype=torch.int64)
+        largest = torch.tensor(values, dtype=torch.int64, device="cpu")  # whatever a script's default is
         if self.size > 1:
             dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.host_group)
         return largest.tolist()

@@ -195,6 +195,9 @@ class ThreadWorld(World):
         self.barrier.wait()
         return values
 
+    def agree(self, *values):
+        return list(map(max, zip(*self.gather(values), strict=True)))
+
     def broadcast(self, value, source=0):
         return self.gather(value)[source]
 

@@ -129,6 +129,9 @@ class TappedWorld(World):
         self.barrier.wait()
         return values
 
+    def agree(self, *values):
+        return list(map(max, zip(*self.gather(values), strict=True)))
+
     def broadcast(self, value):
         return self.gather(value)[0]
 

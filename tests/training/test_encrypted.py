@@ -175,7 +175,7 @@ def test_a_typed_password_is_asked_for_once_and_a_new_one_twice(locked, private,
         "from shardtune.options.training import TrainingOptions",
         "import contextlib, types",
         "def make_world(): return types.SimpleNamespace(password=None, size=1, is_main=True, local_rank=0,"
-        " together=contextlib.nullcontext, broadcast=lambda value: value, gather=lambda value: [value])",
+        " together=contextlib.nullcontext, broadcast=lambda value: value, find_failure=lambda value: value)",
         f"options, world = TrainingOptions(model_name_or_path='{locked.folder}/final', askpass=True), make_world()",
         f"for sources in ([], find_sources('{private['train_dataset']}')): obtain_password(options, sources, world)",
         "print(len(obtain_password(TrainingOptions(model_name_or_path='m', encrypt_weights=True), [], make_world())))",
