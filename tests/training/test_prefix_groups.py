@@ -27,6 +27,14 @@ def lay_out(prompt_lengths, num_replies, reply_length, system_length=0):
     return [seen[number] for number in np.random.RandomState(0).permutation(len(seen))]
 
 
+def list_masks(seen):
+    """Return the mask of each call of SDPA."""
+    query, keys = torch.zeros(1, 1, len(seen), 2), torch.zeros(max(map(max, seen)) + 1, 1, 2)
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
+        GroupedDecoding(seen, query, 1).attend(query, keys, keys, PLAIN)
+    return [call.args[3] for call in sdpa.call_args_list]
+
+
 @pytest.mark.parametrize("scores", [PLAIN, Scores(0.3, 0.0, 2.0, torch.arange(6.0))], ids=["sdpa", "capped"])
 @pytest.mark.parametrize("seed", range(6))
 def test_each_sequence_attends_as_it_would_alone(scores, seed):
@@ -57,10 +65,12 @@ def test_each_sequence_attends_as_it_would_alone(scores, seed):
 )
 def test_a_key_is_gathered_once_and_meets_few_queries_that_do_not_see_it(seen, most_calls):
     num_distinct, num_seen = len(np.unique(np.concatenate(seen))), sum(map(len, seen))
-    query, keys = torch.zeros(1, 1, len(seen), 2), torch.zeros(num_distinct, 1, 2)
-    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
-        GroupedDecoding(seen, query, 1).attend(query, keys, keys, PLAIN)
-    masks = [call.args[3] for call in sdpa.call_args_list]
+    masks = list_masks(seen)
     assert len(masks) <= most_calls
     assert sum(len(mask) * mask.size(-1) for mask in masks) < 1.1 * num_distinct
     assert sum(mask.numel() for mask in masks) < 1.4 * num_seen
+
+
+def test_one_long_prompt_does_not_pad_the_others():
+    masks = list_masks([*(np.array([slot]) for slot in range(63)), np.arange(63, 9063)])
+    assert sum(len(mask) * mask.size(-1) for mask in masks) < 9200

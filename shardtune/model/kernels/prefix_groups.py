@@ -63,7 +63,7 @@ class GroupedDecoding:
         costs = _CPU_COSTS if device.type == "cpu" else _GPU_COSTS
         self._calls, all_heads = list[_Call](), []
         for groups in _batch_groups(_form_groups(seen, costs), costs):
-            sequences, slots, is_visible = _pad_groups(groups)
+            sequences, slots, is_visible = _pad_groups(groups, 1 if device.type == "cpu" else _KEY_ALIGNMENT)
             heads = sequences[:, None] * num_heads + np.arange(num_heads)[:, None]  # [groups, heads, seats]
             all_heads.append(heads.reshape(len(groups), num_key_heads, -1).swapaxes(1, 2).ravel())
             mask = make_mask(send(is_visible, device), query.dtype).repeat(1, 1, num_heads // num_key_heads, 1)
@@ -123,10 +123,10 @@ def _batch_groups(groups: list[_Group], costs: _Costs) -> list[list[_Group]]:
     return batches
 
 
-def _pad_groups(groups: list[_Group]) -> tuple[Integers, Integers, np.ndarray]:
+def _pad_groups(groups: list[_Group], alignment: int) -> tuple[Integers, Integers, np.ndarray]:
     """Return each group's sequences, its slots, and which of these each sees. A spare seat repeats the last."""
     num_seats = max(len(group.seen) for group in groups)
-    num_keys = -(-max(group.num_keys for group in groups) // _KEY_ALIGNMENT) * _KEY_ALIGNMENT
+    num_keys = -(-max(group.num_keys for group in groups) // alignment) * alignment
     sequences = np.empty((len(groups), num_seats), np.int64)
     slots = np.full((len(groups), num_keys), groups[0].slots[0][0])  # padding must hold finite values
     is_visible = np.zeros((len(groups), 1, num_seats, num_keys), np.bool_)
