@@ -33,11 +33,6 @@ NEEDS_KTO = "rates one reply, and this loss compares two. Use --loss_type kto."
 class PairFormat(ChatFormat):
     takes_rated: bool = True  # rows of one reply and a label
 
-    @classmethod
-    def extend(cls, chats: ChatFormat, takes_rated: bool) -> "PairFormat":
-        fields = {field.name: getattr(chats, field.name) for field in dataclasses.fields(chats)}
-        return dataclasses.replace(cls(**fields), takes_weights=False, takes_rated=takes_rated)
-
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         return super().fingerprint | {"rows": KIND}

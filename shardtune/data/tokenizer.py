@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tokenizers import AddedToken
 
@@ -114,6 +114,12 @@ class RowFormat:
 @dataclasses.dataclass(frozen=True)
 class ChatFormat(RowFormat):
     template: Template
+
+    @classmethod
+    def extend(cls, chats: "ChatFormat", **own_fields: Any) -> Self:
+        """Return the same tokenizer and template as a subclass, for a kind of row that takes no weights."""
+        fields = {field.name: getattr(chats, field.name) for field in dataclasses.fields(chats)}
+        return dataclasses.replace(cls(**fields), takes_weights=False, **own_fields)
 
     @property
     def stop_token_ids(self) -> list[int]:

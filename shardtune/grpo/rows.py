@@ -32,11 +32,6 @@ COLUMN = "column "  # with a name, in the counts of a file whose rows have that 
 
 @dataclasses.dataclass(frozen=True)
 class PromptFormat(ChatFormat):
-    @classmethod
-    def extend(cls, chats: ChatFormat) -> "PromptFormat":
-        fields = {field.name: getattr(chats, field.name) for field in dataclasses.fields(chats)}
-        return dataclasses.replace(cls(**fields), takes_weights=False)
-
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         return super().fingerprint | {"rows": "prompts"}

@@ -106,7 +106,7 @@ class Selection:
             first = self.entries[0]
             is_pairs = pairs.holds_pairs(first, self.options, password) or _adds_rejected(first, self.options, password)
         takes_rated = self.trained.get("loss_type", "kto") == "kto"  # other runs have skipped such rows
-        return pairs.PairFormat.extend(chats, takes_rated) if is_pairs else chats
+        return pairs.PairFormat.extend(chats, takes_rated=takes_rated) if is_pairs else chats
 
     def describe(self) -> str:
         names = ", ".join(entry.name for entry in self.entries)

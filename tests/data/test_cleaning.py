@@ -222,7 +222,9 @@ def test_pairs(tmp_path, tokenizer):
         where=("ok=true",), deduplicate=True,
     )  # fmt: skip
     options.check()
-    rows, _ = load_datasets(options, PairFormat.extend(make_chat_format(tokenizer, options), False), None, World())
+    rows, _ = load_datasets(
+        options, PairFormat.extend(make_chat_format(tokenizer, options), takes_rated=False), None, World()
+    )
     assert list_numbers(rows) == [0, 2] and rows.overlaps.count() == {"b": {"rows": 3, "trained": 2, "copies": 1}}
 
 

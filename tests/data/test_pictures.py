@@ -72,7 +72,9 @@ def load(model, folder):
         options = DatasetOptions(train_dataset=(path,), **settings)
         options.check()
         chats = load_chat_format(model, options, takes_weights=True)
-        datasets = load_datasets(options, PairFormat.extend(chats, True) if pairs else chats, password, World())
+        datasets = load_datasets(
+            options, PairFormat.extend(chats, takes_rated=True) if pairs else chats, password, World()
+        )
         return datasets if whole else datasets[0]
 
     return load

@@ -32,7 +32,7 @@ def prepare(**settings):
 def read(fields, counts=None, as_pair=True, **settings):
     """Return each sequence's text, its labels' text, and whether it is rejected."""
     options, chats = prepare(**settings)
-    encoder = (PairFormat.extend(chats, True) if as_pair else chats).make_encoder(options, [])
+    encoder = (PairFormat.extend(chats, takes_rated=True) if as_pair else chats).make_encoder(options, [])
     rows = encoder.encode(Row(0, "", fields), collections.Counter() if counts is None else counts)
     decode, samples = chats.tokenizer.decode, [sample for row in rows for sample in unpack(row, False)]
     return [(decode(own.input_ids), decode(own.input_ids[own.trained]), own.is_rejected) for own in samples]
@@ -177,6 +177,6 @@ def test_a_table_with_a_title_gives_the_same_rows(tmp_path):
         sides = [json.dumps([*PROMPT, reply]) for reply in (GOOD, BAD)]
         csv.writer(file, delimiter=";").writerows([["Ratings"], ["CHOSEN", "Rejected"], [], sides])
     options, chats = prepare(train_dataset=tmp_path / "pairs.csv")
-    rows, _ = load_datasets(options, PairFormat.extend(chats, False), None, World())
+    rows, _ = load_datasets(options, PairFormat.extend(chats, takes_rated=False), None, World())
     found = [(chats.tokenizer.decode(own.input_ids), own.is_rejected) for own in rows.samples(0)]
     assert found == [(text, is_rejected) for text, _, is_rejected in fine_tune(PROMPT, [GOOD], [BAD])]

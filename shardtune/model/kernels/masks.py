@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from shardtune.data.batching.packing import Integers, Tree, send
 from shardtune.model.kernels import costs
 from shardtune.model.kernels.branches import Branches, Call
+from shardtune.model.kernels.scores import make_mask
 from shardtune.world import World
 
 # The first two choose. "cudnn" is "auto" with cuDNN wherever it can run, which is how the self-check reaches it.
@@ -130,7 +131,7 @@ class TreeAttention:
                 seen, mask = seen[::-1], build_band(end - start, len(seen))
             elif len(ancestors) or not is_one_branch or lowest[start:end].max() > depths[start]:
                 visible = (seen <= last_seen) & (queries < ends[seen]) & (depths[seen] >= lowest[queries])
-                mask = torch.where(send(visible, self.device), 0.0, -torch.inf).to(dtype)
+                mask = make_mask(send(visible, self.device), dtype)
             keys.append(seen)
             masks.append(mask)
         all_keys = np.concatenate(keys)
@@ -191,7 +192,7 @@ def _build_band(
     A key's distance then follows from row plus column, so the rows are overlapping views of one vector.
     """
     distances = torch.arange(1 - num_queries, num_keys, device=device)
-    line = torch.where((distances >= 0) & (distances < (window or num_keys)), 0.0, -torch.inf).to(dtype)
+    line = make_mask((distances >= 0) & (distances < (window or num_keys)), dtype)
     band = line.unfold(0, num_keys, 1)
     return band if device.type == "cpu" else band.contiguous()  # a GPU's kernel would copy it in every layer
 
